@@ -1,0 +1,1 @@
+"""One LightningCLI config for each task."""

@@ -1,0 +1,99 @@
+"""Where δ is added and where φ is read, from the user's names or from a trace."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from pmh_lightning.callbacks.nested import last_name
+from pmh_lightning.callbacks.plan import Site, Tap
+from pmh_lightning.callbacks.selection import INPUT_PREFIX, Encoder, Selection
+from pmh_lightning.callbacks.trace import Trace, Visit
+from pmh_lightning.errors import PMHError, choices_hint
+
+_EMBEDDINGS = nn.Embedding | nn.EmbeddingBag
+_NOT_INPUTS = {"y", "label", "labels", "target", "targets", "mask", "weight", "weights", "length", "lengths"}
+
+
+def choose_site(selection: Selection, encoder: Encoder, inputs: Mapping[str, Tensor], trace: Trace) -> Site:
+    floats = [path for path, tensor in inputs.items() if tensor.is_floating_point() and tensor.ndim > 0]
+    if selection.inject is not None and selection.inject.startswith(INPUT_PREFIX):
+        name = selection.inject.removeprefix(INPUT_PREFIX)
+        for path in floats:
+            if path == name or path.endswith(f".{name}"):
+                return Site(path)
+        hint = choices_hint(selection.inject, [INPUT_PREFIX + path for path in floats])
+        raise PMHError(f"inject: the encoder, {encoder}, has no floating-point input {name!r}. {hint}")
+    if selection.inject is not None:
+        module = selection.modules[selection.inject]
+        _last_visit("inject", selection.inject, module, encoder, trace)
+        return Site(selection.inject, module)
+
+    floats = [path for path in floats if last_name(path).rpartition("_")[2] not in _NOT_INPUTS]
+    if floats and _is_in_list_of_rows(floats[0], inputs):
+        raise PMHError(
+            f"inject: the encoder, {encoder}, takes a list of tensors, and δ is added to one tensor. Name the "
+            f"submodule that joins them as inject, or one of them, such as '{INPUT_PREFIX}{floats[0]}'."
+        )
+    if floats:
+        return Site(floats[0])
+    embeddings = [visit for visit in trace.visits[1:] if isinstance(visit.module, _EMBEDDINGS)]
+    if not embeddings:
+        found = ", ".join(f"{path} ({tensor.dtype})" for path, tensor in inputs.items())
+        raise PMHError(
+            f"inject: the encoder, {encoder}, has no floating-point input and runs no embedding; it takes {found}. "
+            "Name the submodule whose output δ is added to as inject, or an encoder that starts after it."
+        )
+    module = next((visit for visit in embeddings if visit.takes_encoder_input), embeddings[0]).module
+    return Site(selection.name_of(module), module)
+
+
+def choose_taps(selection: Selection, encoder: Encoder, site: Site, trace: Trace, head_is_outside: bool) -> list[Tap]:
+    """In the order in which they run."""
+    injected = 0 if site.module is None else trace.visits_of(site.module)[0].end
+    if selection.layers is None:
+        head = None if head_is_outside else _head(trace, injected)
+        if head is not None:
+            return [Tap(selection.name_of(head.module), head.module, reads_input=True)]
+    names = selection.layers or [encoder.name]
+    ends = {name: _last_visit("layers", name, selection.modules[name], encoder, trace).end for name in names}
+    for name, end in ends.items():
+        if end <= injected:
+            raise PMHError(
+                f"layers: {name!r} has finished by the time that δ is added to {site}, so δ cannot move it. "
+                "Name a later layer, or inject earlier."
+            )
+    return [Tap(name, selection.modules[name]) for name in sorted(ends, key=ends.__getitem__)]
+
+
+def has_head_outside(model: nn.Module, encoder: Encoder, trainable: set[nn.Parameter]) -> bool:
+    """Whether a submodule apart from the encoder learns, and so is taken to be the head."""
+    ignored = set(encoder.module.parameters()) | set(model.parameters(recurse=False))
+    ignored.update(p for module in model.modules() if isinstance(module, Metric) for p in module.parameters())
+    return bool((trainable or set(model.parameters())) - ignored)
+
+
+def _head(trace: Trace, injected: int) -> Visit | None:
+    """The last layer to apply a weight matrix, unless no other layer with parameters comes before it."""
+    weighted = [visit for visit in trace.visits[1:] if next(visit.module.parameters(recurse=False), None) is not None]
+    for visit in reversed(weighted):
+        if not isinstance(visit.module, _EMBEDDINGS) and any(p.ndim > 1 for p in visit.module.parameters(False)):
+            return visit if any(injected < other.end < visit.start for other in weighted) else None
+    return None
+
+
+def _last_visit(argument: str, name: str, module: nn.Module, encoder: Encoder, trace: Trace) -> Visit:
+    visits = trace.visits_of(module)
+    if not visits:
+        raise PMHError(
+            f"{argument}: {name!r} is not called when the encoder, {encoder}, runs. Name a submodule that is; "
+            f"for the items of a ModuleList, write '{name}.*'."
+        )
+    return visits[-1]
+
+
+def _is_in_list_of_rows(path: str, inputs: Mapping[str, Tensor]) -> bool:
+    """As detection models take their images. A pair of inputs and targets differs in its number of dimensions."""
+    parent, _, index = path.rpartition(".")
+    sibling = inputs.get(f"{parent}.1")
+    return index == "0" and sibling is not None and sibling.is_floating_point() and sibling.ndim == inputs[path].ndim > 2

@@ -1,0 +1,24 @@
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from pmh_lightning.callbacks.nested import last_name, tensors_in
+from pmh_lightning.errors import PMHError, choices_hint
+
+Labels = str | Callable[[Any], Tensor]
+
+_NAMES = ("y", "label", "labels", "target", "targets")
+
+
+def find_labels(batch: Any, given: Labels | None = None) -> Tensor | None:
+    """The batch's targets: those that the user points to, or a tensor with a usual name, or a pair's second item."""
+    if callable(given):
+        return given(batch)
+    tensors = dict(tensors_in(batch))
+    if given is not None:
+        if given not in tensors:
+            raise PMHError(f"labels: the batch holds no tensor {given!r}. {choices_hint(given, tensors)}")
+        return tensors[given]
+    named = next((tensor for path, tensor in tensors.items() if last_name(path) in _NAMES), None)
+    return named if named is not None or isinstance(batch, Mapping) else tensors.get("1")

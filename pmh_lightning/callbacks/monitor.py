@@ -1,0 +1,203 @@
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Generator, Tensor
+from torch.utils.data import DistributedSampler
+
+from pmh_lightning.callbacks.base import StepCallback
+from pmh_lightning.callbacks.call import Call
+from pmh_lightning.callbacks.labels import Labels, find_labels
+from pmh_lightning.callbacks.passes import Passes, repeat_state
+from pmh_lightning.callbacks.plan import Plan
+from pmh_lightning.callbacks.probe import Findings
+from pmh_lightning.callbacks.selection import Selection
+from pmh_lightning.callbacks.watcher import EncoderWatcher
+from pmh_lightning.errors import PMHError, require_number
+from pmh_lightning.metrics import TDI, Drift, LayoutTDI
+from pmh_lightning.nuisance import Isotropic, Nuisance
+from pmh_lightning.nuisance.base import require_nuisance
+from pmh_lightning.randomness import generator_for
+
+
+class GeometryMonitor(StepCallback):
+    """Logs ``tdi``, ``drift`` and ``layout_tdi`` under ``val/`` and ``test/``, for any module, with or without PMH.
+
+    Args:
+        nuisance: What drift is measured under. By default, ``Isotropic(sigma=0.1)``.
+        encoder: As for ``PMHCallback``, but found from ``validation_step`` or ``test_step``.
+        layers: As for ``PMHCallback``. ``layout_tdi`` is of the last one.
+        inject: As for ``PMHCallback``.
+        tdi_sigma: The size of the isotropic noise that TDI is measured under.
+        labels: Where a batch holds the classes for ``layout_tdi``: a dotted path, or a function of the batch. By
+            default they are looked for, and ``layout_tdi`` is left out if there are none. False always leaves it out.
+        seed: Of the noise, which is the same in every epoch.
+    """
+
+    #: Whether each rank sees its own share of the data, rather than all of it.
+    _is_sharded = True
+
+    def __init__(
+        self,
+        nuisance: Nuisance | None = None,
+        *,
+        encoder: str | None = None,
+        layers: str | Sequence[str] | None = None,
+        inject: str | None = None,
+        tdi_sigma: float = 0.01,
+        labels: bool | Labels = True,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        self.nuisance = Isotropic(0.1) if nuisance is None else nuisance
+        require_nuisance("nuisance", self.nuisance)
+        require_number("tdi_sigma", tdi_sigma, positive=True)
+        self._names = encoder, layers, inject
+        self._tdi_noise, self._labels, self._seed = Isotropic(tdi_sigma), labels, seed
+        self._watcher: EncoderWatcher | None = None
+        self._metrics: list[dict[str, Any]] = []
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._prepare(pl_module)  # so that a misspelt name is not found only after an epoch
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._watcher = None
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_epoch(pl_module, trainer.num_val_batches)
+
+    def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_epoch(pl_module, trainer.num_test_batches)
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        name = "test_step" if trainer.testing else "validation_step"
+        self._wrap_step(trainer, name, partial(self._step, trainer, name, batch, batch_idx, dataloader_idx))
+
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._unwrap_step()
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        position = self._position(trainer)
+        for index, metrics in enumerate(self._metrics):
+            for name, metric in metrics.items():
+                key = f"{'test' if trainer.testing else 'val'}/{name}" + (f"_{position + 1}" if position else "")
+                key += f"/dataloader_idx_{index}" if len(self._metrics) > 1 else ""
+                metric._update_count += 1  # every rank must join the sync, rows or none, and needs no warning
+                value = metric.compute()
+                if name != "layout_tdi" or not value.isnan():
+                    # The value is the same on every rank; the mean only keeps Lightning from advising a sync.
+                    pl_module.log(key, value, sync_dist=self._is_sharded)
+        self._metrics = []
+
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end
+
+    def _prepare(self, module: LightningModule) -> None:
+        self._watcher = EncoderWatcher(Selection(module, *self._names), self._approve, needs_gradient=False)
+
+    def _start_epoch(self, module: LightningModule, batch_counts: Any) -> None:
+        if self._watcher is None:
+            self._prepare(module)
+        kinds = {"tdi": TDI, "drift": Drift, "layout_tdi": LayoutTDI}
+        self._metrics = [
+            {name: kind(sync_on_compute=self._is_sharded).to(module.device) for name, kind in kinds.items()}
+            for _ in batch_counts
+        ]
+
+    def _approve(self, plan: Plan, findings: Findings) -> None:
+        self.nuisance.check(findings.injected)
+        plan.take_whole_batches("every row is measured")
+        rank_zero_info(f"GeometryMonitor: {plan}; drift is under {self.nuisance!r}.")
+
+    def _step(
+        self, trainer: Trainer, name: str, batch: Any, batch_idx: int, index: int, step: Callable[..., Any], *args: Any
+    ) -> Any:
+        assert self._watcher is not None
+        rank = trainer.global_rank if self._is_sharded else 0
+        generator = generator_for(trainer.lightning_module.device, self._seed, "monitor", rank, index, batch_idx)
+        labels = None if self._labels is False else find_labels(batch, None if self._labels is True else self._labels)
+        measure = _Measurement(self, self._metrics[index], generator, labels, _repeated_row(trainer, index, batch_idx))
+        with _without_fused_transformers(), self._watcher.watching(measure.handle):
+            output = step(*args)
+        if self._watcher.plan is None:
+            raise self._watcher.never_called(name)
+        return output
+
+
+class _Measurement:
+    """Updates the metrics from one batch."""
+
+    def __init__(
+        self,
+        monitor: GeometryMonitor,
+        metrics: dict[str, Any],
+        generator: Generator,
+        labels: Tensor | None,
+        padded_batch_size: int | None,
+    ) -> None:
+        self._monitor, self._metrics, self._generator, self._labels = monitor, metrics, generator, labels
+        self._padded_batch_size = padded_batch_size
+
+    @contextmanager
+    def handle(self, plan: Plan, call: Call) -> Iterator[Call]:
+        if repeat_state.current is not None:
+            yield call
+            return
+        passes = Passes(plan, call, None, differentiable=False)
+        # A copy, as the module may change its input in place.
+        with passes.first(torch.clone) as hooked:
+            yield hooked
+        clean = self._distinct(passes.first_features())
+        for name, nuisance in (("tdi", self._monitor._tdi_noise), ("drift", self._monitor.nuisance)):
+            self._metrics[name].update(clean, self._distinct(passes.repeat(partial(self._perturb, nuisance))))
+        self._update_layout(clean[-1])
+
+    def _perturb(self, nuisance: Nuisance, x: Tensor) -> Tensor:
+        return x + nuisance.sample(x, self._generator)
+
+    def _update_layout(self, features: Tensor) -> None:
+        """From the step's first call of the encoder. A sequence's width varies, so it has no layout."""
+        labels, self._labels = self._labels, None
+        if labels is None:
+            return
+        labels = self._distinct([labels])[0] if labels.ndim else labels
+        if not labels.is_floating_point() and labels.numel() == len(features) and features.ndim != 3:
+            self._metrics["layout_tdi"].update(features, labels)
+        elif self._monitor._labels is not True:
+            raise PMHError(
+                f"labels: layout_tdi needs one integer class and one vector for each row, but the labels are "
+                f"{labels.dtype} {tuple(labels.shape)} and φ is {tuple(features.shape)}. Pass labels=False to do without."
+            )
+
+    def _distinct(self, layers: list[Tensor]) -> list[Tensor]:
+        return [layer[:-1] if len(layer) == self._padded_batch_size else layer for layer in layers]
+
+
+def _repeated_row(trainer: Trainer, index: int, batch_idx: int) -> int | None:
+    """The batch's size if its last row is one that DistributedSampler repeats to even out the ranks."""
+    loaders: Any = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+    loader = loaders[index] if isinstance(loaders, list | tuple) else loaders
+    sampler, batch_size = getattr(loader, "sampler", None), getattr(loader, "batch_size", None)
+    if not isinstance(sampler, DistributedSampler) or not batch_size:
+        return None
+    last_is_repeated = sampler.rank + (len(sampler) - 1) * sampler.num_replicas >= len(sampler.dataset)  # type: ignore[arg-type]
+    last_batch, last_row = divmod(len(sampler) - 1, batch_size)
+    return last_row + 1 if last_is_repeated and batch_idx == last_batch else None
+
+
+@contextmanager
+def _without_fused_transformers() -> Iterator[None]:
+    """In eval mode, torch's transformer layers would skip their submodules, and drop padding in nested tensors."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)

@@ -1,0 +1,63 @@
+"""Tensors inside batches, arguments and outputs, each known by a dotted path.
+
+Pytree and ``apply_to_collection`` would do if they gave paths into dataclasses, ``BatchEncoding`` and graphs.
+"""
+
+import copy
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+
+def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield path, value
+    else:
+        for key, child in _children(value).items():
+            yield from tensors_in(child, _joined(path, key))
+
+
+def map_tensors(value: Any, change: Callable[[str, Tensor], Tensor], path: str = "") -> Any:
+    """``value`` with each tensor changed, in new containers: a model may write into the ones it is given."""
+    if isinstance(value, Tensor):
+        return change(path, value)
+    children = {key: map_tensors(child, change, _joined(path, key)) for key, child in _children(value).items()}
+    if not children:
+        return value
+    if isinstance(value, tuple | list):
+        return value._make(children.values()) if hasattr(value, "_make") else type(value)(children.values())
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return children
+    result = copy.copy(value)
+    for key, child in children.items():
+        if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
+            object.__setattr__(result, key, child)  # it may be frozen
+        else:
+            result[key] = child
+    return result
+
+
+def shallow_copy(value: Any) -> Any:
+    return map_tensors(value, lambda path, tensor: tensor)
+
+
+def last_name(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def _children(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, tuple | list):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    graphs = sys.modules.get("torch_geometric.data")
+    return value.to_dict() if graphs and isinstance(value, graphs.Data) else {}
+
+
+def _joined(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)

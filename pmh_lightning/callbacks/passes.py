@@ -1,0 +1,203 @@
+"""The user's pass through the encoder, and further passes that differ from it in δ alone."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pmh_lightning.callbacks.batch_norm import BatchStatistics
+from pmh_lightning.callbacks.call import Call
+from pmh_lightning.callbacks.nested import map_tensors, tensors_in
+from pmh_lightning.callbacks.patching import Patch, substituted
+from pmh_lightning.callbacks.plan import Plan, Site, Tap
+from pmh_lightning.errors import PMHError
+from pmh_lightning.randomness import RandomState
+
+Edit = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    """A pass of ours, over ``rows`` of the user's batch; None is all of them."""
+
+    rows: Tensor | None
+
+
+class _RepeatState(threading.local):
+    #: None in the user's own pass. Hooks compare it with the pass that they belong to, as callbacks may nest.
+    current: Repeat | None = None
+
+
+repeat_state = _RepeatState()
+
+
+@contextmanager
+def repeating(rows: Tensor | None = None) -> Iterator[None]:
+    """Mark a pass as ours. It runs uncompiled, as each kind of pass would need a graph of its own."""
+    before, repeat_state.current = repeat_state.current, Repeat(rows)
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        repeat_state.current = before
+
+
+class Passes:
+    """One call of the encoder by the user's step. ``rows`` are the ones that later passes take; None is all."""
+
+    def __init__(self, plan: Plan, call: Call, rows: Tensor | None, *, differentiable: bool) -> None:
+        self._plan, self._call, self._rows = plan, call, rows
+        self._differentiable = differentiable
+        self._spare = call.cut(plan.row_inputs, rows)
+        self._statistics = BatchStatistics(plan.batch_norms, differentiable)
+        self._buffers = [(module, name, module._buffers[name].clone()) for module, name in plan.moving_buffers]  # type: ignore[union-attr]
+        self.random_state = RandomState(next(iter(call.tensors().values())).device)
+        self._first = _Reader(plan)
+
+    @contextmanager
+    def first(self, edit: Edit | None = None) -> Iterator[Call]:
+        """Yields the user's call, hooked, for the caller to run."""
+        with ExitStack() as hooks:
+            self._statistics.record(hooks)
+            if self._plan.is_random:
+                self.random_state.restore()  # cuDNN's recurrent dropout is reseeded only when the state is set
+            yield self._first.attach(inject(self._plan.site, self._call, edit, hooks), hooks)
+
+    def first_features(self) -> list[Tensor]:
+        """φ in the user's pass, for ``rows``."""
+        features = self._first.features()
+        if self._rows is not None:
+            features = [layer.index_select(0, self._rows) for layer in features]
+        return self._without_padding(features)
+
+    def repeat(self, edit: Edit | None = None) -> list[Tensor]:
+        """φ for ``rows`` from a pass of its own, which ends at the last layer that is read."""
+        # Leaving a checkpointed block half-way would break its recomputation.
+        runs_to_end = self._differentiable and self._plan.is_checkpointed
+        with (
+            repeating(self._rows),
+            torch.set_grad_enabled(self._differentiable),
+            self.random_state.replayed(),
+            self.again(self._spare.cut((), None), edit, None if runs_to_end else self._first.reads) as (call, read),
+            suppress(_EnoughRead),
+        ):
+            call.run()
+        return read()
+
+    @contextmanager
+    def again(
+        self, call: Call, edit: Edit | None, stop_after: int | None = None
+    ) -> Iterator[tuple[Call, Callable[[], list[Tensor]]]]:
+        """Yields ``call`` hooked to meet the first pass's statistics and buffers, and a function that gives its φ."""
+        reader = _Reader(self._plan, stop_after)
+        with ExitStack() as hooks:
+            self._statistics.replay(hooks)
+            for module, name, value in self._buffers:
+                hooks.enter_context(substituted(module._buffers, {name: value.clone()}))
+            hooked = reader.attach(inject(self._plan.site, call, edit, hooks), hooks)
+            yield hooked, lambda: self._without_padding(reader.features())
+
+    def _without_padding(self, features: list[Tensor]) -> list[Tensor]:
+        if self._plan.padding is None:
+            return features
+        inputs = self._spare.tensors()
+        return [self._plan.padding.removed(layer, inputs) for layer in features]
+
+
+def inject(site: Site, call: Call, edit: Edit | None, hooks: ExitStack) -> Call:
+    """``call``, with ``edit`` applied at ``site``. Of a module that is called twice, the first output is edited."""
+    if edit is None:
+        return call
+    if site.module is None:
+        if site.name not in call.tensors():
+            raise PMHError(
+                f"inject: this call of the encoder lacks {site}, which its first call had. "
+                "Name a submodule that every call runs as inject."
+            )
+        return call.map(lambda path, tensor: edit(tensor) if path == site.name else tensor)
+
+    hooks.enter_context(Patch(site.module, "forward", _OutputEditor(site, edit).forward))
+    return call
+
+
+def first_features(value: Any, place: Tap | Site) -> tuple[str, Tensor]:
+    """The first floating-point tensor that has rows, which passes over the loss in a ``ModelOutput``."""
+    for path, tensor in tensors_in(value):
+        if tensor.is_floating_point() and tensor.ndim > 0:
+            return path, tensor
+    raise PMHError(f"There is no floating-point tensor in {place}. Name another submodule.")
+
+
+class _OutputEditor:
+    """Edits a module's first output in each pass, which includes the passes of a callback that runs inside ours."""
+
+    def __init__(self, site: Site, edit: Edit) -> None:
+        self._site, self._edit = site, edit
+        self._edited_passes: list[object] = []
+
+    def forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._edited(forward(*args, **kwargs))
+
+    @torch.compiler.disable
+    def _edited(self, output: Any) -> Any:
+        if repeat_state.current in self._edited_passes:
+            return output
+        self._edited_passes.append(repeat_state.current)
+        target = first_features(output, self._site)[0]
+        return map_tensors(output, lambda path, tensor: self._edit(tensor) if path == target else tensor)
+
+
+class _EnoughRead(BaseException):
+    """Ends a pass early. A model's ``except Exception`` does not catch it."""
+
+
+class _Reader:
+    """Reads φ in one pass. Of a module that is called twice, the last call counts."""
+
+    def __init__(self, plan: Plan, stop_after: int | None = None) -> None:
+        self._plan, self._stop_after = plan, stop_after
+        self._pass = repeat_state.current
+        self._features: list[Tensor | None] = [None] * len(plan.taps)
+        self.reads = 0
+
+    def attach(self, call: Call, hooks: ExitStack) -> Call:
+        for index, tap in enumerate(self._plan.taps):
+            read = partial(self._read_input if tap.reads_input else self._read_output, index)
+            if tap.module is self._plan.encoder.module:
+                call = replace(call, function=partial(read, call.function))
+            else:
+                hooks.enter_context(Patch(tap.module, "forward", read))
+        return call
+
+    def features(self) -> list[Tensor]:
+        for tap, layer in zip(self._plan.taps, self._features, strict=True):
+            if layer is None:
+                raise PMHError(
+                    f"layers: {tap.name!r} did not run in this call of the encoder, though it did in the first. "
+                    "Name layers that every call runs."
+                )
+        return [layer for layer in self._features if layer is not None]
+
+    def _read_input(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._keep(index, (args, kwargs))
+        return forward(*args, **kwargs)
+
+    def _read_output(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        self._keep(index, output)
+        return output
+
+    def _keep(self, index: int, value: Any) -> None:
+        if repeat_state.current is not self._pass:
+            return
+        # A copy, as an in-place ReLU may follow. Cutting rows here would save a tensor for the backward pass, which
+        # the recomputation of a checkpointed block would then miss.
+        self._features[index] = first_features(value, self._plan.taps[index])[1].clone()
+        self.reads += 1
+        if self.reads == self._stop_after:
+            raise _EnoughRead

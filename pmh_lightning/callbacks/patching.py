@@ -1,0 +1,84 @@
+"""Changes to a model that last for one block.
+
+Methods are replaced on the instance, where a forward hook would not do: ``self.forward(x)`` calls no hooks, and
+``torch.compile`` reuses a graph that was traced without them, whereas it guards against a replaced method.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torchmetrics import Metric
+
+from pmh_lightning.randomness import forked
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers"}
+
+
+class Patch:
+    """Inside the ``with`` block, ``owner.name(...)`` is ``wrapper(the method it had, ...)``.
+
+    Patches of one method nest, and may end in any order.
+    """
+
+    def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        self._attributes, self._name, self._wrapper = vars(owner), name, wrapper
+        self._was_own = name in self._attributes  # as it is in a compiled module
+        self.__wrapped__ = getattr(owner, name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self.__wrapped__, *args, **kwargs)
+
+    def __enter__(self) -> None:
+        self._attributes[self._name] = self
+
+    def __exit__(self, *exception: object) -> None:
+        outer = self._attributes.get(self._name)
+        if outer is not self:
+            while isinstance(outer, Patch) and outer.__wrapped__ is not self:
+                outer = outer.__wrapped__
+            if isinstance(outer, Patch):
+                outer.__wrapped__, outer._was_own = self.__wrapped__, self._was_own
+        elif self._was_own:
+            self._attributes[self._name] = self.__wrapped__
+        else:
+            del self._attributes[self._name]
+
+
+@contextmanager
+def substituted(table: dict[str, Any], values: dict[str, Any]) -> Iterator[None]:
+    """Give existing entries of a module's attributes, parameters or buffers other values."""
+    before = {name: table[name] for name in values}
+    table.update(values)
+    try:
+        yield
+    finally:
+        table.update(before)
+
+
+@contextmanager
+def sandboxed(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Undo what the block does to the model's buffers, metrics and attributes and to the random state; drop its logs."""
+    with ExitStack() as undo:
+        undo.enter_context(forked(device))
+        for module in model.modules():
+            attributes = vars(module)
+            undo.callback(attributes.update, dict(attributes))
+            undo.callback(attributes.clear)
+            for name, value in attributes.items():
+                if name == "_buffers":
+                    attributes[name] = {key: None if b is None else b.clone() for key, b in value.items()}
+                elif isinstance(module, Metric) and isinstance(value, torch.Tensor):
+                    attributes[name] = value.clone()
+                elif name not in _MODULE_INTERNALS and type(value) in (list, dict, set):
+                    attributes[name] = copy.copy(value)
+            if hasattr(module, "training_step"):
+                attributes["log"] = _drop_log
+        yield
+
+
+def _drop_log(*args: Any, **kwargs: Any) -> None:
+    pass

@@ -1,0 +1,56 @@
+from dataclasses import dataclass, field
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from pmh_lightning.callbacks.padding import Padding
+from pmh_lightning.callbacks.selection import Encoder
+
+
+@dataclass(frozen=True)
+class Tap:
+    """A place where φ is read: a module's output, or its input."""
+
+    name: str
+    module: nn.Module
+    reads_input: bool = False
+
+    def __str__(self) -> str:
+        return f"the {'input' if self.reads_input else 'output'} of {repr(self.name) if self.name else 'the module'}"
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where δ is added: to a module's output or, without a module, to the encoder's input at the path ``name``."""
+
+    name: str
+    module: nn.Module | None = None
+
+    def __str__(self) -> str:
+        return f"the input {self.name!r}" if self.module is None else f"the output of {self.name!r}"
+
+
+@dataclass
+class Plan:
+    """How one encoder is run a second time, as learned from its first batch."""
+
+    encoder: Encoder
+    parameters: tuple[str, ...]
+    site: Site
+    taps: list[Tap]
+    padding: Padding | None
+    batch_norms: list[_BatchNorm]
+    #: Buffers other than BatchNorm's that a pass changes, such as spectral normalisation's.
+    moving_buffers: list[tuple[nn.Module, str]]
+    is_random: bool
+    is_checkpointed: bool
+    #: The inputs that hold one entry a row. Empty if the encoder must see whole batches.
+    row_inputs: list[str] = field(default_factory=list)
+    why_whole: str | None = None
+
+    def take_whole_batches(self, reason: str) -> None:
+        self.row_inputs, self.why_whole = [], reason
+
+    def __str__(self) -> str:
+        features = ", ".join(map(str, self.taps)) + (f", without {self.padding}" if self.padding else "")
+        return f"the encoder is {self.encoder}; δ is added to {self.site}; φ is {features}"

@@ -1,0 +1,228 @@
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
+
+from pmh_lightning.callbacks.base import StepCallback
+from pmh_lightning.callbacks.batch_norm import is_synchronised
+from pmh_lightning.callbacks.health import Health
+from pmh_lightning.callbacks.plan import Plan
+from pmh_lightning.callbacks.probe import Findings
+from pmh_lightning.callbacks.refusals import check_checkpointing, check_trainer
+from pmh_lightning.callbacks.schedule import Schedule
+from pmh_lightning.callbacks.selection import Selection
+from pmh_lightning.callbacks.settings import Scheme, Settings
+from pmh_lightning.callbacks.signal import estimate_signal
+from pmh_lightning.callbacks.step import Outcome, PerturbedStep, loss_of, no_gradient_path, rows_to_perturb
+from pmh_lightning.callbacks.watcher import EncoderWatcher
+from pmh_lightning.errors import PMHError
+from pmh_lightning.nuisance import Nuisance, Subspace
+from pmh_lightning.nuisance.base import require_nuisance
+from pmh_lightning.nuisance.controls import Arm, nuisance_for_arm
+from pmh_lightning.randomness import derive_seed
+
+_STATE_FORMAT = 1
+
+
+class PMHCallback(StepCallback):
+    """Adds ``weight · E‖φ(x+δ) − φ(x)‖²`` to the loss of any LightningModule, which needs no change.
+
+    Args:
+        nuisance: The distribution of δ.
+        encoder: Dotted name of the submodule, or of the method, that is run a second time. By default, the first one
+            with parameters that ``training_step`` calls.
+        layers: Dotted names or globs of the submodules whose outputs are φ. By default, what enters the task head.
+        inject: Where δ is added: to the output of a submodule, given by name, or to one of the encoder's inputs, as
+            ``"input:NAME"``. By default, its first floating-point input; for token ids, their embedding.
+        arm: ``"matched"`` is the method; the others are its controls.
+        scheme: ``"mixed"`` perturbs rows inside the module's own pass, and gets their clean features without
+            gradient. ``"paired"`` leaves that pass alone, and runs the perturbed rows with gradient.
+        fraction: The share of rows that are perturbed, on average.
+        weight: The penalty's peak weight.
+        warmup: The time during which nothing is perturbed. A float is a share of training, an int is steps.
+        ramp: The time over which the weight then rises on a cosine, likewise.
+        cap: The weighted penalty's largest size relative to the task loss, or None.
+        normalize: Whether each row of φ is L2-normalised.
+        stop_gradient: Whether the clean side is a constant. It always is under ``"mixed"``, and by default is not
+            under ``"paired"``.
+        task_mix: Under ``"paired"``, the share of the task loss that is taken on the perturbed inputs.
+        signal: For ``arm="signal"``, directions ``(rank, *input shape)`` that carry the label. By default, the class
+            means' differences, or the regression weights, at the place where δ is added.
+        seed: Of the callback's own random numbers. By default, derived from the global seed.
+    """
+
+    def __init__(
+        self,
+        nuisance: Nuisance,
+        *,
+        encoder: str | None = None,
+        layers: str | Sequence[str] | None = None,
+        inject: str | None = None,
+        arm: Arm = "matched",
+        scheme: Scheme = "mixed",
+        fraction: float = 0.25,
+        weight: float = 1.0,
+        warmup: int | float = 0,
+        ramp: int | float = 0,
+        cap: float | None = None,
+        normalize: bool = True,
+        stop_gradient: bool | None = None,
+        task_mix: float = 0.0,
+        signal: Tensor | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        require_nuisance("nuisance", nuisance)
+        self.nuisance = nuisance
+        self._names = encoder, layers, inject
+        self._settings = Settings(arm, scheme, fraction, weight, cap, normalize, stop_gradient, task_mix)
+        self._schedule = Schedule(warmup, ramp)
+        self._given_signal = None if signal is None else Subspace(signal, 1.0).basis
+        self._given_seed = seed
+        # Lightning wants distinct keys before it tells a callback its place among the others.
+        self._name = f"pmh_{id(self)}"
+        self._watcher: EncoderWatcher | None = None
+        self._start_afresh(seed=0)
+
+    @property
+    def state_key(self) -> str:
+        return f"PMHCallback[{self._name}]"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "format": _STATE_FORMAT,
+            "seed": self._seed,
+            "batches": self._batches,
+            "total_steps": self._schedule.total_steps,
+            "signal": self._signal,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["format"] > _STATE_FORMAT:
+            raise PMHError(f"The checkpoint's PMH state has format {state_dict['format']}. Upgrade pmh-lightning.")
+        self._seed, self._batches = state_dict["seed"], state_dict["batches"]
+        self._schedule.total_steps = state_dict["total_steps"]
+        self._signal = state_dict["signal"] if self._given_signal is None else self._given_signal
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        position = self._position(trainer)
+        self._name = f"pmh_{position + 1}" if position else "pmh"
+        if stage != "fit":
+            return
+        super().setup(trainer, pl_module, stage)
+        check_trainer(trainer, self._settings, sum(isinstance(c, PMHCallback) for c in trainer.callbacks))  # type: ignore[attr-defined]
+        if trainer.global_step == 0:
+            seed = derive_seed(torch.initial_seed(), position) if self._given_seed is None else self._given_seed
+            self._start_afresh(trainer.strategy.broadcast(seed))
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        selection = Selection(pl_module, *self._names)  # not in setup, which comes before configure_model
+        self._watcher = EncoderWatcher(selection, self._approve, needs_gradient=True)
+        self._health = Health(self._settings.normalize)
+        self._arm_nuisance: Nuisance | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._settings.arm != "erm":
+            self._schedule.start(trainer)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._settings.arm == "erm":
+            return
+        self._outcome = Outcome()
+        self._factor = self._schedule.factor(trainer.global_step if pl_module.automatic_optimization else self._batches)
+        if self._needs_step():
+            self._wrap_step(trainer, "training_step", partial(self._training_step, trainer, self._batches))
+        self._batches += 1
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._settings.arm == "erm":
+            return
+        self._unwrap_step()
+        self._health.note(self._outcome, gave_loss=not pl_module.automatic_optimization or loss_of(outputs) is not None)
+        if trainer.log_every_n_steps and self._batches % trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
+            self._health.review()  # Lightning waits for the device about now, to write its logs
+        if self._settings.penalises and not trainer.barebones:
+            self._log(pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._unwrap_step()  # a batch that the module skips has no end
+        self._health.review()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._watcher = None
+        if self._settings.arm != "erm" and not trainer.fast_dev_run and hasattr(self, "_outcome"):  # type: ignore[attr-defined]
+            self._health.review_at_end()
+
+    def _start_afresh(self, seed: int) -> None:
+        self._seed, self._batches, self._signal = seed, 0, self._given_signal
+        self._schedule.total_steps = None
+
+    def _needs_step(self) -> bool:
+        """Steps with nothing to perturb run untouched, but for the first, which shows what the encoder is."""
+        plan = self._watcher.plan if self._watcher else None
+        if plan is None:
+            return True
+        takes_this_batch = bool(plan.row_inputs) or rows_to_perturb(self._settings.fraction, self._batches) > 0
+        return self._factor is not None and takes_this_batch
+
+    def _training_step(self, trainer: Trainer, batch_count: int, training_step: Callable[..., Any], *args: Any) -> Any:
+        watcher, module = self._watcher, trainer.lightning_module
+        assert watcher is not None
+        is_first = watcher.plan is None
+        if self._arm_nuisance is None:
+            if self._settings.arm == "signal" and self._signal is None:
+                self._signal = estimate_signal(trainer, watcher, training_step, args, self._seed)
+            self._arm_nuisance = nuisance_for_arm(self._settings.arm, self.nuisance, self._seed, self._signal)
+        if self._factor is None:
+            with watcher.watching(lambda plan, call: nullcontext(call)):
+                output = training_step(*args)
+        else:
+            step = PerturbedStep(
+                module,
+                watcher,
+                self._settings,
+                self._arm_nuisance,
+                weight=self._settings.weight * self._factor,
+                batch_count=batch_count,
+                seed=derive_seed(self._seed, trainer.global_rank, batch_count),
+            )
+            output = step.run(training_step, *args)
+            self._outcome = step.outcome
+        if watcher.plan is None and (loss_of(output) is not None or not module.automatic_optimization):
+            raise watcher.never_called("training_step")
+        if is_first and watcher.plan is not None:
+            self._announce(watcher.plan)
+        return output
+
+    def _approve(self, plan: Plan, findings: Findings) -> None:
+        settings = self._settings
+        self.nuisance.check(findings.injected)
+        if self._arm_nuisance is not None:
+            self._arm_nuisance.check(findings.injected)
+        check_checkpointing(plan, findings, settings)
+        if findings.taps_without_gradient and settings.penalises and self._factor is not None:
+            raise no_gradient_path(findings.taps_without_gradient[0])
+        if settings.task_mix:
+            plan.take_whole_batches("task_mix needs the loss of a whole batch")
+        elif not settings.perturbs_users_pass and any(map(is_synchronised, plan.batch_norms)):
+            plan.take_whole_batches("SyncBatchNorm needs a second pass on every rank or on none")
+
+    def _announce(self, plan: Plan) -> None:
+        settings = self._settings
+        message = f"PMH ({settings.arm}, {settings.scheme}): {plan}."
+        if plan.why_whole and settings.fraction < 1:
+            message += f" It takes {settings.fraction:.0%} of the batches whole, since {plan.why_whole}."
+        rank_zero_info(message)
+
+    def _log(self, module: LightningModule) -> None:
+        weight = torch.full((), self._settings.weight * (self._factor or 0), dtype=torch.float32, device=module.device)
+        for name, value in (("weight", weight), ("penalty", self._outcome.penalty), ("share", self._outcome.share)):
+            if value is not None:
+                module.log(f"{self._name}/{name}", value, on_step=True, on_epoch=False, batch_size=1)

@@ -1,0 +1,159 @@
+"""Plans a second pass from the encoder's first call, and tries the plan before it is trusted."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from pmh_lightning.callbacks.call import Call
+from pmh_lightning.callbacks.defaults import choose_site, choose_taps, has_head_outside
+from pmh_lightning.callbacks.nested import last_name
+from pmh_lightning.callbacks.padding import find_padding
+from pmh_lightning.callbacks.passes import Passes, repeating
+from pmh_lightning.callbacks.patching import sandboxed
+from pmh_lightning.callbacks.plan import Plan
+from pmh_lightning.callbacks.selection import Encoder, Selection
+from pmh_lightning.callbacks.trace import Trace
+from pmh_lightning.errors import PMHError, PMHWarning
+
+_SMALLEST_LIKELY_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a callback needs to know, besides the plan, to accept or refuse an encoder."""
+
+    injected: Tensor
+    feature_rows: set[int]
+    taps_without_gradient: list[str]
+    checkpointed: set[nn.Module]
+
+
+Approve = Callable[[Plan, Findings], None]
+
+
+def probe(selection: Selection, encoder: Encoder, call: Call, trainable: set[nn.Parameter], approve: Approve) -> Plan:
+    """Leaves the model, the call's arguments and the random state as they were."""
+    _refuse_opaque(encoder)
+    inputs = call.tensors()
+    device = next(iter(inputs.values())).device
+
+    @contextmanager
+    def trial() -> Iterator[Call]:
+        with sandboxed(selection.model, device), repeating():
+            yield call.map(lambda path, tensor: tensor.clone())
+        torch.clear_autocast_cache()  # weights that were cast without gradient must not reach the real pass
+
+    with trial() as copy:
+        trace = Trace(encoder.module, copy)
+    site = choose_site(selection, encoder, inputs, trace)
+    checkpointed = {visit.module for visit in trace.visits if visit.is_checkpointed}
+    plan = Plan(
+        encoder,
+        call.parameters,
+        site,
+        choose_taps(selection, encoder, site, trace, has_head_outside(selection.model, encoder, trainable)),
+        find_padding(inputs, trace.aliases),
+        [module for module in encoder.module.modules() if isinstance(module, _BatchNorm)],
+        trace.moving_buffers,
+        trace.is_random,
+        is_checkpointed=bool(checkpointed),
+    )
+    with trial() as copy:
+        findings = _try_whole_batch(plan, copy, checkpointed)
+    approve(plan, findings)
+    if plan.why_whole is None:
+        with trial() as copy:
+            _try_rows(plan, copy, findings)
+    if not selection.encoder_is_named:
+        _warn_if_small(selection.model, encoder)
+    return plan
+
+
+def _try_whole_batch(plan: Plan, call: Call, checkpointed: set[nn.Module]) -> Findings:
+    injected: list[Tensor] = []
+
+    def note(value: Tensor) -> Tensor:
+        injected.append(value.detach().clone())
+        return value.clone()
+
+    passes = Passes(plan, call, None, differentiable=False)
+    with passes.first(note) as hooked:
+        hooked.run()
+    features = passes.first_features()
+    if not _agree(features, passes.repeat()):
+        raise PMHError(
+            f"The encoder, {plan.encoder}, gives other features when it is run twice on one batch, so their movement "
+            "would not be due to δ. It may carry state from call to call, or draw from a generator of its own. "
+            "Name the part of it that does neither as encoder."
+        )
+    frozen = [str(tap) for tap, layer in zip(plan.taps, features, strict=True) if not layer.requires_grad]
+    return Findings(injected[0], {len(layer) for layer in features}, frozen, checkpointed)
+
+
+def _try_rows(plan: Plan, call: Call, findings: Findings) -> None:
+    """Have the plan cut rows out of batches if a pass over some rows gives what the whole batch gave for them."""
+    inputs, count = call.tensors(), len(findings.injected)
+    # An index that points at a row that was cut would be fatal on a GPU, so it is never tried.
+    has_indices = any(
+        last_name(path) == "edge_index" or (t.dtype in (torch.int32, torch.int64) and t.ndim and len(t) not in (1, count))
+        for path, t in inputs.items()
+    )
+    may_have_rows = not has_indices and findings.feature_rows == {count}
+    plan.row_inputs = [path for path, tensor in inputs.items() if tensor.shape[:1] == (count,)]
+    if plan.is_random:
+        plan.take_whole_batches("it draws random numbers, as dropout does")
+    elif count < 2:
+        plan.take_whole_batches("its first batch has one row")
+    elif not (may_have_rows and plan.row_inputs and _rows_are_independent(plan, call, count)):
+        plan.take_whole_batches("its rows cannot be run apart from each other")
+
+
+def _rows_are_independent(plan: Plan, call: Call, count: int) -> bool:
+    rows = torch.arange(count - 1, 0, -2, device=call.tensors()[plan.row_inputs[0]].device)
+    passes = Passes(plan, call, rows, differentiable=False)
+    with torch.no_grad(), passes.first() as hooked:
+        hooked.run()
+    try:
+        return _agree(passes.first_features(), passes.repeat())
+    except Exception:  # whatever the model raises when its inputs no longer fit together
+        return False
+
+
+def _agree(expected: list[Tensor], found: list[Tensor]) -> bool:
+    """To rounding. Features that are not finite are reported elsewhere."""
+    for a, b in zip(expected, found, strict=True):
+        is_half = a.element_size() < 4 or torch.is_autocast_enabled(a.device.type)
+        tolerance = 0.1 if is_half else 5e-3 if a.is_cuda else 1e-3  # a GPU may multiply in TF32
+        if a.shape != b.shape or (a.float() - b.float()).norm() > tolerance * a.float().norm():
+            return False
+    return True
+
+
+def _refuse_opaque(encoder: Encoder) -> None:
+    if any(isinstance(module, torch.jit.ScriptModule) for module in encoder.module.modules()):
+        raise PMHError(
+            f"The encoder, {encoder}, holds TorchScript, whose layers cannot be hooked. "
+            "Train the Python module, with torch.compile if you like, and script it afterwards."
+        )
+    if any(map(nn.parameter.is_lazy, [*encoder.module.parameters(), *encoder.module.buffers()])):
+        raise PMHError(f"The encoder, {encoder}, has lazy layers with no size yet. Run one batch through it first.")
+
+
+def _warn_if_small(model: nn.Module, encoder: Encoder) -> None:
+    """A first layer is all that is seen of a network that is run through a method other than ``forward``."""
+    owner_name = encoder.name.rpartition(".")[0]
+    owner = model.get_submodule(owner_name)
+    share = sum(p.numel() for p in encoder.module.parameters()) / sum(p.numel() for p in owner.parameters())
+    if share < _SMALLEST_LIKELY_SHARE:
+        warnings.warn(
+            f"The first submodule that the step calls, {encoder}, was taken as the encoder, but it holds only "
+            f"{share:.1%} of the parameters around it. If that is right, name it as encoder. If the network is run "
+            f"through a method, name the method: encoder='{owner_name or 'backbone'}.forward_features', for example.",
+            PMHWarning,
+            stacklevel=1,
+        )

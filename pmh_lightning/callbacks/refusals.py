@@ -1,0 +1,42 @@
+"""Set-ups in which the penalty would be wrong, refused before the first optimiser step."""
+
+import inspect
+
+from lightning.pytorch import Trainer
+
+from pmh_lightning.callbacks.plan import Plan
+from pmh_lightning.callbacks.probe import Findings
+from pmh_lightning.callbacks.settings import Settings
+from pmh_lightning.errors import PMHError
+
+
+def check_trainer(trainer: Trainer, settings: Settings, pmh_callbacks: int) -> None:
+    if not settings.task_mix:
+        return
+    module = trainer.lightning_module
+    conflicts = {
+        "manual optimisation, where the step would also update the weights twice": not module.automatic_optimization,
+        "a step that reads from dataloader_iter": "dataloader_iter" in inspect.signature(module.training_step).parameters,
+        "a second PMHCallback": pmh_callbacks > 1,
+    }
+    for conflict, holds in conflicts.items():
+        if holds:
+            raise PMHError(
+                f"task_mix runs training_step twice, which cannot be combined with {conflict}. "
+                "Use scheme='mixed', whose task loss sees perturbed rows in one pass."
+            )
+
+
+def check_checkpointing(plan: Plan, findings: Findings, settings: Settings) -> None:
+    """A checkpointed block is recomputed in the backward pass, when our hooks are gone."""
+    if plan.encoder.module in findings.checkpointed or plan.site.module in findings.checkpointed:
+        raise PMHError(
+            f"δ would be added to {plan.site} inside a gradient checkpoint, whose recomputation would not see it. "
+            "Name a module or method that holds the whole checkpoint as encoder, and inject before the checkpoint."
+        )
+    recomputed = [layer for layer in plan.batch_norms if layer in findings.checkpointed and layer.training]
+    if recomputed and not settings.perturbs_users_pass:
+        raise PMHError(
+            "scheme='paired' cannot be used with BatchNorm inside a gradient checkpoint, whose recomputation would "
+            "use other statistics. Use scheme='mixed'."
+        )

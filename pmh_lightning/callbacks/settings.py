@@ -1,0 +1,46 @@
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from pmh_lightning.errors import PMHError, require_choice, require_number
+from pmh_lightning.nuisance.controls import ARMS, Arm
+
+Scheme = Literal["mixed", "paired"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of ``PMHCallback`` that shape a step, checked."""
+
+    arm: Arm
+    scheme: Scheme
+    fraction: float
+    weight: float
+    cap: float | None
+    normalize: bool
+    stop_gradient: bool | None
+    task_mix: float
+
+    def __post_init__(self) -> None:
+        require_choice("arm", self.arm, ARMS)
+        require_choice("scheme", self.scheme, get_args(Scheme))
+        require_number("fraction", self.fraction, positive=True, at_most=1)
+        require_number("weight", self.weight)
+        require_number("task_mix", self.task_mix, at_most=1)
+        if self.cap is not None:
+            require_number("cap", self.cap, positive=True)
+        if self.scheme == "mixed" and self.stop_gradient is False:
+            raise PMHError(
+                "stop_gradient=False needs scheme='paired': under 'mixed' the clean features come from a pass "
+                "without gradient."
+            )
+        if self.scheme == "mixed" and self.task_mix:
+            raise PMHError("task_mix needs scheme='paired': under 'mixed' the task loss already sees perturbed rows.")
+
+    @property
+    def penalises(self) -> bool:
+        return self.arm not in ("erm", "augment")
+
+    @property
+    def perturbs_users_pass(self) -> bool:
+        """``augment`` does under either scheme unless ``task_mix`` shows it noise: it would otherwise be ``erm``."""
+        return self.scheme == "mixed" or (self.arm == "augment" and not self.task_mix)

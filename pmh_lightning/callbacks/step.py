@@ -1,0 +1,256 @@
+"""One training step with perturbed rows and the penalty."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from pmh_lightning.callbacks.call import Call
+from pmh_lightning.callbacks.nested import shallow_copy
+from pmh_lightning.callbacks.passes import Passes, inject, repeat_state, repeating
+from pmh_lightning.callbacks.patching import Patch, sandboxed
+from pmh_lightning.callbacks.plan import Plan
+from pmh_lightning.callbacks.settings import Settings
+from pmh_lightning.callbacks.watcher import EncoderWatcher
+from pmh_lightning.errors import PMHError
+from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.penalty import capped, drift_penalty
+from pmh_lightning.randomness import RandomState, generator_for
+
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+
+def rows_to_perturb(expected: float, batch_count: int) -> int:
+    """``expected``, rounded up or down so that its mean over batches is right.
+
+    The threshold is the same on every rank, is evenly spread, and has no period that could fall in step with
+    unshuffled data.
+    """
+    return math.ceil(expected - batch_count * _GOLDEN_RATIO % 1 - 1e-9)
+
+
+@dataclass
+class Outcome:
+    """What a step did, for logs and health checks."""
+
+    #: Whether the step was due to be perturbed, and whether the optimiser then got what the arm promises.
+    was_due: bool = False
+    took_effect: bool = False
+    penalty: Tensor | None = None
+    share: Tensor | None = None
+    clean_features: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class _Term:
+    """The penalty of one call of the encoder. ``scale`` makes up for the steps that have none."""
+
+    penalty: Tensor
+    scale: float
+    nodes: frozenset[Any]
+
+
+class _Perturbation:
+    """Adds δ to some rows of the user's pass, and the same δ wherever another callback repeats that pass."""
+
+    def __init__(self, draw: Callable[[Tensor], Tensor], rows: Tensor | None) -> None:
+        self._draw, self._rows = draw, rows
+        self._drawn: tuple[Tensor, int] | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        repeat = repeat_state.current
+        if repeat is None:
+            self._drawn = self._draw(x if self._rows is None else x[self._rows]), len(x)
+        if self._drawn is None:
+            return x
+        delta, count = self._drawn
+        if repeat is None or repeat.rows is None:
+            return x + delta if self._rows is None else x.index_add(0, self._rows, delta)
+        if self._rows is not None:
+            delta = delta.new_zeros(count, *delta.shape[1:]).index_copy(0, self._rows, delta)
+        return x + delta[repeat.rows]
+
+
+class PerturbedStep:
+    """Runs ``training_step`` once. The same ``seed`` gives the same rows and δ, as L-BFGS's closure needs."""
+
+    def __init__(
+        self,
+        module: LightningModule,
+        watcher: EncoderWatcher,
+        settings: Settings,
+        nuisance: Nuisance,
+        *,
+        weight: float,
+        batch_count: int,
+        seed: int,
+    ) -> None:
+        self._module, self._watcher, self._settings, self._nuisance = module, watcher, settings, nuisance
+        self._weight, self._batch_count = weight, batch_count
+        self._generator = generator_for(module.device, seed)
+        self._terms: list[_Term] = []
+        self._last_perturbation: _Perturbation | None = None
+        self._awaiting_second_step: list[tuple[Passes, list[Tensor], float]] = []
+        self.outcome = Outcome()
+
+    def run(self, training_step: Callable[..., Any], *args: Any) -> Any:
+        if self._settings.task_mix:
+            return self._run_twice(training_step, args)
+        with ExitStack() as hooks:
+            hooks.enter_context(self._watcher.watching(self._handle))
+            if not self._module.automatic_optimization:
+                hooks.enter_context(Patch(self._module, "manual_backward", self._manual_backward))
+            output = training_step(*args)
+        if not self._module.automatic_optimization or (loss := loss_of(output)) is None:
+            return output
+        return _with_loss(output, self._penalised(loss, self._terms))
+
+    @contextmanager
+    def _handle(self, plan: Plan, call: Call) -> Iterator[Call]:
+        settings = self._settings
+        if repeat_state.current is not None:
+            with ExitStack() as hooks:
+                yield inject(plan.site, call, self._last_perturbation, hooks)
+            return
+        self._last_perturbation = None
+        choice = self._choose_rows(plan, call)
+        if choice is None:
+            yield call
+            return
+        rows, scale = choice
+        self.outcome.was_due = True
+        if settings.perturbs_users_pass:
+            self._last_perturbation = _Perturbation(self._draw, rows)
+            if not settings.penalises:
+                self.outcome.took_effect = True
+                with ExitStack() as hooks:
+                    yield inject(plan.site, call, self._last_perturbation, hooks)
+                return
+
+        passes = Passes(plan, call, rows, differentiable=not settings.perturbs_users_pass)
+        with passes.first(self._last_perturbation) as hooked:
+            yield hooked
+        if not plan.is_random and passes.random_state.has_advanced():
+            # Dropout was switched on after the first batch, and this call's masks cannot be drawn again.
+            plan.is_random, self.outcome.was_due = True, False
+            plan.take_whole_batches("it draws random numbers, as dropout does")
+        elif settings.task_mix:
+            self._awaiting_second_step.append((passes, passes.first_features(), scale))
+        elif settings.perturbs_users_pass:
+            perturbed = passes.first_features()
+            self._add_term(plan, passes.repeat(), perturbed, scale, in_users_pass=perturbed)
+        else:
+            clean = passes.first_features()
+            self._add_term(plan, clean, passes.repeat(self._perturb), scale, in_users_pass=clean)
+
+    def _choose_rows(self, plan: Plan, call: Call) -> tuple[Tensor | None, float] | None:
+        """The rows (None for all) and the penalty's scale; or None, if this batch has no perturbed row."""
+        first = call.tensors()[plan.row_inputs[0]] if plan.row_inputs else None
+        count = 1 if first is None else len(first)
+        expected = self._settings.fraction * count
+        chosen = rows_to_perturb(expected, self._batch_count)
+        if chosen == 0:
+            return None
+        rows = None
+        if first is not None and chosen < count:
+            rows = torch.randperm(count, generator=self._generator, device=self._generator.device)[:chosen]
+        return rows, 1 / min(expected, 1)
+
+    def _draw(self, x: Tensor) -> Tensor:
+        return self._nuisance.sample(x.detach(), self._generator)
+
+    def _perturb(self, x: Tensor) -> Tensor:
+        return x + self._draw(x)
+
+    def _add_term(
+        self, plan: Plan, clean: list[Tensor], perturbed: list[Tensor], scale: float, in_users_pass: list[Tensor]
+    ) -> None:
+        if not any(layer.requires_grad for layer in perturbed):
+            raise no_gradient_path(", ".join(map(str, plan.taps)))
+        penalties = [
+            drift_penalty(a.detach() if self._settings.stop_gradient else a, b, normalize=self._settings.normalize)
+            for a, b in zip(clean, perturbed, strict=True)
+        ]
+        penalty = penalties[0] if len(penalties) == 1 else torch.stack(penalties).mean()
+        nodes = frozenset() if self._module.automatic_optimization else frozenset(_graph(in_users_pass))
+        self._terms.append(_Term(penalty, scale, nodes))
+        self.outcome.clean_features = clean[-1].detach()
+
+    def _penalised(self, loss: Tensor, terms: list[_Term]) -> Tensor:
+        if not terms:
+            return loss
+        penalty = terms[0].penalty if len(terms) == 1 else torch.stack([term.penalty for term in terms]).mean()
+        # Another PMH callback may have added to the loss already.
+        task_loss = getattr(loss, "pmh_task_loss", loss.detach()).reshape(())
+        addition = self._weight * penalty
+        if self._settings.cap is not None:
+            addition = capped(addition, task_loss, self._settings.cap)
+        self.outcome.took_effect = True
+        self.outcome.penalty, self.outcome.share = penalty.detach(), addition.detach() / task_loss.abs()
+        total = loss + terms[0].scale * addition
+        total.pmh_task_loss = task_loss  # type: ignore[attr-defined]
+        return total
+
+    def _manual_backward(self, backward: Callable[..., None], loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """A call's penalty joins the first loss that was computed from that call, so it reaches the right optimiser."""
+        reached = set(_graph([loss])) if self._terms else set()
+        due = [term for term in self._terms if not term.nodes.isdisjoint(reached)]
+        self._terms = [term for term in self._terms if term.nodes.isdisjoint(reached)]
+        backward(self._penalised(loss, due), *args, **kwargs)
+
+    def _run_twice(self, training_step: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """``task_mix`` needs the task loss on perturbed inputs, which only the user's step can compute."""
+        spare_args, random_state = shallow_copy(args), RandomState(self._module.device)
+        with torch.compiler.set_stance("force_eager"), self._watcher.watching(self._handle):
+            output = training_step(*args)
+        if (loss := loss_of(output)) is None or not self._awaiting_second_step:
+            return output
+        with sandboxed(self._module, self._module.device), repeating(), self._watcher.watching(self._handle_again):
+            random_state.restore()
+            perturbed_loss = loss_of(training_step(*spare_args))
+        if perturbed_loss is not None:
+            loss = torch.lerp(loss, perturbed_loss, self._settings.task_mix)
+            self.outcome.took_effect = True
+        return _with_loss(output, self._penalised(loss, self._terms))
+
+    @contextmanager
+    def _handle_again(self, plan: Plan, call: Call) -> Iterator[Call]:
+        passes, clean, scale = self._awaiting_second_step.pop(0)
+        with passes.again(call, self._perturb) as (hooked, read):
+            yield hooked
+        if self._settings.penalises:
+            self._add_term(plan, clean, read(), scale, in_users_pass=clean)
+
+
+def loss_of(output: Any) -> Tensor | None:
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    return loss if isinstance(loss, Tensor) else None
+
+
+def no_gradient_path(features: str) -> PMHError:
+    return PMHError(
+        f"The penalty has no gradient path: nothing trainable comes before {features}. Unfreeze the encoder, or name "
+        "a later layer, such as the head, as layers. If it is unfrozen later, set warmup to last until then. "
+        "Under gradient checkpointing, use use_reentrant=False."
+    )
+
+
+def _with_loss(output: Any, loss: Tensor) -> Any:
+    return {**output, "loss": loss} if isinstance(output, Mapping) else loss
+
+
+def _graph(tensors: list[Tensor]) -> set[Any]:
+    """The operations that ``tensors`` were computed by. Parameters are left out, since all calls share them."""
+    nodes: set[Any] = set()
+    pending = [tensor.grad_fn for tensor in tensors]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in nodes and node.next_functions:
+            nodes.add(node)
+            pending.extend(parent for parent, _ in node.next_functions)
+    return nodes

@@ -1,0 +1,82 @@
+"""What one trial call of the encoder shows about it."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from pmh_lightning.callbacks.call import Call
+from pmh_lightning.callbacks.nested import tensors_in
+from pmh_lightning.callbacks.patching import Patch
+from pmh_lightning.randomness import RandomState
+
+
+@dataclass
+class Visit:
+    """One call of a submodule. ``start`` and ``end`` are ticks of one clock."""
+
+    module: nn.Module
+    start: int
+    end: int
+    is_checkpointed: bool
+    takes_encoder_input: bool
+
+
+class Trace:
+    """Runs ``call``, and so changes the model: use it in a sandbox."""
+
+    def __init__(self, encoder: nn.Module, call: Call) -> None:
+        self.visits: list[Visit] = []
+        #: For each of the encoder's inputs, the keywords under which submodules were given it.
+        self.aliases: dict[str, set[str]] = defaultdict(set)
+        self._inputs = call.tensors()
+        self._clock = 0
+        buffers = [
+            (module, name, buffer.clone())
+            for module in encoder.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if not isinstance(module, _BatchNorm) and buffer.layout == torch.strided
+        ]
+        random_state = RandomState(next(iter(self._inputs.values())).device)
+        with ExitStack() as hooks:
+            for module in encoder.modules():
+                if module is not encoder:
+                    hooks.enter_context(Patch(module, "forward", partial(self._visit, module)))
+            self._visit(encoder, call.function, *call.args, **call.kwargs)
+        self.is_random = random_state.has_advanced()
+        self.moving_buffers = [
+            (module, name) for module, name, before in buffers if not torch.equal(getattr(module, name), before)
+        ]
+
+    def visits_of(self, module: nn.Module) -> list[Visit]:
+        return [visit for visit in self.visits if visit.module is module]
+
+    def _visit(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        for path, tensor in self._inputs.items():
+            self.aliases[path].update(keyword for keyword, value in kwargs.items() if value is tensor)
+        storages = {t.untyped_storage().data_ptr() for t in self._inputs.values() if t.layout == torch.strided}
+        takes_input = isinstance(module, nn.Embedding | nn.EmbeddingBag) and any(
+            tensor.untyped_storage().data_ptr() in storages for _, tensor in tensors_in((args, kwargs))
+        )
+        self._clock += 1
+        visit = Visit(module, self._clock, self._clock, _inside_checkpoint(), takes_input)
+        self.visits.append(visit)
+        output = forward(*args, **kwargs)
+        self._clock += 1
+        visit.end = self._clock
+        return output
+
+
+def _inside_checkpoint() -> bool:
+    """Gradient checkpointing has no public flag, but both of its forms are on the stack while they run."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
+        frame = frame.f_back
+    return frame is not None

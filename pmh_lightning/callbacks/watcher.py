@@ -1,0 +1,127 @@
+"""Catches the calls that a step makes to its encoder."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from pmh_lightning.callbacks.call import Call, parameter_names
+from pmh_lightning.callbacks.nested import tensors_in
+from pmh_lightning.callbacks.patching import Patch
+from pmh_lightning.callbacks.plan import Plan
+from pmh_lightning.callbacks.probe import Approve, probe
+from pmh_lightning.callbacks.selection import Encoder, Selection
+from pmh_lightning.errors import PMHError
+
+#: Yields the call to run in place of the user's, and goes on when that has returned.
+Handler = Callable[[Plan, Call], AbstractContextManager[Call]]
+
+
+class EncoderWatcher:
+    """Finds the encoder at its first call, the outermost one that has parameters unless the user named it.
+
+    With ``needs_gradient``, calls that nothing can be learned from, such as a teacher's, are left alone.
+    """
+
+    def __init__(self, selection: Selection, approve: Approve, *, needs_gradient: bool) -> None:
+        self.plan: Plan | None = None
+        self._selection, self._approve, self._needs_gradient = selection, approve, needs_gradient
+        self._trainable: set[nn.Parameter] = set()
+        self._passed_over: tuple[Encoder, torch.Size] | None = None
+        self._in_encoder = False
+
+    @contextmanager
+    def watching(self, handler: Handler) -> Iterator[None]:
+        with ExitStack() as hooks:
+            if self.plan is None:
+                # Read before the step begins, as it may toggle optimisers.
+                self._trainable = {p for p in self._selection.model.parameters() if p.requires_grad}
+                self._passed_over = None
+            if self.plan is None or self.plan.is_random:
+                # Compiled code draws other dropout masks than the uncompiled second pass would.
+                hooks.enter_context(torch.compiler.set_stance("force_eager"))
+            for encoder in self._selection.candidates if self.plan is None else [self.plan.encoder]:
+                hooks.enter_context(Patch(encoder.module, encoder.method, partial(self._intercept, encoder, handler)))
+            yield
+
+    def never_called(self, step: str) -> PMHError:
+        """The error for a step in which no encoder was found."""
+        if self._passed_over is not None:
+            return _frozen(self._passed_over[0])
+        if self._selection.encoder_is_named:
+            return PMHError(
+                f"encoder: {step} does not call {self._selection.candidates[0]} with a tensor. "
+                "Name the submodule or method that it does call, or leave encoder out."
+            )
+        held = "all of layers and inject" if self._selection.layers or self._selection.inject else "parameters"
+        return PMHError(
+            f"{step} passes tensors to no submodule that holds {held}, so there is no encoder to run a second time. "
+            "Name a method that runs them as encoder, or call them from one module's forward."
+        )
+
+    # Dynamo skips this frame and compiles `_run`, so the user's pass stays compiled and our own work is not traced.
+    @torch.compiler.disable(recursive=False)
+    def _intercept(self, encoder: Encoder, handler: Handler, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        handling = self._begin(encoder, handler, method, args, kwargs)
+        if handling is None:
+            return _run(method, args, kwargs)
+        stack, call = handling
+        try:
+            output = _run(call.function, call.args, call.kwargs)
+        except BaseException as error:
+            _end(stack, error)
+            raise
+        _end(stack, None)
+        return output
+
+    @torch.compiler.disable
+    def _begin(
+        self, encoder: Encoder, handler: Handler, method: Callable[..., Any], args: Any, kwargs: Any
+    ) -> tuple[ExitStack, Call] | None:
+        if self._in_encoder or (self.plan is not None and encoder is not self.plan.encoder):
+            return None
+        first_input = next((tensor for _, tensor in tensors_in((args, kwargs))), None)
+        if first_input is None:
+            return None
+        with ExitStack() as stack:
+            self._in_encoder = True
+            stack.callback(setattr, self, "_in_encoder", False)
+            parameters = parameter_names(method) if self.plan is None else self.plan.parameters
+            call = Call(method, parameters, args, kwargs)
+            if self._needs_gradient and not self._can_learn(encoder, first_input):
+                self._passed_over = self._passed_over or (encoder, first_input.shape[1:])
+                return stack.pop_all(), call
+            if self.plan is None:
+                if self._passed_over is not None and self._passed_over[1] != first_input.shape[1:]:
+                    raise _frozen(self._passed_over[0])  # this is the head that it feeds, not a student beside it
+                self.plan = probe(self._selection, encoder, call, self._trainable, self._approve)
+            call = stack.enter_context(handler(self.plan, call))
+            return stack.pop_all(), call
+
+    def _can_learn(self, encoder: Encoder, first_input: torch.Tensor) -> bool:
+        return torch.is_grad_enabled() and (
+            first_input.requires_grad or any(p.requires_grad for p in encoder.module.parameters())
+        )
+
+
+def _run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+@torch.compiler.disable
+def _end(stack: ExitStack, error: BaseException | None) -> None:
+    if error is None:
+        stack.close()
+    else:
+        stack.__exit__(type(error), error, error.__traceback__)
+
+
+def _frozen(encoder: Encoder) -> PMHError:
+    return PMHError(
+        f"The penalty has no gradient path: the encoder, {encoder}, is frozen or runs under no_grad. Unfreeze some of "
+        "it; or run it and the head in one module's forward, and name the head as layers; or, to perturb its "
+        "features instead, name the head as encoder."
+    )

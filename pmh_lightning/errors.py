@@ -1,0 +1,48 @@
+"""What the package raises and warns with."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from numbers import Real
+
+_MOST_CHOICES_SHOWN = 20
+
+
+class PMHError(ValueError):
+    """A problem that the user can mend. The message names the cause and the fix."""
+
+
+class PMHWarning(UserWarning):
+    """Training goes on, but the penalty may not be doing what the user expects."""
+
+
+def choices_hint(given: object, choices: Iterable[str]) -> str:
+    """The end of an error message: the nearest choice, if one is near, and the valid ones.
+
+    >>> choices_hint("mixd", ["mixed", "paired"])
+    "Did you mean 'mixed'? Valid choices: 'mixed', 'paired'."
+    """
+    names = list(choices)
+    nearest = difflib.get_close_matches(str(given), names, n=1)
+    # A network has hundreds of submodules; the outer ones are those that people name.
+    shown = ", ".join(map(repr, sorted(names, key=lambda name: name.count("."))[:_MOST_CHOICES_SHOWN])) or "none"
+    if len(names) > _MOST_CHOICES_SHOWN:
+        shown += f" and {len(names) - _MOST_CHOICES_SHOWN} more"
+    return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Valid choices: {shown}."
+
+
+def require_choice(argument: str, given: str, choices: Iterable[str]) -> None:
+    if given not in (names := list(choices)):
+        raise PMHError(f"{argument}: {given!r} is not known. {choices_hint(given, names)}")
+
+
+def require_number(argument: str, given: object, *, positive: bool = False, at_most: float = math.inf) -> None:
+    """Refuse anything but a finite number from 0 (or above it, if ``positive``) up to ``at_most``."""
+    if isinstance(given, Real) and not isinstance(given, bool):
+        value = float(given)
+        if math.isfinite(value) and 0 <= value <= at_most and (value > 0 or not positive):
+            return
+    valid = "above 0" if positive else "of 0 or more"
+    if math.isfinite(at_most):
+        valid += f" and at most {at_most:g}"
+    raise PMHError(f"{argument}: got {given!r}, but it must be a finite number {valid}.")

@@ -1,0 +1,62 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+
+from pmh_lightning.errors import PMHError
+from pmh_lightning.metrics.functional.movement import _mean_ratio
+
+
+class TableMetric(Metric):
+    """A metric whose state is rows of numbers, as wide as the first update makes them.
+
+    The rows are stored flat. A process that saw none then syncs an empty vector of the same kind as the others';
+    torchmetrics cannot gather states whose number of dimensions differs.
+    """
+
+    is_differentiable = False
+    higher_is_better = False
+    full_state_update = False
+    plot_lower_bound = 0.0
+
+    cells: list[Tensor]
+    width: Tensor
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.add_state("cells", [], dist_reduce_fx="cat")
+        self.add_state("width", torch.tensor(0), dist_reduce_fx="max")
+        self.set_dtype(torch.promote_types(self.dtype, torch.float32))
+        self._first_width = 0  # kept on the host, so that an update never waits for the device
+
+    def _append(self, rows: Tensor) -> None:
+        if self.cells and self._first_width not in (0, rows.shape[1]):
+            raise PMHError(
+                f"{type(self).__name__}: this update has other layers or features than the ones before it. "
+                "Give every update the same, or call reset() in between."
+            )
+        self._first_width = rows.shape[1]
+        self.width = torch.full_like(self.width, rows.shape[1])
+        self.cells.append(rows.detach().flatten().to(self.dtype))
+
+    def _table(self) -> Tensor:
+        if self.width == 0:
+            return torch.empty(0, 2, dtype=self.dtype, device=self.device)
+        return dim_zero_cat(self.cells).view(-1, int(self.width))
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        """Plot one value or a sequence of them; by default, the result of ``compute``."""
+        return self._plot(val, ax)
+
+
+class LayerRatioMetric(TableMetric):
+    """The mean over layers of a ratio of two sums, in constant memory."""
+
+    def _add(self, sums: Tensor) -> None:
+        self._append(sums.view(1, -1))
+        self.cells = [torch.stack(self.cells).sum(dim=0)]
+
+    def compute(self) -> Tensor:
+        return _mean_ratio(self._table().sum(dim=0).view(-1, 2))

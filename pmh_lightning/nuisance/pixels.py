@@ -1,0 +1,92 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Generator, Tensor
+
+from pmh_lightning.errors import PMHError
+from pmh_lightning.nuisance.base import Nuisance, require_nuisance
+
+_MOST_OUT_OF_RANGE = 0.25
+
+
+class InPixels(Nuisance):
+    """A nuisance given in pixel units, for images that reach the model as ``(pixels - mean) / std``.
+
+    Args:
+        nuisance: What happens to the pixels.
+        mean: The mean that was subtracted: one number, or one for each channel (dimension 1).
+        std: The standard deviation that was divided by, likewise.
+        clamp: The range that perturbed pixels are held to, such as ``(0, 1)``.
+
+    >>> from pmh_lightning.nuisance import Transform
+    >>> brighter = InPixels(Transform(lambda pixels: pixels + 0.25), mean=0.5, std=0.25, clamp=(0, 1))
+    >>> brighter.sample(torch.tensor([[0.0, 1.5]]))  # pixels of 0.5 and 0.875
+    tensor([[1.0000, 0.5000]])
+    """
+
+    def __init__(
+        self,
+        nuisance: Nuisance,
+        *,
+        mean: float | Sequence[float] = 0.0,
+        std: float | Sequence[float] = 1.0,
+        clamp: tuple[float, float] | None = None,
+    ) -> None:
+        require_nuisance("nuisance", nuisance)
+        self.nuisance = nuisance
+        self.mean: list[float] = torch.as_tensor(mean, dtype=torch.float64).flatten().tolist()
+        self.std: list[float] = torch.as_tensor(std, dtype=torch.float64).flatten().tolist()
+        self.clamp = clamp
+        if not all(value > 0 for value in self.std):
+            raise PMHError(f"std: got {std}, but each must be above 0.")
+        if clamp is not None and not (len(clamp) == 2 and clamp[0] < clamp[1]):
+            raise PMHError(f"clamp: got {clamp}, but it must be (lowest, highest), such as (0, 1).")
+        self._placed: dict[tuple[torch.device, torch.dtype, int], tuple[Tensor, Tensor]] = {}
+
+    def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
+        pixels = self.to_pixels(x)
+        delta = self.nuisance.sample(pixels, generator)
+        if self.clamp is not None:
+            # A clean value that is out of range already (random erasing makes some) is not pulled in: δ = 0 stays 0.
+            low, high = self.clamp
+            delta = delta.clamp((low - pixels).clamp_max_(0), (high - pixels).clamp_min_(0))
+        return delta / self._mean_and_std(x)[1]
+
+    def check(self, x: Tensor) -> None:
+        channels = x.shape[1] if x.ndim > 1 else 1
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if len(values) not in (1, channels):
+                raise PMHError(
+                    f"{name}: it has {len(values)} values, but inputs of shape {tuple(x.shape)} have {channels} "
+                    f"channels. Give one number, or {channels}."
+                )
+        pixels = self.to_pixels(x)
+        if self.clamp is not None:
+            low, high = self.clamp
+            rounding = (high - low) / 100
+            outside = float(((pixels < low - rounding) | (pixels > high + rounding)).float().mean())
+            if outside > _MOST_OUT_OF_RANGE:
+                raise PMHError(
+                    f"clamp: {outside:.0%} of the clean pixels lie outside {self.clamp}; they run from "
+                    f"{pixels.min():.3g} to {pixels.max():.3g}. Give the mean and std that the images were "
+                    "normalised with, or the range that they really have."
+                )
+        self.nuisance.check(pixels)
+
+    def to_pixels(self, x: Tensor) -> Tensor:
+        """Undo the normalisation."""
+        mean, std = self._mean_and_std(x)
+        return torch.addcmul(mean, x, std)
+
+    def _mean_and_std(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        key = (x.device, x.dtype, x.ndim)
+        if key not in self._placed:
+            shape = (-1,) + (1,) * (x.ndim - 2)
+            with torch.inference_mode(False):  # a copy made in validation is used again in training
+                mean, std = (torch.tensor(v, dtype=x.dtype, device=x.device) for v in (self.mean, self.std))
+                self._placed[key] = mean.view(shape), std.view(shape)
+        return self._placed[key]
+
+    def __repr__(self) -> str:
+        mean, std = (", ".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
+        return f"InPixels({self.nuisance!r}, mean=[{mean}], std=[{std}], clamp={self.clamp})"

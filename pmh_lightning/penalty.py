@@ -1,0 +1,49 @@
+"""The penalty as plain functions, for any training loop."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+__all__ = ["capped", "cosine_ramp", "drift_penalty"]
+
+
+def as_rows(features: Tensor, normalize: bool = False) -> Tensor:
+    """``(rows, ...)`` as ``(rows, d)`` in at least single precision: squared differences underflow in half."""
+    rows = features.unsqueeze(-1).flatten(1).to(torch.promote_types(features.dtype, torch.float32))
+    return F.normalize(rows, dim=1) if normalize else rows
+
+
+def drift_penalty(clean: Tensor, perturbed: Tensor, *, normalize: bool = True) -> Tensor:
+    """The mean over rows of ‖φ(x+δ) − φ(x)‖², for features of shape ``(rows, ...)``.
+
+    >>> drift_penalty(torch.tensor([[3.0, 0.0]]), torch.tensor([[0.0, 4.0]]), normalize=False)
+    tensor(25.)
+    """
+    return (as_rows(perturbed, normalize) - as_rows(clean, normalize)).square().sum() / len(clean)
+
+
+def capped(penalty: Tensor, task_loss: Tensor, cap: float) -> Tensor:
+    """Scale ``penalty`` down to ``cap * |task_loss|`` where it is larger.
+
+    The factor is a constant to autograd. ``torch.minimum`` would give the penalty no gradient whenever the cap binds.
+
+    >>> capped(torch.tensor(8.0), torch.tensor(2.0), cap=0.5)
+    tensor(1.)
+    """
+    size, limit = penalty.detach(), cap * task_loss.detach().abs()
+    return penalty * torch.where(size > limit, limit / size, 1.0)
+
+
+def cosine_ramp(step: int, warmup: int, ramp: int) -> float:
+    """0 for ``warmup`` steps, then half a cosine up to 1 over ``ramp`` steps.
+
+    >>> [round(cosine_ramp(step, warmup=1, ramp=2), 2) for step in range(5)]
+    [0.0, 0.0, 0.5, 1.0, 1.0]
+    """
+    if step >= warmup + ramp:
+        return 1.0
+    if step <= warmup:
+        return 0.0
+    return (1 - math.cos(math.pi * (step - warmup) / ramp)) / 2

@@ -1,0 +1,92 @@
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+from torchvision.datasets import CIFAR10
+from torchvision.transforms import v2
+
+from pmh_lightning.errors import PMHError, require_number
+from pmh_tasks.cifar10 import files
+from pmh_tasks.splits import SplitDataModule
+
+MEAN = (0.4914, 0.4822, 0.4465)
+STD = (0.2470, 0.2435, 0.2616)
+_DEFAULT_ROOT = "data/cifar10"
+
+
+class CIFAR10Data(SplitDataModule):
+    """CIFAR-10 (Krizhevsky, 2009), normalised, with random crops and flips in training.
+
+    Args:
+        root: A folder that holds the official binary or Python layout, unpacked or as the archive.
+        download: Whether to fetch the data if ``root`` lacks it. By default, only into the default ``root``, so that
+            a mistyped path is reported.
+        batch_size: Images in a batch.
+        num_workers: Processes that load data.
+        val_share: The share of the training images that is set aside for validation.
+        train_images: Train on this many of the rest, for a reduced run.
+    """
+
+    def __init__(
+        self,
+        root: str = _DEFAULT_ROOT,
+        download: bool | None = None,
+        batch_size: int = 128,
+        num_workers: int = 0,
+        val_share: float = 0.1,
+        train_images: int | None = None,
+    ) -> None:
+        super().__init__(batch_size, num_workers)
+        require_number("val_share", val_share, positive=True, at_most=0.5)
+        self.save_hyperparameters(ignore=["root", "download", "num_workers"])
+        self._root = Path(root).expanduser()
+        self._download = root == _DEFAULT_ROOT if download is None else download
+        self._val_share, self._train_images = val_share, train_images
+
+    def prepare_data(self) -> None:
+        if files.find(self._root) is not None:
+            return
+        if not self._download:
+            raise files.not_found(self._root)
+        try:
+            CIFAR10(self._root, download=True)
+        except (OSError, RuntimeError) as error:
+            raise PMHError(f"CIFAR-10 could not be downloaded ({error}). Give a local copy as --data.root.") from error
+
+    def setup(self, stage: str) -> None:
+        if hasattr(self, "test_set"):
+            return
+        if (source := files.find(self._root)) is None:
+            raise files.not_found(self._root)
+        (images, labels), test = files.read(source)
+        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+        val, train = order.tensor_split([round(self._val_share * len(order))])
+        if self._train_images is not None:
+            require_number("train_images", self._train_images, positive=True, at_most=len(train))
+            train = train[: self._train_images]
+        self.train_set = _Images(images[train], labels[train], augment=True)
+        self.val_set = _Images(images[val], labels[val])
+        self.test_set = _Images(*test)
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> tuple[Tensor, Tensor]:
+        """Images travel as bytes, and are normalised a batch at a time on the device."""
+        images, labels = batch
+        images = v2.functional.normalize(images / 255, list(MEAN), list(STD))
+        if self.trainer is not None:
+            images = self.trainer.precision_plugin.convert_input(images)
+        return images.contiguous(memory_format=torch.channels_last), labels
+
+
+class _Images(Dataset[tuple[Tensor, Tensor]]):
+    def __init__(self, images: Tensor, labels: Tensor, augment: bool = False) -> None:
+        self._images, self._labels = images, labels
+        self._augment = v2.Compose([v2.RandomCrop(32, padding=4), v2.RandomHorizontalFlip()]) if augment else None
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        image = self._images[index]
+        return self._augment(image) if self._augment else image, self._labels[index]

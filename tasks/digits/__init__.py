@@ -1,0 +1,1 @@
+"""Handwritten digits under a low-rank illumination shift."""

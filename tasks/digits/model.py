@@ -1,0 +1,22 @@
+import torch
+from torch import nn
+
+from pmh_tasks.classifier import Classifier
+
+
+class DigitsMLP(Classifier):
+    """Two hidden layers, trained with Adam.
+
+    Args:
+        width: Units in each hidden layer.
+        learning_rate: Adam's.
+    """
+
+    def __init__(self, width: int = 128, learning_rate: float = 3e-3) -> None:
+        backbone = nn.Sequential(nn.Flatten(), nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU())
+        super().__init__(backbone, width, classes=10)
+        self.save_hyperparameters()
+        self.learning_rate = learning_rate
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), self.learning_rate)

@@ -1,0 +1,35 @@
+import torch
+
+from pmh_lightning import estimate
+from pmh_lightning.errors import PMHError, require_number
+from pmh_lightning.nuisance import Subspace
+from pmh_tasks.digits.data import digit_splits
+
+
+def illumination(strength: float = 0.5) -> Subspace:
+    """Uneven light: a brightness, a slope across, a slope down and a twist.
+
+    Args:
+        strength: The root mean square change that each of the four makes to a pixel, which runs from 0 to 1.
+    """
+    require_number("strength", strength)
+    flat, slope = torch.ones(8), torch.linspace(-1, 1, 8)
+    fields = torch.stack([torch.outer(down, across) for down in (flat, slope) for across in (flat, slope)])
+    return Subspace((fields / fields.square().mean(dim=(1, 2), keepdim=True).sqrt())[:, None], strength)
+
+
+def estimated_illumination(strength: float = 0.5, pairs: int = 200, sensor_noise: float = 0.02) -> Subspace:
+    """What a user who does not know the shift would have: an estimate from training images seen under both lights.
+
+    Args:
+        strength: Of the illumination.
+        pairs: How many images are seen twice.
+        sensor_noise: The standard deviation of the noise on each pixel of the second view.
+    """
+    images = digit_splits()[0].tensors[0]
+    if not 1 <= pairs <= len(images):
+        raise PMHError(f"pairs: got {pairs}, but it must be from 1 to {len(images)}.")
+    generator = torch.Generator().manual_seed(0)
+    clean = images[:pairs]
+    noise = sensor_noise * torch.randn(clean.shape, generator=generator)
+    return estimate.from_pairs(clean, clean + illumination(strength).sample(clean, generator) + noise)
