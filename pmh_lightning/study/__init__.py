@@ -1,0 +1,7 @@
+"""Arms × seeds, and a verdict on whether PMH helped."""
+
+from pmh_lightning.study.result import Run, StudyResult
+from pmh_lightning.study.runner import study
+from pmh_lightning.study.verdict import Verdict
+
+__all__ = ["Run", "StudyResult", "Verdict", "study"]

@@ -1,0 +1,185 @@
+"""Trains and evaluates one arm on one seed."""
+
+import copy
+import math
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import pytorch_lightning
+from lightning import pytorch as lightning_pytorch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
+from torch.utils.data import DataLoader
+
+from pmh_lightning.callbacks import PMHCallback
+from pmh_lightning.errors import PMHError, PMHWarning, choices_hint
+from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.nuisance.controls import Arm
+from pmh_lightning.study.callbacks import DeploymentShift, Supervisor, WholeSetMonitor, has_diverged
+from pmh_lightning.study.identity import describe, describe_trainer
+from pmh_lightning.study.result import METRICS, Run
+
+Data = LightningDataModule | tuple[DataLoader[Any], ...] | None
+Split = Literal["test", "val"]
+
+_QUIET = {"enable_progress_bar": False, "enable_model_summary": False}
+_TRIAL = {"logger": False, "limit_val_batches": 1, "limit_test_batches": 1, "min_epochs": None, "min_steps": None}
+_GEOMETRY = ("drift", "tdi", "layout_tdi")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What one step of each arm, and one batch of evaluation, showed."""
+
+    score: str
+    settings: dict[str, Any]
+    fingerprint: list[float]
+    trainer: Trainer
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Everything that the runs of a study share."""
+
+    module: Callable[[], LightningModule]
+    data: Callable[[], Data]
+    nuisance: Nuisance
+    shift: Nuisance
+    shifted_data: Callable[[], Data] | None
+    pmh: Mapping[str, Any]
+    trainer: Mapping[str, Any]
+    split: Split
+
+    def try_out(self, arms: list[Arm], score: str | None) -> Trial:
+        """Meets in seconds the errors that would otherwise end the study hours in."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PMHWarning)  # one step is not a run
+            for arm in (*(arm for arm in arms if arm != "erm"), "erm"):
+                module, data, trainer = self._fit(arm, 0, None, None)
+            clean, shifted = self._evaluate(module, data, 0, None, is_trial=True)
+        settings = {
+            "module": {"class": type(module).__name__, "parameters": sum(p.numel() for p in module.parameters())}
+            | describe(module.hparams),
+            "data": {"class": type(data).__name__} | describe(getattr(data, "hparams", {})),
+            "nuisance": describe(self.nuisance),
+            "shift": describe(self.shift) if self.shifted_data is None else "a second data set",
+            "pmh": describe(self.pmh),
+            "trainer": describe_trainer(self.trainer),
+            "split": self.split,
+        }
+        fingerprint = [clean[f"{self.split}/{name}"] for name in ("drift", "tdi")]
+        return Trial(self._score_name(score, shifted), settings, fingerprint, trainer)
+
+    def run(self, arm: Arm, seed: int, score: str, folder: Path, report: Callable[[float], None]) -> Run:
+        start = time.perf_counter()
+        metrics: dict[str, float | None] = dict.fromkeys(METRICS)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", PMHWarning)
+            module, data, trainer = self._fit(arm, seed, folder, report)
+            seconds = time.perf_counter() - start
+            if not has_diverged(module):
+                chooser: Any = trainer.checkpoint_callback
+                best = chooser.best_model_path if getattr(chooser, "monitor", None) else None
+                if not best:
+                    trainer.save_checkpoint(folder / "last.ckpt", weights_only=True)
+                clean, shifted = self._evaluate(module, data, seed, best or None, is_trial=False)
+                measured = {"clean": clean[score], "shifted": shifted[score]}
+                measured |= {name: clean[key] for name in _GEOMETRY if (key := f"{self.split}/{name}") in clean}
+                if all(map(math.isfinite, measured.values())):
+                    metrics = dict(measured)
+        ours = dict.fromkeys(str(warning.message) for warning in caught if warning.category is PMHWarning)
+        return Run(arm, seed, metrics, seconds, diverged=metrics["clean"] is None, warnings=list(ours))
+
+    def _fit(
+        self, arm: Arm, seed: int, folder: Path | None, report: Callable[[float], None] | None
+    ) -> tuple[LightningModule, Data, Trainer]:
+        """Without a folder, for one step."""
+        seed_everything(seed, workers=True, verbose=False)
+        data = self.data()
+        seed_everything(seed, workers=True, verbose=False)
+        module = self.module()
+        namespace = _namespace(module)
+        options = self._options() | _QUIET
+        given = options.pop("callbacks", None) or []
+        callbacks = list(given) if isinstance(given, list | tuple) else [given]
+        if folder is None:
+            callbacks = [c for c in callbacks if not isinstance(c, namespace.callbacks.Checkpoint)]
+            options |= _TRIAL | {"limit_val_batches": int(options.get("limit_val_batches") != 0)}
+        elif options.get("logger") is not False:
+            options["logger"] = namespace.loggers.TensorBoardLogger(
+                folder.parent, name="", version=folder.name, default_hp_metric=False
+            )
+        options["default_root_dir"] = folder
+        options["enable_checkpointing"] = any(isinstance(c, namespace.callbacks.Checkpoint) for c in callbacks)
+        callbacks = [c for c in callbacks if not isinstance(c, namespace.callbacks.ProgressBar)]
+        callbacks += [PMHCallback(self.nuisance, arm=arm, **self.pmh), Supervisor(report, is_trial=folder is None)]
+        trainer = namespace.Trainer(callbacks=callbacks, **options)
+        try:
+            trainer.fit(module, **_loaders(data, "fit"))
+        except (ValueError, RuntimeError):
+            if not has_diverged(module):  # some losses and metrics raise on NaN
+                raise
+        return module, data, trainer
+
+    def _evaluate(
+        self, module: LightningModule, data: Data, seed: int, checkpoint: str | None, *, is_trial: bool
+    ) -> tuple[Mapping[str, float], Mapping[str, float]]:
+        """What the module logs without and with the shift."""
+
+        def logged(data: Data, callbacks: list[Any]) -> Mapping[str, float]:
+            options = self._options() | _QUIET | {"logger": False, "enable_checkpointing": False}
+            options |= {"callbacks": callbacks, "use_distributed_sampler": False} | (_TRIAL if is_trial else {})
+            trainer = _namespace(module).Trainer(**options)
+            seed_everything(seed, workers=True, verbose=False)
+            evaluate = trainer.test if self.split == "test" else trainer.validate
+            results = evaluate(module, ckpt_path=checkpoint, verbose=False, weights_only=True, **_loaders(data, self.split))
+            if len(results) != 1:
+                raise PMHError(f"A study needs one {self.split} loader, and there are {len(results)}. Give one.")
+            return results[0]
+
+        encoder, layers, inject = (self.pmh.get(name) for name in ("encoder", "layers", "inject"))
+        clean = logged(data, [WholeSetMonitor(self.shift, encoder=encoder, layers=layers, inject=inject, seed=seed)])
+        if self.shifted_data is not None:
+            return clean, logged(self.shifted_data(), [])
+        return clean, logged(data, [DeploymentShift(self.shift, encoder, inject, seed)])
+
+    def _options(self) -> dict[str, Any]:
+        """Callbacks and strategies keep state, so each Trainer gets its own."""
+        return copy.deepcopy(dict(self.trainer))
+
+    def _score_name(self, given: str | None, logged: Mapping[str, float]) -> str:
+        if given is None and len(logged) == 1:
+            return next(iter(logged))
+        if given is not None and given in logged:
+            return given
+        step = "test_step" if self.split == "test" else "validation_step"
+        if not logged:
+            raise PMHError(f"score: {step} logs nothing. Log the task's score there with self.log.")
+        problem = f"{step} logs several values, so name one" if given is None else f"{step} does not log {given!r}"
+        raise PMHError(f"score: {problem}. {choices_hint(given or '', logged)}")
+
+
+def _namespace(module: object) -> Any:
+    for namespace in (lightning_pytorch, pytorch_lightning):
+        if isinstance(getattr(module, "_orig_mod", module), namespace.LightningModule):
+            return namespace
+    raise PMHError(f"module: the factory returned {type(module).__name__}, but it must return a LightningModule.")
+
+
+def _loaders(data: Data, stage: str) -> dict[str, Any]:
+    if not isinstance(data, tuple | list):
+        if data is not None and not hasattr(data, "prepare_data"):
+            raise PMHError(f"data: the factory returned {type(data).__name__}. {_VALID_DATA}")
+        return {"datamodule": data}
+    if len(data) not in (2, 3):
+        raise PMHError(f"data: the factory returned {len(data)} loaders. {_VALID_DATA}")
+    train, *val, test = data
+    if stage == "fit":
+        return {"train_dataloaders": train, "val_dataloaders": val[0] if val else None}
+    return {"dataloaders": test if stage == "test" else val}
+
+
+_VALID_DATA = "Return a LightningDataModule, or loaders as (train, test) or (train, val, test)."

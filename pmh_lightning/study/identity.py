@@ -1,0 +1,62 @@
+"""What makes two calls of ``study`` the same study, so that one may go on from the other's runs."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pmh_lightning.errors import PMHError
+from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.study.result import StudyResult
+
+_WITHOUT_EFFECT_ON_RESULTS = {
+    "accelerator",
+    "default_root_dir",
+    "enable_checkpointing",
+    "enable_model_summary",
+    "enable_progress_bar",
+    "log_every_n_steps",
+    "logger",
+    "profiler",
+}
+
+
+def describe(value: Any) -> Any:
+    """``value`` as JSON that is the same in every process."""
+    if value is None or isinstance(value, bool | int | str) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): describe(item) for key, item in value.items() if not str(key).startswith("_")}
+    if isinstance(value, list | tuple):
+        return [describe(item) for item in value]
+    if isinstance(value, torch.Tensor):
+        return f"a tensor of shape {tuple(value.shape)} and norm {value.float().norm():.3g}"
+    has_own_words = isinstance(value, Nuisance) and type(value).__repr__ is not object.__repr__
+    return repr(value) if has_own_words or isinstance(value, float) else type(value).__name__
+
+
+def describe_trainer(options: Mapping[str, Any]) -> dict[str, Any]:
+    return describe({name: value for name, value in options.items() if name not in _WITHOUT_EFFECT_ON_RESULTS})
+
+
+def require_same_study(stored: StudyResult, new: StudyResult, folder: Path) -> None:
+    before, now = (_flat({**result.settings, "score": result.score}) for result in (stored, new))
+    changes = [
+        f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
+        for key in {**before, **now}
+        if before.get(key) != now.get(key)
+    ]
+    pairs = zip(stored.fingerprint, new.fingerprint, strict=True)
+    if not changes and not all(a is None or math.isclose(a, b, rel_tol=2e-3) for a, b in pairs):
+        changes = ["one training step gives other features, so the data, the model, the optimiser or the device differs"]
+    if changes:
+        raise PMHError(f"out: {folder} holds a different study: {'; '.join(changes[:3])}. Choose another folder.")
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in settings.items():
+        flat.update(_flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value})
+    return flat

@@ -1,0 +1,119 @@
+"""A study's runs, what follows from them, and ``study.json``."""
+
+import json
+import math
+import statistics
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pmh_lightning.errors import PMHError
+from pmh_lightning.nuisance.controls import ARMS
+from pmh_lightning.study.statistics import Interval, interval, paired_difference
+from pmh_lightning.study.verdict import Verdict, judge
+
+_FORMAT = 1
+FILE_NAME = "study.json"
+METRICS = ("clean", "shifted", "drift", "tdi")
+
+
+@dataclass(frozen=True)
+class Run:
+    """One arm on one seed. The ``metrics`` of a run that ``diverged`` are None."""
+
+    arm: str
+    seed: int
+    metrics: dict[str, float | None]
+    seconds: float
+    diverged: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class StudyResult:
+    """What ``study`` returns, and what its folder holds.
+
+    Attributes:
+        settings: What the runs have in common, and so what another call must share to add runs to the folder.
+        score: The name under which the module logs the task's score.
+        skipped: Why an arm was left out.
+        fingerprint: Feature geometry after one step, which tells apart data and models that ``settings`` does not.
+    """
+
+    settings: dict[str, Any]
+    score: str
+    higher_is_better: bool
+    margin: float
+    drift_margin: float
+    versions: dict[str, str]
+    fingerprint: list[float]
+    skipped: dict[str, str] = field(default_factory=dict)
+    runs: list[Run] = field(default_factory=list)
+
+    @property
+    def arms(self) -> list[str]:
+        return [arm for arm in ARMS if any(run.arm == arm for run in self.runs)]
+
+    @property
+    def verdicts(self) -> dict[str, Verdict]:
+        """For ``"score"``, which is the task's under the shift, and for ``"drift"``."""
+        trained = {run.seed for run in self.runs if run.arm in ("erm", "augment") and not run.diverged}
+        lost = sum(run.arm == "matched" and run.diverged and run.seed in trained for run in self.runs)
+        drift = self.values("drift")
+        reference = drift.get("augment") or drift.get("erm") or {0: 0.0}
+        return {
+            "score": judge(self.values("shifted"), self.margin, self.higher_is_better, lost),
+            "drift": judge(drift, self.drift_margin * statistics.fmean(reference.values()), False, lost),
+        }
+
+    @property
+    def clean_change(self) -> Interval | None:
+        """The clean score of ``matched`` minus that of ``erm``, paired by seed."""
+        clean = self.values("clean")
+        return paired_difference(clean.get("matched", {}), clean.get("erm", {}))
+
+    def values(self, metric: str) -> dict[str, dict[int, float]]:
+        """By arm and seed."""
+        return {
+            arm: {r.seed: value for r in self.runs if r.arm == arm and (value := r.metrics.get(metric)) is not None}
+            for arm in self.arms
+        }
+
+    def means(self, metric: str) -> dict[str, Interval | None]:
+        """By arm, over seeds."""
+        return {arm: interval(list(by_seed.values())) for arm, by_seed in self.values(metric).items()}
+
+    def save(self, folder: str | Path) -> None:
+        """Write ``study.json``. A process that is killed meanwhile leaves the previous one whole."""
+        change = self.clean_change
+        content = {
+            "format": _FORMAT,
+            **asdict(self),
+            "verdicts": {name: asdict(verdict) for name, verdict in self.verdicts.items()},
+            "clean_change": change and asdict(change),
+        }
+        unfinished = Path(folder, f"{FILE_NAME}.partial")
+        unfinished.write_text(json.dumps(_finite(content), indent=2, ensure_ascii=False), encoding="utf-8")
+        unfinished.replace(Path(folder, FILE_NAME))
+
+    @classmethod
+    def load(cls, folder: str | Path) -> "StudyResult":
+        """Read the ``study.json`` in ``folder``."""
+        path = Path(folder, FILE_NAME).expanduser()
+        try:
+            content = json.loads(path.read_bytes())
+            if content["format"] <= _FORMAT:
+                stored = {name: content[name] for name in cls.__dataclass_fields__}
+                return cls(**{**stored, "runs": [Run(**run) for run in content["runs"]]})
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise PMHError(f"{path} is not a study's result ({error!r}). Choose another folder.") from error
+        raise PMHError(f"{path} has format {content['format']}, which needs a newer pmh-lightning.")
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

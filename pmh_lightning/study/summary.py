@@ -1,0 +1,57 @@
+"""A study in words and rows, as the terminal and the report both show it."""
+
+from pmh_lightning.study.result import METRICS, StudyResult
+from pmh_lightning.study.statistics import CONFIDENCE, Interval, interval
+
+INTERVALS = f"Means over seeds, with {CONFIDENCE:.0%} confidence intervals."
+
+
+def titles(result: StudyResult) -> dict[str, str]:
+    """Of the verdicts."""
+    return {"score": f"{result.score} under the shift", "drift": "Feature drift under the shift"}
+
+
+def table(result: StudyResult) -> tuple[list[str], list[list[str]]]:
+    """The header and a row for each arm."""
+    means = [result.means(metric) for metric in METRICS]
+    rows = []
+    for arm in result.arms:
+        runs = [run for run in result.runs if run.arm == arm]
+        finished = [run.seconds for run in runs if not run.diverged]
+        count = str(len(runs)) if len(finished) == len(runs) else f"{len(finished)} of {len(runs)}"
+        seconds = interval(finished)
+        rows.append([arm, count, *(_spread(by_arm[arm]) for by_arm in means), f"{seconds.mean:.1f}" if seconds else "–"])
+    return ["arm", "seeds", "clean", "shifted", "drift", "TDI", "fit, s"], rows
+
+
+def clean_cost(result: StudyResult) -> str:
+    change = result.clean_change
+    if change is None:
+        return "The cost on clean data is not known: it needs finished runs of matched and of erm."
+    gain = change if result.higher_is_better else -change
+    if gain.high < 0:
+        meaning = "a real cost" + (f", though below the margin of {result.margin:.3g}" if gain.low > -result.margin else "")
+    elif gain.low > 0:
+        meaning = "a gain"
+    elif gain.low > -result.margin:
+        meaning = f"no cost as large as the margin of {result.margin:.3g}"
+    else:
+        meaning = "these seeds neither show a cost nor rule one out"
+    return f"On clean data, PMH changed {result.score} by {change.as_change()} against plain training: {meaning}."
+
+
+def notes(result: StudyResult) -> list[str]:
+    """Arms that were skipped, runs that diverged, and warnings."""
+    lines = [f"{arm} was skipped: {reason}." for arm, reason in result.skipped.items()]
+    for arm in result.arms:
+        runs = [run for run in result.runs if run.arm == arm]
+        if seeds := [str(run.seed) for run in runs if run.diverged]:
+            lines.append(f"{arm} diverged to NaN or infinity on seed {', '.join(seeds)}; the means leave that out.")
+        lines += [f"{arm}: {warning}" for warning in dict.fromkeys(w for run in runs for w in run.warnings)]
+    if result.settings.get("split") == "val":
+        lines.append("These figures are from the validation data.")
+    return lines
+
+
+def _spread(value: Interval | None) -> str:
+    return value.as_spread() if value else "–"

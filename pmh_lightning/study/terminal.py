@@ -1,0 +1,63 @@
+"""What a study prints."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from pmh_lightning.study import summary
+from pmh_lightning.study.result import FILE_NAME, Run, StudyResult
+
+
+class Terminal:
+    def __init__(self, shown: bool) -> None:
+        self._console = Console(quiet=not shown, markup=False, highlight=False, emoji=False)
+        if not self._console.is_terminal:
+            self._console.width = 120
+        self._finished = self._total = 0
+
+    def introduce(self, announcements: list[str], runs_kept: int) -> None:
+        if announcements:
+            self._console.print("PMH:", announcements[0].partition(": ")[2])
+        if runs_kept:
+            self._console.print(f"Going on from {runs_kept} finished runs.")
+
+    @contextmanager
+    def progress(self, runs: int) -> Iterator[None]:
+        columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+        self._bar = Progress(*columns, console=self._console, transient=True, speed_estimate_period=600)
+        self._total, self._task = runs, self._bar.add_task("", total=runs)
+        with self._bar:
+            yield
+
+    def start_run(self, arm: str, seed: int) -> Callable[[float], None]:
+        """Returns a function that takes the share of the run that is done."""
+        self._bar.update(self._task, description=f"{arm}, seed {seed}", completed=self._finished)
+        return lambda share: self._bar.update(self._task, completed=self._finished + min(share, 1))
+
+    def finish_run(self, run: Run) -> None:
+        self._finished += 1
+        shown = "  ".join(f"{name} {run.metrics[name]:.3f}" for name in ("clean", "shifted", "drift") if not run.diverged)
+        count = f"{self._finished}/{self._total}"
+        self._console.print(f"{count:>7}  {run.arm:<9} seed {run.seed}  {shown or 'diverged'}")
+
+    def conclude(self, result: StudyResult, folder: Path) -> None:
+        header, rows = summary.table(result)
+        table = Table(box=box.SIMPLE_HEAD, caption=summary.INTERVALS, collapse_padding=True, pad_edge=False)
+        for name in header:
+            table.add_column(name, justify="left" if name == "arm" else "right", overflow="fold")
+        for row in rows:
+            table.add_row(*row)
+        self._console.print(table, "")
+        for name, verdict in result.verdicts.items():
+            self._console.print(Text(f"{summary.titles(result)[name]}: {verdict.label}.", "bold"), verdict.reason)
+            for arm, difference in verdict.differences.items():
+                self._console.print(f"    matched − {arm:<9} {difference.as_change()}")
+        for line in (summary.clean_cost(result), *summary.notes(result)):
+            self._console.print(line)
+        self._console.print(f"Wrote {folder / 'report.html'} and {folder / FILE_NAME}", soft_wrap=True)
