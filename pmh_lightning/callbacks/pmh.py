@@ -14,11 +14,12 @@ from pmh_lightning.callbacks.health import Health
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.probe import Findings
 from pmh_lightning.callbacks.refusals import check_checkpointing, check_trainer
-from pmh_lightning.callbacks.schedule import Schedule
+from pmh_lightning.callbacks.schedule import Moment, Schedule
 from pmh_lightning.callbacks.selection import Selection
 from pmh_lightning.callbacks.settings import Scheme, Settings
 from pmh_lightning.callbacks.signal import estimate_signal
-from pmh_lightning.callbacks.step import Outcome, PerturbedStep, loss_of, no_gradient_path, rows_to_perturb
+from pmh_lightning.callbacks.step import Outcome, PerturbedStep, loss_of, no_gradient_path
+from pmh_lightning.callbacks.step_log import StepLog, is_logging_step
 from pmh_lightning.callbacks.watcher import EncoderWatcher
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Nuisance, Subspace
@@ -45,7 +46,8 @@ class PMHCallback(StepCallback):
         fraction: The share of rows that are perturbed, on average.
         weight: The penalty's peak weight.
         warmup: The time during which nothing is perturbed. A float is a share of training, an int is steps.
-        ramp: The time over which the weight then rises on a cosine, likewise.
+        ramp: The time over which the weight then rises on a cosine, likewise. By default, half of training, but at
+            most 2,000 steps.
         cap: The weighted penalty's largest size relative to the task loss, or None.
         normalize: Whether each row of φ is L2-normalised.
         stop_gradient: Whether the clean side is a constant. It always is under ``"mixed"``, and by default is not
@@ -68,7 +70,7 @@ class PMHCallback(StepCallback):
         fraction: float = 0.25,
         weight: float = 1.0,
         warmup: int | float = 0,
-        ramp: int | float = 0,
+        ramp: int | float | None = None,
         cap: float | None = None,
         normalize: bool = True,
         stop_gradient: bool | None = None,
@@ -124,6 +126,7 @@ class PMHCallback(StepCallback):
         selection = Selection(pl_module, *self._names)  # not in setup, which comes before configure_model
         self._watcher = EncoderWatcher(selection, self._approve, needs_gradient=True)
         self._health = Health(self._settings.normalize)
+        self._log = StepLog()
         self._arm_nuisance: Nuisance | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -135,8 +138,9 @@ class PMHCallback(StepCallback):
             return
         self._outcome = Outcome()
         self._factor = self._schedule.factor(trainer.global_step if pl_module.automatic_optimization else self._batches)
-        if self._needs_step():
-            self._wrap_step(trainer, "training_step", partial(self._training_step, trainer, self._batches))
+        moment = Moment(self._batches, trainer.current_epoch)
+        if self._needs_step(moment):
+            self._wrap_step(trainer, "training_step", partial(self._training_step, trainer, moment))
         self._batches += 1
 
     def on_train_batch_end(
@@ -146,10 +150,10 @@ class PMHCallback(StepCallback):
             return
         self._unwrap_step()
         self._health.note(self._outcome, gave_loss=not pl_module.automatic_optimization or loss_of(outputs) is not None)
-        if trainer.log_every_n_steps and self._batches % trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
-            self._health.review()  # Lightning waits for the device about now, to write its logs
-        if self._settings.penalises and not trainer.barebones:
-            self._log(pl_module)
+        if is_logging_step(trainer):
+            self._health.review()
+        if self._settings.penalises:
+            self._log.write(trainer, self._logged_values())
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._unwrap_step()  # a batch that the module skips has no end
@@ -164,15 +168,15 @@ class PMHCallback(StepCallback):
         self._seed, self._batches, self._signal = seed, 0, self._given_signal
         self._schedule.total_steps = None
 
-    def _needs_step(self) -> bool:
+    def _needs_step(self, moment: Moment) -> bool:
         """Steps with nothing to perturb run untouched, but for the first, which shows what the encoder is."""
         plan = self._watcher.plan if self._watcher else None
         if plan is None:
             return True
-        takes_this_batch = bool(plan.row_inputs) or rows_to_perturb(self._settings.fraction, self._batches) > 0
+        takes_this_batch = bool(plan.row_inputs) or moment.rounded(self._settings.fraction) > 0
         return self._factor is not None and takes_this_batch
 
-    def _training_step(self, trainer: Trainer, batch_count: int, training_step: Callable[..., Any], *args: Any) -> Any:
+    def _training_step(self, trainer: Trainer, moment: Moment, training_step: Callable[..., Any], *args: Any) -> Any:
         watcher, module = self._watcher, trainer.lightning_module
         assert watcher is not None
         is_first = watcher.plan is None
@@ -190,8 +194,8 @@ class PMHCallback(StepCallback):
                 self._settings,
                 self._arm_nuisance,
                 weight=self._settings.weight * self._factor,
-                batch_count=batch_count,
-                seed=derive_seed(self._seed, trainer.global_rank, batch_count),
+                moment=moment,
+                seed=derive_seed(self._seed, trainer.global_rank, moment.batches),
             )
             output = step.run(training_step, *args)
             self._outcome = step.outcome
@@ -221,8 +225,7 @@ class PMHCallback(StepCallback):
             message += f" It takes {settings.fraction:.0%} of the batches whole, since {plan.why_whole}."
         rank_zero_info(message)
 
-    def _log(self, module: LightningModule) -> None:
-        weight = torch.full((), self._settings.weight * (self._factor or 0), dtype=torch.float32, device=module.device)
-        for name, value in (("weight", weight), ("penalty", self._outcome.penalty), ("share", self._outcome.share)):
-            if value is not None:
-                module.log(f"{self._name}/{name}", value, on_step=True, on_epoch=False, batch_size=1)
+    def _logged_values(self) -> dict[str, Tensor]:
+        weight = torch.full((), self._settings.weight * (self._factor or 0), dtype=torch.float32)
+        values = {"weight": weight, "penalty": self._outcome.penalty, "share": self._outcome.share}
+        return {f"{self._name}/{name}": value for name, value in values.items() if value is not None}

@@ -1,18 +1,38 @@
-"""When the penalty starts, and how it grows."""
+"""When the penalty starts, how it grows, and which batches it takes."""
 
 import math
+from dataclasses import dataclass
 
 from lightning.pytorch import Trainer
 
 from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.penalty import cosine_ramp
 
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+_LONGEST_DEFAULT_RAMP = 2000
+
+
+@dataclass(frozen=True)
+class Moment:
+    """How many batches and epochs have gone before, which is the same on every rank."""
+
+    batches: int
+    epochs: int
+
+    def rounded(self, expected: float) -> int:
+        """``expected`` rows, rounded up or down in turn so that the mean is right: 0.25 is 1 on every fourth batch.
+
+        The turn moves on each epoch, or unshuffled data would always have the same batches perturbed.
+        """
+        before = self.batches * expected - self.epochs * _GOLDEN_RATIO
+        return math.ceil(round(before + expected, 6)) - math.ceil(round(before, 6))
+
 
 class Schedule:
     """``warmup`` and ``ramp``: a float is a share of training, an int is steps."""
 
-    def __init__(self, warmup: int | float, ramp: int | float) -> None:
-        self._given = {"warmup": warmup, "ramp": ramp}
+    def __init__(self, warmup: int | float, ramp: int | float | None) -> None:
+        self._given = {"warmup": warmup} | ({} if ramp is None else {"ramp": ramp})
         for name, value in self._given.items():
             require_number(name, value)
             if isinstance(value, float) and value > 1:
@@ -42,6 +62,9 @@ class Schedule:
         return None if step < warmup else cosine_ramp(step, warmup, self._steps("ramp"))
 
     def _steps(self, name: str) -> int:
+        if name not in self._given:
+            # The limit is for runs whose length is unknown, or is only an upper bound for early stopping.
+            return _LONGEST_DEFAULT_RAMP if self.total_steps is None else min(self.total_steps // 2, _LONGEST_DEFAULT_RAMP)
         value = self._given[name]
         return round(value * (self.total_steps or 0)) if isinstance(value, float) else value
 

@@ -1,6 +1,5 @@
 """One training step with perturbed rows and the penalty."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,23 +14,13 @@ from pmh_lightning.callbacks.nested import shallow_copy
 from pmh_lightning.callbacks.passes import Passes, inject, repeat_state, repeating
 from pmh_lightning.callbacks.patching import Patch, sandboxed
 from pmh_lightning.callbacks.plan import Plan
+from pmh_lightning.callbacks.schedule import Moment
 from pmh_lightning.callbacks.settings import Settings
 from pmh_lightning.callbacks.watcher import EncoderWatcher
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.penalty import capped, drift_penalty
 from pmh_lightning.randomness import RandomState, generator_for
-
-_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
-
-
-def rows_to_perturb(expected: float, batch_count: int) -> int:
-    """``expected``, rounded up or down so that its mean over batches is right.
-
-    The threshold is the same on every rank, is evenly spread, and has no period that could fall in step with
-    unshuffled data.
-    """
-    return math.ceil(expected - batch_count * _GOLDEN_RATIO % 1 - 1e-9)
 
 
 @dataclass
@@ -87,11 +76,11 @@ class PerturbedStep:
         nuisance: Nuisance,
         *,
         weight: float,
-        batch_count: int,
+        moment: Moment,
         seed: int,
     ) -> None:
         self._module, self._watcher, self._settings, self._nuisance = module, watcher, settings, nuisance
-        self._weight, self._batch_count = weight, batch_count
+        self._weight, self._moment = weight, moment
         self._generator = generator_for(module.device, seed)
         self._terms: list[_Term] = []
         self._last_perturbation: _Perturbation | None = None
@@ -153,7 +142,7 @@ class PerturbedStep:
         first = call.tensors()[plan.row_inputs[0]] if plan.row_inputs else None
         count = 1 if first is None else len(first)
         expected = self._settings.fraction * count
-        chosen = rows_to_perturb(expected, self._batch_count)
+        chosen = self._moment.rounded(expected)
         if chosen == 0:
             return None
         rows = None

@@ -3,7 +3,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, TensorDataset
 from torchvision.datasets import CIFAR10
 from torchvision.transforms import v2
 
@@ -14,6 +14,7 @@ from pmh_tasks.splits import SplitDataModule
 MEAN = (0.4914, 0.4822, 0.4465)
 STD = (0.2470, 0.2435, 0.2616)
 _DEFAULT_ROOT = "data/cifar10"
+_PADDING = 4
 
 
 class CIFAR10Data(SplitDataModule):
@@ -66,9 +67,9 @@ class CIFAR10Data(SplitDataModule):
         if self._train_images is not None:
             require_number("train_images", self._train_images, positive=True, at_most=len(train))
             train = train[: self._train_images]
-        self.train_set = _Images(images[train], labels[train], augment=True)
-        self.val_set = _Images(images[val], labels[val])
-        self.test_set = _Images(*test)
+        self.train_set = _CroppedAndFlipped(images[train], labels[train])
+        self.val_set = TensorDataset(images[val], labels[val])
+        self.test_set = TensorDataset(*test)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> tuple[Tensor, Tensor]:
         """Images travel as bytes, and are normalised a batch at a time on the device."""
@@ -79,14 +80,18 @@ class CIFAR10Data(SplitDataModule):
         return images.contiguous(memory_format=torch.channels_last), labels
 
 
-class _Images(Dataset[tuple[Tensor, Tensor]]):
-    def __init__(self, images: Tensor, labels: Tensor, augment: bool = False) -> None:
-        self._images, self._labels = images, labels
-        self._augment = v2.Compose([v2.RandomCrop(32, padding=4), v2.RandomHorizontalFlip()]) if augment else None
+class _CroppedAndFlipped(Dataset[tuple[Tensor, Tensor]]):
+    """Crops are views of images that were padded once: transforms that pad each one cost as much as a small model."""
+
+    def __init__(self, images: Tensor, labels: Tensor) -> None:
+        self._padded, self._labels = v2.functional.pad(images, [_PADDING]), labels
 
     def __len__(self) -> int:
         return len(self._labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        image = self._images[index]
-        return self._augment(image) if self._augment else image, self._labels[index]
+        shifts = 2 * _PADDING + 1
+        top, left, flip = torch.randint(2 * shifts, (3,)).tolist()
+        top, left = top % shifts, left % shifts
+        image = self._padded[index, :, top : top + 32, left : left + 32]
+        return image.flip(-1) if flip % 2 else image, self._labels[index]

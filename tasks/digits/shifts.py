@@ -6,7 +6,7 @@ from pmh_lightning.nuisance import Subspace
 from pmh_tasks.digits.data import digit_splits
 
 
-def illumination(strength: float = 0.5) -> Subspace:
+def illumination(strength: float = 0.3) -> Subspace:
     """Uneven light: a brightness, a slope across, a slope down and a twist.
 
     Args:
@@ -18,7 +18,7 @@ def illumination(strength: float = 0.5) -> Subspace:
     return Subspace((fields / fields.square().mean(dim=(1, 2), keepdim=True).sqrt())[:, None], strength)
 
 
-def estimated_illumination(strength: float = 0.5, pairs: int = 200, sensor_noise: float = 0.02) -> Subspace:
+def estimated_illumination(strength: float = 0.3, pairs: int = 200, sensor_noise: float = 0.02) -> Subspace:
     """What a user who does not know the shift would have: an estimate from training images seen under both lights.
 
     Args:
