@@ -3,8 +3,7 @@
 With its own, BatchNorm would cancel a shift that all rows share, and would move rows that were not perturbed.
 """
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -14,6 +13,10 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from pmh_lightning.callbacks.patching import Patch, substituted
+from pmh_lightning.callbacks.repeats import repeat_state
+
+#: A layer's input, if gradient is to flow through it, and its mean and variance.
+_Seen = tuple[Tensor | None, Tensor, Tensor]
 
 
 class BatchStatistics:
@@ -22,42 +25,35 @@ class BatchStatistics:
     def __init__(self, layers: list[_BatchNorm], differentiable: bool) -> None:
         self._layers = [layer for layer in layers if layer.training or layer.running_mean is None]
         self._differentiable = differentiable
-        self._seen: list[list[tuple[Tensor | None, Tensor, Tensor]]] = [[] for _ in self._layers]
+        self._seen: list[list[_Seen]] = [[] for _ in self._layers]
+        self._pass = repeat_state.current
 
     def record(self, hooks: ExitStack) -> None:
         for layer, seen in zip(self._layers, self._seen, strict=True):
-            hooks.enter_context(Patch(layer, "forward", partial(_record, layer, seen, self._differentiable)))
+            hooks.enter_context(Patch(layer, "forward", partial(self._record, layer, seen)))
 
     def replay(self, hooks: ExitStack) -> None:
-        calls: dict[_BatchNorm, int] = defaultdict(int)
-
-        def replay(layer: _BatchNorm, seen: list[Any], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            calls[layer] += 1
-            buffers, parameters = _as_fixed(layer, *seen[calls[layer] - 1])
-            with (
-                substituted(vars(layer), {"training": False}),
-                substituted(layer._buffers, buffers),
-                substituted(layer._parameters, parameters),
-            ):
-                return forward(*args, **kwargs)
-
         for layer, seen in zip(self._layers, self._seen, strict=True):
-            hooks.enter_context(Patch(layer, "forward", partial(replay, layer, seen)))
+            hooks.enter_context(Patch(layer, "forward", partial(_replay, layer, iter(seen))))
+
+    def _record(self, layer: _BatchNorm, seen: list[_Seen], forward: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+        if repeat_state.current is not self._pass:
+            return forward(x, *args)
+        output, mean, unbiased_var = _with_statistics(layer, forward, x, *args)
+        count = x.numel() // layer.num_features * _processes(layer)
+        seen.append((x if self._differentiable else None, mean, unbiased_var * ((count - 1) / count)))
+        return output
 
 
 def is_synchronised(layer: nn.Module) -> bool:
     return isinstance(layer, nn.SyncBatchNorm) and layer.training and torch.distributed.is_initialized()
 
 
-def _record(
-    layer: _BatchNorm, seen: list[Any], keep_input: bool, forward: Callable[..., Any], x: Tensor, *args: Any
-) -> Any:
+def _with_statistics(layer: _BatchNorm, forward: Callable[..., Any], x: Tensor, *args: Any) -> tuple[Any, Tensor, Tensor]:
     """Have the layer write its batch statistics into scratch buffers, since computing them again reads x again."""
     attributes, buffers = layer.__dict__, layer._buffers
     training, momentum, tracks = layer.training, layer.momentum, layer.track_running_stats
     running_mean, running_var, batches = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
-    if not training and running_mean is not None:  # another callback's second pass
-        return forward(x, *args)
     like = running_mean if running_mean is not None else layer.weight
     dtype = like.dtype if like is not None else torch.promote_types(x.dtype, torch.float32)
     mean, var = (torch.zeros(layer.num_features, dtype=dtype, device=x.device) for _ in range(2))
@@ -76,9 +72,17 @@ def _record(
         # Like the layer's own update, this must not count as a change to a tensor that autograd has saved.
         running_mean.data.lerp_(mean, factor)
         running_var.data.lerp_(var, factor)
-    count = x.numel() // layer.num_features * _processes(layer)
-    seen.append((x if keep_input else None, mean, var * ((count - 1) / count)))
-    return output
+    return output, mean, var
+
+
+def _replay(layer: _BatchNorm, seen: Iterator[_Seen], forward: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+    buffers, parameters = _as_fixed(layer, *next(seen))
+    with (
+        substituted(vars(layer), {"training": False}),
+        substituted(layer._buffers, buffers),
+        substituted(layer._parameters, parameters),
+    ):
+        return forward(x, *args)
 
 
 def _processes(layer: _BatchNorm) -> int:

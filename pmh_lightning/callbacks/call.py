@@ -30,8 +30,10 @@ class Call:
         return replace(self, args=args, kwargs=map_tensors(self.kwargs, change))
 
     def cut(self, paths: Collection[str], rows: Tensor | None) -> "Call":
-        """The call on ``rows`` of the tensors at ``paths``; a copy of it, if ``rows`` is None."""
-        return self.map(lambda path, tensor: tensor[rows] if rows is not None and path in paths else tensor)
+        """The call on ``rows`` of the tensors at ``paths``, or on all rows. An encoder may change it in place."""
+        if rows is None:
+            return self.map(lambda path, tensor: tensor.clone() if tensor.is_floating_point() else tensor)
+        return self.map(lambda path, tensor: tensor[rows] if path in paths else tensor)
 
     def _named_args(self) -> list[tuple[str, Any]]:
         names = self.parameters + tuple(map(str, range(len(self.parameters), len(self.args))))

@@ -8,10 +8,9 @@ from torchmetrics import Metric
 from pmh_lightning.callbacks.nested import last_name
 from pmh_lightning.callbacks.plan import Site, Tap
 from pmh_lightning.callbacks.selection import INPUT_PREFIX, Encoder, Selection
-from pmh_lightning.callbacks.trace import Trace, Visit
+from pmh_lightning.callbacks.trace import EMBEDDINGS, Trace, Visit
 from pmh_lightning.errors import PMHError, choices_hint
 
-_EMBEDDINGS = nn.Embedding | nn.EmbeddingBag
 _NOT_INPUTS = {"y", "label", "labels", "target", "targets", "mask", "weight", "weights", "length", "lengths"}
 
 
@@ -30,6 +29,9 @@ def choose_site(selection: Selection, encoder: Encoder, inputs: Mapping[str, Ten
         return Site(selection.inject, module)
 
     floats = [path for path in floats if last_name(path).rpartition("_")[2] not in _NOT_INPUTS]
+    embeddings = [visit for visit in trace.visits[1:] if isinstance(visit.module, EMBEDDINGS)]
+    if any(next(iter(inputs)) in visit.embedded_inputs for visit in embeddings):
+        floats = []  # what follows token ids is a state or a mask
     if floats and _is_in_list_of_rows(floats[0], inputs):
         raise PMHError(
             f"inject: the encoder, {encoder}, takes a list of tensors, and δ is added to one tensor. Name the "
@@ -37,14 +39,13 @@ def choose_site(selection: Selection, encoder: Encoder, inputs: Mapping[str, Ten
         )
     if floats:
         return Site(floats[0])
-    embeddings = [visit for visit in trace.visits[1:] if isinstance(visit.module, _EMBEDDINGS)]
     if not embeddings:
         found = ", ".join(f"{path} ({tensor.dtype})" for path, tensor in inputs.items())
         raise PMHError(
             f"inject: the encoder, {encoder}, has no floating-point input and runs no embedding; it takes {found}. "
             "Name the submodule whose output δ is added to as inject, or an encoder that starts after it."
         )
-    module = next((visit for visit in embeddings if visit.takes_encoder_input), embeddings[0]).module
+    module = next((v for path in inputs for v in embeddings if path in v.embedded_inputs), embeddings[0]).module
     return Site(selection.name_of(module), module)
 
 
@@ -77,7 +78,7 @@ def _head(trace: Trace, injected: int) -> Visit | None:
     """The last layer to apply a weight matrix, unless no other layer with parameters comes before it."""
     weighted = [visit for visit in trace.visits[1:] if next(visit.module.parameters(recurse=False), None) is not None]
     for visit in reversed(weighted):
-        if not isinstance(visit.module, _EMBEDDINGS) and any(p.ndim > 1 for p in visit.module.parameters(False)):
+        if not isinstance(visit.module, EMBEDDINGS) and any(p.ndim > 1 for p in visit.module.parameters(False)):
             return visit if any(injected < other.end < visit.start for other in weighted) else None
     return None
 

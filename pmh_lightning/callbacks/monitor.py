@@ -12,7 +12,8 @@ from torch.utils.data import DistributedSampler
 from pmh_lightning.callbacks.base import StepCallback
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.labels import Labels, find_labels
-from pmh_lightning.callbacks.passes import Passes, repeat_state
+from pmh_lightning.callbacks.passes import Passes
+from pmh_lightning.callbacks.repeats import repeat_state
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.probe import Findings
 from pmh_lightning.callbacks.selection import Selection
@@ -92,7 +93,7 @@ class GeometryMonitor(StepCallback):
                 value = metric.compute()
                 if name != "layout_tdi" or not value.isnan():
                     # The value is the same on every rank; the mean only keeps Lightning from advising a sync.
-                    pl_module.log(key, value, sync_dist=self._is_sharded)
+                    pl_module.log(key, value, sync_dist=self._is_sharded, add_dataloader_idx=False)
         self._metrics = []
 
     on_test_batch_start = on_validation_batch_start
@@ -126,8 +127,7 @@ class GeometryMonitor(StepCallback):
         measure = _Measurement(self, self._metrics[index], generator, labels, _repeated_row(trainer, index, batch_idx))
         with _without_fused_transformers(), self._watcher.watching(measure.handle):
             output = step(*args)
-        if self._watcher.plan is None:
-            raise self._watcher.never_called(name)
+        self._watcher.require_found(name)
         return output
 
 
@@ -151,8 +151,7 @@ class _Measurement:
             yield call
             return
         passes = Passes(plan, call, None, differentiable=False)
-        # A copy, as the module may change its input in place.
-        with passes.first(torch.clone) as hooked:
+        with passes.first() as hooked:
             yield hooked
         clean = self._distinct(passes.first_features())
         for name, nuisance in (("tdi", self._monitor._tdi_noise), ("drift", self._monitor.nuisance)):

@@ -1,9 +1,8 @@
 """The user's pass through the encoder, and further passes that differ from it in δ alone."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,36 +14,11 @@ from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.nested import map_tensors, tensors_in
 from pmh_lightning.callbacks.patching import Patch, substituted
 from pmh_lightning.callbacks.plan import Plan, Site, Tap
+from pmh_lightning.callbacks.repeats import repeat_state, repeating
 from pmh_lightning.errors import PMHError
 from pmh_lightning.randomness import RandomState
 
 Edit = Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True, eq=False)
-class Repeat:
-    """A pass of ours, over ``rows`` of the user's batch; None is all of them."""
-
-    rows: Tensor | None
-
-
-class _RepeatState(threading.local):
-    #: None in the user's own pass. Hooks compare it with the pass that they belong to, as callbacks may nest.
-    current: Repeat | None = None
-
-
-repeat_state = _RepeatState()
-
-
-@contextmanager
-def repeating(rows: Tensor | None = None) -> Iterator[None]:
-    """Mark a pass as ours. It runs uncompiled, as each kind of pass would need a graph of its own."""
-    before, repeat_state.current = repeat_state.current, Repeat(rows)
-    try:
-        with torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        repeat_state.current = before
 
 
 class Passes:

@@ -27,25 +27,31 @@ class Patch:
     def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         self._attributes, self._name, self._wrapper = vars(owner), name, wrapper
         self._was_own = name in self._attributes  # as it is in a compiled module
-        self.__wrapped__ = getattr(owner, name)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(self.__wrapped__, *args, **kwargs)
+        self._inner = getattr(owner, name)
 
     def __enter__(self) -> None:
-        self._attributes[self._name] = self
+        # torch.compile knows a closure by its code. For each new partial or callable object it would compile again.
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return self._wrapper(self._inner, *args, **kwargs)
+
+        vars(patched).update(__wrapped__=self._inner, pmh_patch=self)
+        self._attributes[self._name] = patched
 
     def __exit__(self, *exception: object) -> None:
-        outer = self._attributes.get(self._name)
+        outer = _patch_behind(self._attributes.get(self._name))
         if outer is not self:
-            while isinstance(outer, Patch) and outer.__wrapped__ is not self:
-                outer = outer.__wrapped__
-            if isinstance(outer, Patch):
-                outer.__wrapped__, outer._was_own = self.__wrapped__, self._was_own
+            while outer is not None and (inner := _patch_behind(outer._inner)) is not self:
+                outer = inner
+            if outer is not None:
+                outer._inner, outer._was_own = self._inner, self._was_own
         elif self._was_own:
-            self._attributes[self._name] = self.__wrapped__
+            self._attributes[self._name] = self._inner
         else:
             del self._attributes[self._name]
+
+
+def _patch_behind(method: object) -> Patch | None:
+    return getattr(method, "pmh_patch", None)
 
 
 @contextmanager

@@ -185,7 +185,7 @@ class PMHCallback(StepCallback):
                 self._signal = estimate_signal(trainer, watcher, training_step, args, self._seed)
             self._arm_nuisance = nuisance_for_arm(self._settings.arm, self.nuisance, self._seed, self._signal)
         if self._factor is None:
-            with watcher.watching(lambda plan, call: nullcontext(call)):
+            with watcher.watching(lambda plan, call: nullcontext(call), may_wait=True):
                 output = training_step(*args)
         else:
             step = PerturbedStep(
@@ -199,8 +199,8 @@ class PMHCallback(StepCallback):
             )
             output = step.run(training_step, *args)
             self._outcome = step.outcome
-        if watcher.plan is None and (loss_of(output) is not None or not module.automatic_optimization):
-            raise watcher.never_called("training_step")
+        if loss_of(output) is not None or not module.automatic_optimization:
+            watcher.require_found("training_step")
         if is_first and watcher.plan is not None:
             self._announce(watcher.plan)
         return output

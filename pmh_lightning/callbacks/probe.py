@@ -13,7 +13,8 @@ from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.defaults import choose_site, choose_taps, has_head_outside
 from pmh_lightning.callbacks.nested import last_name
 from pmh_lightning.callbacks.padding import find_padding
-from pmh_lightning.callbacks.passes import Passes, repeating
+from pmh_lightning.callbacks.passes import Passes
+from pmh_lightning.callbacks.repeats import repeating
 from pmh_lightning.callbacks.patching import sandboxed
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.selection import Encoder, Selection

@@ -50,7 +50,8 @@ def estimate_signal(
             labels = find_labels(batch)
             with sandboxed(module, module.device), suppress(_Reached), watcher.watching(stop_at_site):
                 training_step(batch, *args[1:])
-                raise watcher.never_called("training_step")
+                watcher.require_found("training_step")
+                raise _not_found("some steps do not call the encoder")
             for parameter, requires_grad in trainable.items():  # the step may have toggled an optimiser
                 parameter.requires_grad_(requires_grad)
             if labels is None or labels.shape[:1] != inputs[-1].shape[:1]:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.nested import shallow_copy
-from pmh_lightning.callbacks.passes import Passes, inject, repeat_state, repeating
+from pmh_lightning.callbacks.passes import Passes, inject
+from pmh_lightning.callbacks.repeats import repeat_state
 from pmh_lightning.callbacks.patching import Patch, sandboxed
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.schedule import Moment
@@ -89,7 +90,8 @@ class PerturbedStep:
 
     def run(self, training_step: Callable[..., Any], *args: Any) -> Any:
         if self._settings.task_mix:
-            return self._run_twice(training_step, args)
+            with torch.compiler.set_stance("force_eager"):
+                return self._run_twice(training_step, args)
         with ExitStack() as hooks:
             hooks.enter_context(self._watcher.watching(self._handle))
             if not self._module.automatic_optimization:
@@ -195,11 +197,11 @@ class PerturbedStep:
     def _run_twice(self, training_step: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """``task_mix`` needs the task loss on perturbed inputs, which only the user's step can compute."""
         spare_args, random_state = shallow_copy(args), RandomState(self._module.device)
-        with torch.compiler.set_stance("force_eager"), self._watcher.watching(self._handle):
+        with self._watcher.watching(self._handle):
             output = training_step(*args)
         if (loss := loss_of(output)) is None or not self._awaiting_second_step:
             return output
-        with sandboxed(self._module, self._module.device), repeating(), self._watcher.watching(self._handle_again):
+        with sandboxed(self._module, self._module.device), self._watcher.watching(self._handle_again):
             random_state.restore()
             perturbed_loss = loss_of(training_step(*spare_args))
         if perturbed_loss is not None:

@@ -17,6 +17,8 @@ from pmh_lightning.callbacks.nested import tensors_in
 from pmh_lightning.callbacks.patching import Patch
 from pmh_lightning.randomness import RandomState
 
+EMBEDDINGS = nn.Embedding | nn.EmbeddingBag
+
 
 @dataclass
 class Visit:
@@ -26,7 +28,8 @@ class Visit:
     start: int
     end: int
     is_checkpointed: bool
-    takes_encoder_input: bool
+    #: Of an embedding, which of the encoder's inputs it looks up.
+    embedded_inputs: list[str]
 
 
 class Trace:
@@ -61,17 +64,22 @@ class Trace:
     def _visit(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         for path, tensor in self._inputs.items():
             self.aliases[path].update(keyword for keyword, value in kwargs.items() if value is tensor)
-        storages = {t.untyped_storage().data_ptr() for t in self._inputs.values() if t.layout == torch.strided}
-        takes_input = isinstance(module, nn.Embedding | nn.EmbeddingBag) and any(
-            tensor.untyped_storage().data_ptr() in storages for _, tensor in tensors_in((args, kwargs))
-        )
+        embedded = []
+        if isinstance(module, EMBEDDINGS):
+            ids = {_storage(tensor) for _, tensor in tensors_in((args, kwargs))}
+            embedded = [path for path, t in self._inputs.items() if t.layout == torch.strided and _storage(t) in ids]
         self._clock += 1
-        visit = Visit(module, self._clock, self._clock, _inside_checkpoint(), takes_input)
+        visit = Visit(module, self._clock, self._clock, _inside_checkpoint(), embedded)
         self.visits.append(visit)
         output = forward(*args, **kwargs)
         self._clock += 1
         visit.end = self._clock
         return output
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    """The same for a tensor and its views."""
+    return tensor.untyped_storage().data_ptr()
 
 
 def _inside_checkpoint() -> bool:

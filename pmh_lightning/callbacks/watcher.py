@@ -10,6 +10,7 @@ from torch import nn
 
 from pmh_lightning.callbacks.call import Call, parameter_names
 from pmh_lightning.callbacks.nested import tensors_in
+from pmh_lightning.callbacks.repeats import repeat_state
 from pmh_lightning.callbacks.patching import Patch
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.probe import Approve, probe
@@ -31,10 +32,12 @@ class EncoderWatcher:
         self._selection, self._approve, self._needs_gradient = selection, approve, needs_gradient
         self._trainable: set[nn.Parameter] = set()
         self._passed_over: tuple[Encoder, torch.Size] | None = None
-        self._in_encoder = False
+        self._in_encoder = self._may_wait = False
 
     @contextmanager
-    def watching(self, handler: Handler) -> Iterator[None]:
+    def watching(self, handler: Handler, *, may_wait: bool = False) -> Iterator[None]:
+        """If ``may_wait``, a frozen encoder is no error, since it may be unfrozen before it is needed."""
+        self._may_wait = may_wait
         with ExitStack() as hooks:
             if self.plan is None:
                 # Read before the step begins, as it may toggle optimisers.
@@ -45,19 +48,29 @@ class EncoderWatcher:
                 hooks.enter_context(torch.compiler.set_stance("force_eager"))
             for encoder in self._selection.candidates if self.plan is None else [self.plan.encoder]:
                 hooks.enter_context(Patch(encoder.module, encoder.method, partial(self._intercept, encoder, handler)))
-            yield
+            try:
+                yield
+            except torch._dynamo.exc.Unsupported as error:
+                if "EncoderWatcher._intercept" not in str(error):
+                    raise
+                raise PMHError(
+                    "The step is compiled with fullgraph=True, but the encoder's call must break the graph. "
+                    "Leave fullgraph out, or compile the encoder alone with it."
+                ) from error
 
-    def never_called(self, step: str) -> PMHError:
-        """The error for a step in which no encoder was found."""
+    def require_found(self, step: str) -> None:
+        """Call after a step that should have run the encoder."""
+        if self.plan is not None or (self._passed_over is not None and self._may_wait):
+            return
         if self._passed_over is not None:
-            return _frozen(self._passed_over[0])
+            raise _frozen(self._passed_over[0])
         if self._selection.encoder_is_named:
-            return PMHError(
+            raise PMHError(
                 f"encoder: {step} does not call {self._selection.candidates[0]} with a tensor. "
                 "Name the submodule or method that it does call, or leave encoder out."
             )
         held = "all of layers and inject" if self._selection.layers or self._selection.inject else "parameters"
-        return PMHError(
+        raise PMHError(
             f"{step} passes tensors to no submodule that holds {held}, so there is no encoder to run a second time. "
             "Name a method that runs them as encoder, or call them from one module's forward."
         )
@@ -83,20 +96,24 @@ class EncoderWatcher:
     ) -> tuple[ExitStack, Call] | None:
         if self._in_encoder or (self.plan is not None and encoder is not self.plan.encoder):
             return None
+        is_repeat = repeat_state.current is not None
         first_input = next((tensor for _, tensor in tensors_in((args, kwargs))), None)
-        if first_input is None:
+        if first_input is None or (is_repeat and self.plan is None):
             return None
         with ExitStack() as stack:
             self._in_encoder = True
             stack.callback(setattr, self, "_in_encoder", False)
             parameters = parameter_names(method) if self.plan is None else self.plan.parameters
             call = Call(method, parameters, args, kwargs)
-            if self._needs_gradient and not self._can_learn(encoder, first_input):
+            if self._needs_gradient and not is_repeat and not self._can_learn(encoder, first_input):
                 self._passed_over = self._passed_over or (encoder, first_input.shape[1:])
                 return stack.pop_all(), call
             if self.plan is None:
                 if self._passed_over is not None and self._passed_over[1] != first_input.shape[1:]:
-                    raise _frozen(self._passed_over[0])  # this is the head that it feeds, not a student beside it
+                    # This is the head that a frozen encoder feeds, not a student beside its teacher.
+                    if not self._may_wait:
+                        raise _frozen(self._passed_over[0])
+                    return stack.pop_all(), call
                 self.plan = probe(self._selection, encoder, call, self._trainable, self._approve)
             call = stack.enter_context(handler(self.plan, call))
             return stack.pop_all(), call
@@ -123,5 +140,5 @@ def _frozen(encoder: Encoder) -> PMHError:
     return PMHError(
         f"The penalty has no gradient path: the encoder, {encoder}, is frozen or runs under no_grad. Unfreeze some of "
         "it; or run it and the head in one module's forward, and name the head as layers; or, to perturb its "
-        "features instead, name the head as encoder."
+        "features instead, name the head as encoder. If it is unfrozen later, set warmup to last until then."
     )

@@ -51,8 +51,7 @@ class DeploymentShift(StepCallback):
     def _step(self, name: str, step: Callable[..., Any], *args: Any) -> Any:
         with self._watcher.watching(self._handle):
             output = step(*args)
-        if self._watcher.plan is None:
-            raise self._watcher.never_called(name)
+        self._watcher.require_found(name)
         return output
 
     @contextmanager

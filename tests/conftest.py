@@ -1,0 +1,17 @@
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("quick")
+
+# The models here are too small to gain from threads, and a process that has used them cannot be forked.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+    monkeypatch.delenv("PL_SEED_WORKERS", raising=False)
+    torch.manual_seed(0)

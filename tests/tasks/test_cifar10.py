@@ -1,0 +1,118 @@
+import os
+import pickle
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("torchvision")
+
+from pmh_lightning.cli import main
+from pmh_lightning.errors import PMHError
+from pmh_lightning.study import StudyResult
+from pmh_tasks.cifar10 import data as cifar_data
+from pmh_tasks.cifar10 import files
+from pmh_tasks.cifar10.data import CIFAR10Data
+from pmh_tasks.cifar10.model import ResNet18
+
+REAL = Path(os.environ.get("PMH_DATA", Path(__file__).parents[3] / "shared" / "data")) / "cifar10"
+PIXELS = np.random.default_rng(0).integers(256, size=(6, 10, 3072), dtype=np.uint8)
+LABELS = np.random.default_rng(1).integers(10, size=(6, 10), dtype=np.uint8)
+
+
+def write(root, layout="bin"):
+    folder = Path(root, f"cifar-10-batches-{layout}")
+    folder.mkdir(parents=True)
+    for name, pixels, labels in zip([*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"], PIXELS, LABELS, strict=True):
+        if layout == "bin":
+            (folder / f"{name}.bin").write_bytes(np.column_stack([labels, pixels]).tobytes())
+        else:
+            (folder / name).write_bytes(pickle.dumps({"data": pixels, "labels": labels.tolist()}, protocol=2))
+    return folder
+
+
+def loaded(root, **options):
+    data = CIFAR10Data(str(root), **options)
+    data.prepare_data()
+    data.setup("fit")
+    return data
+
+
+@pytest.mark.parametrize(("layout", "archive"), [("bin", "cifar-10-binary.tar.gz"), ("py", "cifar-10-python.tar.gz")])
+@pytest.mark.parametrize("given", ["parent", "folder", "archive's folder", "archive"])
+def test_both_layouts_are_read_packed_or_not(layout, archive, given):
+    folder = write("my data", layout)
+    Path("packed").mkdir()
+    with tarfile.open(Path("packed", archive), "w:gz") as packed:
+        packed.add(folder, folder.name)
+    roots = {"parent": folder.parent, "folder": folder, "archive's folder": Path("packed"), "archive": Path("packed", archive)}
+    (train, train_labels), (test, test_labels) = files.read(files.find(roots[given]))
+    assert np.array_equal(torch.cat([train, test]), PIXELS.reshape(60, 3, 32, 32))
+    assert np.array_equal(torch.cat([train_labels, test_labels]), LABELS.flatten())
+
+
+def test_a_python_2_pickle_with_byte_strings_for_keys_is_read():
+    folder = write(".", "py")
+    for batch in folder.iterdir():
+        batch.write_bytes(pickle.dumps({key.encode(): value for key, value in pickle.loads(batch.read_bytes()).items()}))
+    assert np.array_equal(files.read(folder)[1][1], LABELS[5])
+
+
+def test_validation_comes_out_of_the_training_set_and_training_images_are_cropped_and_flipped():
+    data = loaded(write("."))
+    assert [len(part) for part in (data.train_set, data.val_set, data.test_set)] == [45, 5, 10]
+    padded = np.pad(PIXELS[:5].reshape(50, 3, 32, 32), [(0, 0), (0, 0), (4, 4), (4, 4)])
+    crops = {
+        padded[row, :, top : top + 32, left : left + 32][..., ::flip].tobytes(): (row, top, left, flip)
+        for row in range(50) for top in range(9) for left in range(9) for flip in (1, -1)
+    }  # fmt: skip
+    drawn = np.array([crops[image.numpy().tobytes()] for _ in range(4) for image, _ in data.train_set])
+    assert [len(set(column)) for column in drawn.T] == [45, 9, 9, 2]
+    assert {crops[image.numpy().tobytes()][0] for image, _ in data.val_set}.isdisjoint(drawn[:, 0])
+
+
+def test_damaged_missing_and_foreign_files_are_named():
+    folder = write("bin")
+    (folder / "data_batch_2.bin").write_bytes(b"\0" * 5000)
+    with pytest.raises(PMHError, match=r"data_batch_2\.bin is not a whole"):
+        loaded(folder)
+    (folder / "data_batch_2.bin").unlink()
+    with pytest.raises(PMHError, match="lacks data_batch_2"):
+        loaded(folder)
+    folder = write("py", "py")
+    (folder / "test_batch").write_bytes(pickle.dumps({"data": Path("a")}))
+    with pytest.raises(PMHError, match="refers to pathlib"):
+        loaded(folder)
+    Path("cifar-10-binary.tar.gz").write_text("an error page")
+    with pytest.raises(PMHError, match="not a whole tar archive"):
+        loaded(".")
+
+
+def test_only_the_default_folder_is_downloaded_into_unasked(monkeypatch):
+    monkeypatch.setattr(cifar_data, "CIFAR10", lambda root, download: write(root, "py"))
+    assert len(loaded("data/cifar10").test_set) == 10
+    with pytest.raises(PMHError, match=r"typo does not exist.*--data\.download true"):
+        loaded("typo")
+    assert len(loaded("chosen", download=True).test_set) == 10
+
+
+def test_the_standard_width_has_the_parameters_of_torchvisions_resnet18_but_for_its_stem():
+    from torchvision.models import resnet18
+
+    ours, theirs = (sum(p.numel() for p in model.parameters()) for model in (ResNet18(), resnet18(num_classes=10)))
+    assert theirs - ours == 64 * 3 * (7 * 7 - 3 * 3)
+
+
+@pytest.mark.skipif(not REAL.exists(), reason="set PMH_DATA to a folder that holds cifar10/")
+def test_the_real_images_are_normalised_and_a_reduced_study_learns_from_them():
+    data = loaded(REAL)
+    images, labels = data.on_after_batch_transfer(data.test_set.tensors, 0)
+    assert labels.bincount().tolist() == [1000] * 10
+    assert images.mean((0, 2, 3)).abs().max() < 0.03
+    assert (images.std((0, 2, 3)) - 1).abs().max() < 0.03
+    reduced = "--model.width 8 --model.stem_stride 2 --data.train_images 3000 --data.batch_size 32 --trainer.max_epochs 1"
+    reduced += " --trainer.limit_test_batches 20 --trainer.limit_val_batches 2 --trainer.devices 1 --arms matched --seeds 1"
+    main(["study", "cifar10", "--out", "out", "--data.root", str(REAL), *reduced.split()])
+    assert StudyResult.load("out").runs[0].metrics["shifted"] > 0.18

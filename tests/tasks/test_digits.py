@@ -1,0 +1,34 @@
+import inspect
+
+import torch
+
+from pmh_lightning.cli import main
+from pmh_lightning.study import StudyResult
+from pmh_tasks import classifier
+from pmh_tasks.digits import model
+from pmh_tasks.digits.data import digit_splits
+from pmh_tasks.digits.shifts import estimated_illumination, illumination
+
+
+def test_the_splits_share_no_image():
+    images = torch.cat([split.tensors[0] for split in digit_splits()])
+    assert len(images.unique(dim=0)) == 1797
+
+
+def test_the_estimate_from_pairs_finds_the_illumination():
+    real, estimated = illumination().basis.flatten(1) / 8, estimated_illumination().basis.flatten(1)
+    assert len(estimated) == 4
+    assert torch.linalg.svdvals(real @ estimated.T).min() > 0.99
+
+
+def test_the_module_knows_nothing_of_pmh():
+    assert "pmh_lightning" not in inspect.getsource(model) + inspect.getsource(classifier)
+
+
+def test_the_matched_arm_is_robust_and_the_controls_are_not():
+    main(["study", "digits", "--out", "out", "--seeds", "1"])
+    runs = {run.arm: run.metrics for run in StudyResult.load("out").runs}
+    assert min(metrics["clean"] for metrics in runs.values()) > 0.93
+    assert min(runs[arm]["shifted"] for arm in ("matched", "augment")) > 0.92
+    assert max(runs[arm]["shifted"] for arm in ("erm", "isotropic", "wrong", "signal")) < 0.8
+    assert runs["matched"]["drift"] < 0.6 * runs["augment"]["drift"] < 0.2 * runs["erm"]["drift"]

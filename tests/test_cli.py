@@ -1,0 +1,111 @@
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from pmh_lightning.cli import main
+from pmh_lightning.nuisance import Subspace
+from pmh_lightning.study import StudyResult
+
+ROOT = Path(__file__).parents[1]
+OWN_CONFIG = """\
+model:
+  class_path: pmh_tasks.digits.model.DigitsMLP
+  init_args: {learning_rate: 1e-3}
+data: pmh_tasks.digits.data.DigitsData
+pmh:
+  nuisance:
+    class_path: pmh_lightning.nuisance.Subspace.load
+    init_args: {path: light.safetensors}
+  weight: 2
+  warmup: 3
+  layers: [backbone.2, backbone.4]
+trainer: {max_epochs: 1, accelerator: cpu}
+"""
+
+
+def test_fit_then_validate_test_and_predict_from_its_checkpoint(capsys):
+    main(["fit", "digits", "--trainer.max_epochs", "5", "--pmh.weight", "2", "--model.width", "32"])
+    run = Path("lightning_logs/version_0")
+    events = EventAccumulator(str(run)).Reload()
+    assert events.Scalars("pmh/weight")[-1].value == 2
+    assert 0 < events.Scalars("val/drift")[-1].value < 0.5
+    (checkpoint,) = run.glob("checkpoints/*.ckpt")
+    for command, config in (("validate", "digits"), ("test", str(run / "config.yaml")), ("predict", "digits")):
+        main([command, config, "--ckpt_path", str(checkpoint)])
+    printed = capsys.readouterr().out
+    assert [float(value) > 0.7 for value in re.findall(r"(?:val|test)/accuracy\s+│\s+([\d.]+)", printed)] == [True, True]
+    assert "test/layout_tdi" in printed
+    labels = torch.load("lightning_logs/version_3/predictions-0.pt", weights_only=True)
+    assert torch.cat(labels).shape == (450,)
+
+
+def test_a_config_of_ones_own_with_a_saved_estimate_runs_as_a_study():
+    Subspace(torch.ones(1, 64), 0.2).save("light.safetensors")
+    Path("my config.yaml").write_bytes(OWN_CONFIG.replace("\n", "\r\n").encode())
+    main(["study", "my config.yaml", "--out", "out", "--seeds", "1", "--arms", "ERM,matched"])
+    result = StudyResult.load("out")
+    assert result.arms == ["erm", "matched"]
+    assert (result.settings["pmh"]["weight"], result.settings["pmh"]["warmup"]) == (2, 3)
+    assert result.settings["module"]["learning_rate"] == 0.001
+
+
+ISOTROPIC = "--pmh.nuisance pmh_lightning.nuisance.Isotropic --pmh.nuisance.sigma"
+
+
+@pytest.mark.parametrize("command", ["fit", "study"])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("digit", "Did you mean 'digits'. Valid choices: 'cifar10', 'digits'"),
+        ("digits --pmh.layers backbon", "Did you mean 'backbone'. Valid choices: 'backbone', 'head'"),
+        (f"digits {ISOTROPIC} -0.1", "sigma: got -0.1, but it must be a finite number of 0 or more"),
+        ("digits --pmh.nuisance pmh_lightning.nuisance.Subspace.load --pmh.nuisance.path small", r"\(1, 1, 8, 8\) or \(1, 64\)"),
+        ("digits --pmh.scheme pair", "mixed.*paired"),
+        ("digits --pmh.wieght 1", "wieght"),
+        ("digits --trainer.accelerator abacus", "abacus"),
+        ("cifar10 --data.root nowhere --model.width 4", "nowhere does not exist.*cifar-10-batches-bin"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_no_traceback(command, arguments, message, capsys):
+    if "cifar10" in arguments:
+        pytest.importorskip("torchvision")
+    Subspace(torch.ones(1, 5), 1).save("small")
+    with pytest.raises(SystemExit) as stopped:
+        main([command, *arguments.split(), *(["--out", "out"] if command == "study" else [])])
+    assert stopped.value.code == 2
+    error = capsys.readouterr().err.rpartition("pmh: error: ")[2]
+    assert re.search(message, error, re.DOTALL)
+    assert len(error.splitlines()) < 4
+
+
+def test_the_wheel_holds_every_file_and_its_core_needs_no_extra(tmp_path):
+    for name in ("pmh_lightning", "tasks", "configs"):
+        shutil.copytree(ROOT / name, Path("source", name), ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, "source")
+    expected = {path.relative_to("source").as_posix() for path in Path("source").glob("*/**/*.*")}
+    expected = {re.sub("^configs/", "pmh_tasks/configs/", re.sub("^tasks/", "pmh_tasks/", name)) for name in expected}
+    subprocess.run([sys.executable, "-m", "build", "-wn", "-o", ".", "source"], check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info" not in name} == expected
+        wheel.extractall()
+
+    program = """if True:
+        import sys
+        sys.modules.update(dict.fromkeys(["torchvision", "timm", "torch_geometric", "transformers", "peft"]))
+        from pmh_lightning import cli
+        print(cli.__file__)
+        cli.main("study digits --out out --seeds 1 --arms matched --trainer.max_epochs 1".split())
+        cli.main(["fit", "cifar10"])
+    """
+    finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert str(tmp_path) in finished.stdout
+    assert Path("out/report.html").exists()
+    assert finished.stderr.strip().endswith('this task needs torchvision. In the checkout, run: pip install ".[vision]"')

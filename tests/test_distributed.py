@@ -1,0 +1,222 @@
+"""Two real processes: over NCCL where there are two GPUs, and over gloo elsewhere."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from pmh_lightning import GeometryMonitor, PMHCallback
+from pmh_lightning.metrics import TDI, Drift, LayoutTDI, functional
+from pmh_lightning.nuisance import Isotropic, Subspace, Transform
+from pmh_lightning.study import study
+from tests.callbacks.oracle import shared_batch_norm
+from tests.callbacks.test_schemes import schemes
+from tests.callbacks.test_steps import Adversarial
+from tests.support import ByHand, Net, assert_same_training, exact, fit, loader, rows, trainer, wobble
+
+HAS_GPUS = torch.cuda.device_count() >= 2
+ACCELERATOR = "cuda" if HAS_GPUS else "cpu"
+
+
+def two_processes(start_method="spawn" if HAS_GPUS else "fork", **options):
+    """Forking is how ``ddp_notebook`` starts, and saves importing torch twice for each test."""
+    return {"accelerator": ACCELERATOR, "devices": 2, "strategy": DDPStrategy(start_method=start_method, **options)}
+
+
+def from_each_rank(name):
+    return [torch.load(f"{name}-{rank}.pt", map_location="cpu", weights_only=True) for rank in range(2)]
+
+
+@schemes
+@pytest.mark.parametrize("options", [{}, {"static_graph": True}])
+def test_two_processes_give_the_parameters_of_one_on_the_joined_batch(scheme, options):
+    found = fit(Net(), exact(scheme), data=loader(batch_size=4), **two_processes(**options))
+    order = torch.utils.data.DistributedSampler(range(32), 1, 0)  # Lightning shuffles once it shards
+    joined = DataLoader(loader().dataset, 8, sampler=order)
+    assert_same_training(found, fit(ByHand(scheme), data=joined))
+
+
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_notebook"])
+def test_the_named_strategies_work_with_accumulation(strategy):
+    if HAS_GPUS and strategy == "ddp_notebook":
+        pytest.skip("a process that has used CUDA cannot be forked")
+    options = {"accelerator": ACCELERATOR, "devices": 2, "strategy": strategy, "accumulate_grad_batches": 2}
+    expected = fit(ByHand("mixed"), **options | two_processes())
+    assert_same_training(fit(Net(), exact(), GeometryMonitor(), **options), expected)
+
+
+def test_batch_norm_under_ddp_equals_a_hand_written_module():
+    expected = ByHand("paired", nn.BatchNorm1d(8))
+    shared_batch_norm(expected)
+    found = fit(Net(nn.BatchNorm1d(8)), exact("paired"), **two_processes())
+    torch.testing.assert_close(found.state_dict(), fit(expected, **two_processes()).state_dict())
+
+
+def test_manual_optimisation_under_ddp_equals_a_hand_written_module():
+    found = fit(Adversarial(), exact(), **two_processes(find_unused_parameters=True))  # as any two optimisers need
+    assert_same_training(found, fit(Adversarial("mixed"), **two_processes(find_unused_parameters=True)))
+
+
+@schemes
+def test_a_static_graph_allows_steps_with_and_without_the_penalty(scheme):
+    def train(**options):
+        callback = PMHCallback(Isotropic(0.3), scheme=scheme, warmup=1, seed=0)
+        return fit(Net(nn.Dropout(0.2)), callback, data=loader(batch_size=4), **two_processes(**options))
+
+    L.seed_everything(0)  # so that spawned processes draw the same dropout both times
+    assert_same_training(train(static_graph=True), train())
+
+
+@pytest.mark.skipif(not HAS_GPUS, reason="SyncBatchNorm needs GPUs")
+@schemes
+def test_sync_batch_norm_equals_one_process_on_the_joined_batch(scheme):
+    found = fit(Net(nn.BatchNorm1d(8)), exact(scheme), data=loader(batch_size=4), sync_batchnorm=True, **two_processes())
+    joined = DataLoader(loader().dataset, 8, sampler=torch.utils.data.DistributedSampler(range(32), 1, 0))
+    assert_same_training(found, fit(Net(nn.BatchNorm1d(8)), exact(scheme), data=joined), 1e-4)
+
+
+class KeepsNoise(Net):
+    """On zeros, what the backbone is given is δ."""
+
+    def on_fit_start(self):
+        self.noise = []
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step((batch[0] if self.sees_data else torch.zeros_like(batch[0]), batch[1]), batch_idx)
+
+    def forward(self, x):
+        if torch.is_grad_enabled():
+            self.noise.append(x.detach().clone())
+        return super().forward(x)
+
+    def on_train_end(self):
+        state = self.trainer.callbacks[-1].state_dict()
+        torch.save({"noise": torch.cat(self.noise), "signal": state["signal"]}, f"seen-{self.global_rank}.pt")
+
+
+class SeedsEachRank(L.Callback):
+    def setup(self, trainer, pl_module, stage):
+        torch.manual_seed(trainer.global_rank)
+
+
+def test_ranks_draw_different_noise_in_one_wrong_subspace_even_if_their_global_seeds_differ():
+    net = KeepsNoise()
+    net.sees_data = False
+    callback = PMHCallback(Subspace(torch.eye(6)[:2], 1), arm="wrong", fraction=1)
+    trainer(SeedsEachRank(), callback, **two_processes()).fit(net, loader())
+    first, second = (seen["noise"] for seen in from_each_rank("seen"))
+    assert torch.cdist(first, second).min() > 0
+    assert torch.linalg.matrix_rank(torch.cat([first, second]), rtol=1e-4) == 2
+
+
+def test_ranks_share_one_estimate_of_the_signal():
+    net = KeepsNoise()
+    net.sees_data = True
+    fit(net, PMHCallback(Isotropic(0.1), arm="signal"), **two_processes())
+    x, y = rows()
+    for seen in from_each_rank("seen"):
+        torch.testing.assert_close(seen["signal"], torch.stack([x[y == c].mean(0) - x[y == 0].mean(0) for c in (1, 2)]))
+
+
+class KeepsState(Net):
+    def on_train_end(self):
+        torch.save(self.state_dict(), f"state-{self.global_rank}.pt")
+
+
+def test_a_resumed_run_is_bit_identical_on_every_rank(tmp_path):
+    def train(*callbacks, **options):
+        callback = PMHCallback(Subspace(torch.eye(6)[:2], 0.5), arm="wrong", fraction=0.3)
+        fitted = trainer(callback, *callbacks, max_epochs=4, enable_checkpointing=bool(callbacks), **two_processes())
+        fitted.fit(KeepsState(), loader(), **options)
+        return from_each_rank("state")
+
+    straight = train(ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
+    torch.manual_seed(99)
+    torch.testing.assert_close(train(ckpt_path=tmp_path / "epoch=1.ckpt", weights_only=True), straight, atol=0, rtol=0)
+
+
+class Shard(IterableDataset):
+    """The first ``count`` of 21 rows on rank 0, and the rest on rank 1."""
+
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        part = slice(self.count) if torch.distributed.get_rank() == 0 else slice(self.count, None)
+        return zip(*(column[part] for column in rows(21)), strict=True)
+
+
+class Measuring(Net):
+    def __init__(self):
+        super().__init__()
+        self.metrics = nn.ModuleList([TDI(), Drift(), LayoutTDI()])
+
+    def validation_step(self, batch, batch_idx):
+        x, y = batch
+        self(x)
+        for metric in self.metrics[:2]:
+            metric.update([x, x[:, :2]], [wobble(x), -x[:, :2]])
+        self.metrics[2].update(x, y)
+
+    def on_validation_epoch_end(self):
+        torch.save([metric.compute() for metric in self.metrics], f"metrics-{self.global_rank}.pt")
+
+
+@pytest.mark.parametrize("rows_on_rank_0", [13, 21, 0])
+def test_metrics_and_the_monitor_are_right_on_uneven_shards_and_with_an_empty_one(rows_on_rank_0):
+    def monitored(data, **options):
+        measuring = trainer(GeometryMonitor(Transform(wobble)), **options)
+        (logged,) = measuring.validate(Measuring(), data, verbose=False)
+        return logged["val/drift"], logged["val/layout_tdi"]
+
+    expected = monitored(loader(21))
+    assert monitored(DataLoader(Shard(rows_on_rank_0), 4), **two_processes()) == pytest.approx(expected, rel=1e-5)
+    x, y = rows(21)
+    layers = [x, x[:, :2]], [wobble(x), -x[:, :2]]
+    for values in from_each_rank("metrics"):
+        torch.testing.assert_close(values, [functional.tdi(*layers), functional.drift(*layers), functional.layout_tdi(x, y)])
+
+
+@pytest.mark.parametrize("count", [21, 17])
+def test_the_monitor_does_not_count_the_row_that_the_sampler_repeats(count):
+    def monitored(**options):
+        (logged,) = trainer(GeometryMonitor(Transform(wobble)), **options).validate(Net(), loader(count), verbose=False)
+        return logged["val/drift"], logged["val/layout_tdi"]
+
+    assert monitored(**two_processes()) == pytest.approx(monitored(), rel=1e-5)
+
+
+def three_loaders():
+    return loader(), loader(9), loader(21)
+
+
+def test_a_study_runs_in_processes_that_it_starts(tmp_path):
+    options = {"arms": ["erm"], "seeds": 1, "shift": Transform(wobble)}
+    found = study(Net, three_loaders, Isotropic(1), out="ddp", trainer={"max_epochs": 1, **two_processes()}, **options)
+    net = Net()
+    net.load_state_dict(torch.load("ddp/runs/erm-0/last.ckpt", weights_only=True)["state_dict"])
+    x, y = rows(21)
+    assert found.runs[0].metrics["shifted"] == pytest.approx((net(wobble(x)).argmax(1) == y).float().mean().item())
+    assert found.runs[0].metrics["layout_tdi"] == pytest.approx(functional.layout_tdi(net.backbone(x), y).item(), rel=1e-4)
+
+
+def test_pmh_study_runs_under_ddp_and_only_rank_0_writes_and_prints(tmp_path):
+    command = [sys.executable, "-m", "pmh_lightning", "study", "digits", "--out", "out", "--seeds", "1"]
+    command += ["--arms", "erm", "matched", "signal", "--trainer.max_epochs", "2", "--trainer.devices", "2"]
+    command += ["--trainer.strategy", "ddp", "--trainer.accelerator", ACCELERATOR]
+    printed = subprocess.check_output(command, text=True, timeout=300, env={**os.environ, "OMP_NUM_THREADS": "1"})
+    assert printed.count("too few seeds to tell") == 2
+    runs = json.loads(Path("out/study.json").read_text())["runs"]
+    assert [run["arm"] for run in runs] == ["erm", "matched", "signal"]
+    assert runs[0]["metrics"]["clean"] > 0.6
+    assert len(list(Path("out/runs/matched-0").glob("events.*"))) == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
