@@ -2,15 +2,18 @@
 
 import argparse
 import copy
+import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from pmh_lightning.callbacks import GeometryMonitor, PMHCallback
 from pmh_lightning.errors import PMHError, choices_hint
@@ -27,6 +30,15 @@ _COMMANDS = {
     "study": "train every arm on several seeds, and say whether PMH helped",
 }
 _EXTRAS = {"torchvision": "vision", "timm": "vision", "torch_geometric": "graph", "transformers": "text", "peft": "text"}
+# What jsonargparse says at each level of a nested value, around the one line that names the cause.
+_PARSER_BOILERPLATE = (
+    "Does not validate against",
+    "Errors:",
+    "Expected a <class 'NoneType'>",
+    "Given value",
+    "Problem with given class_path",
+    "Subtypes:",
+)
 
 
 @dataclass
@@ -42,7 +54,7 @@ class StudySection:
         split: The data that is scored. Choose settings on val, with its score's name.
     """
 
-    shift: Nuisance | None = field(default=None)
+    shift: Nuisance | None = None
     score: str | None = None
     higher_is_better: bool | None = None
     margin: float = 0.01
@@ -120,8 +132,10 @@ class _Parser(LightningArgumentParser):
         """Without the usage, which lists a hundred options above the one line that matters."""
         if not self.exit_on_error:
             super().error(message, ex)
-        missing = next((module for module in _EXTRAS if f"No module named '{module}'" in message), None)
-        raise PMHError(message if missing is None else _missing_extra(missing)) from None
+        missing = next((module for module in _EXTRAS if re.search(rf"No module named '{module}\b", message)), None)
+        lines = [line.strip(" -") for line in message.splitlines()]
+        cause = " ".join(dict.fromkeys(line for line in lines if not line.startswith(_PARSER_BOILERPLATE)))
+        raise PMHError(cause if missing is None else _missing_extra(missing)) from None
 
 
 class _CLI(LightningCLI):
@@ -147,7 +161,20 @@ class _CLI(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         given = self._get(self.config_init, "trainer.callbacks") or []
         ours = [callback for key in ("pmh", "monitor") if (callback := self._get(self.config_init, key)) is not None]
-        return super().instantiate_trainer(callbacks=(given if isinstance(given, list) else [given]) + ours, **kwargs)
+        kwargs["callbacks"] = (given if isinstance(given, list) else [given]) + ours
+        if self.subcommand == "predict":  # so that the predictions are whole and in the data's order
+            kwargs |= {"devices": 1, "num_nodes": 1, "strategy": "auto"}
+        try:
+            return super().instantiate_trainer(**kwargs)
+        except (ValueError, MisconfigurationException) as error:
+            raise PMHError(f"trainer: {error}") from error
+
+    def predict(self, **kwargs: Any) -> None:
+        predictions = self.trainer.predict(**kwargs)
+        if predictions is not None:
+            path = Path(self.trainer.log_dir or ".", "predictions.pt")
+            torch.save(predictions, path)
+            print(f"Wrote {path}")
 
     def before_test(self) -> None:
         if self._get(self.config, "ckpt_path") is None:

@@ -30,4 +30,6 @@ class SplitDataModule(LightningDataModule):
 
     def _loader(self, dataset: Dataset[Any], shuffle: bool = False) -> DataLoader[Any]:
         workers = self.num_workers
-        return DataLoader(dataset, self.batch_size, shuffle, num_workers=workers, persistent_workers=workers > 0)
+        return DataLoader(
+            dataset, batch_size=self.batch_size, shuffle=shuffle, num_workers=workers, persistent_workers=workers > 0
+        )

@@ -42,7 +42,7 @@ def test_fit_then_validate_test_and_predict_from_its_checkpoint(capsys):
     printed = capsys.readouterr().out
     assert [float(value) > 0.7 for value in re.findall(r"(?:val|test)/accuracy\s+│\s+([\d.]+)", printed)] == [True, True]
     assert "test/layout_tdi" in printed
-    labels = torch.load("lightning_logs/version_3/predictions-0.pt", weights_only=True)
+    labels = torch.load("lightning_logs/version_3/predictions.pt", weights_only=True)
     assert torch.cat(labels).shape == (450,)
 
 
@@ -82,7 +82,7 @@ def test_a_mistake_gets_one_message_and_no_traceback(command, arguments, message
     assert stopped.value.code == 2
     error = capsys.readouterr().err.rpartition("pmh: error: ")[2]
     assert re.search(message, error, re.DOTALL)
-    assert len(error.splitlines()) < 4
+    assert len(error.splitlines()) == 1
 
 
 def test_the_wheel_holds_every_file_and_its_core_needs_no_extra(tmp_path):
@@ -98,7 +98,9 @@ def test_the_wheel_holds_every_file_and_its_core_needs_no_extra(tmp_path):
         wheel.extractall()
 
     program = """if True:
-        import sys
+        import sys, lightning  # torchmetrics imports whichever extras are installed, so they are hidden after it
+        for name in [name for name in sys.modules if name.startswith(("torchvision.", "transformers."))]:
+            del sys.modules[name]
         sys.modules.update(dict.fromkeys(["torchvision", "timm", "torch_geometric", "transformers", "peft"]))
         from pmh_lightning import cli
         print(cli.__file__)

@@ -1,7 +1,7 @@
 """The user's pass through the encoder, and further passes that differ from it in δ alone."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -30,8 +30,9 @@ class Passes:
         self._spare = call.cut(plan.row_inputs, rows)
         self._statistics = BatchStatistics(plan.batch_norms, differentiable)
         self._buffers = [(module, name, module._buffers[name].clone()) for module, name in plan.moving_buffers]  # type: ignore[union-attr]
-        self.random_state = RandomState(next(iter(call.tensors().values())).device)
+        self._random_state = RandomState(next(iter(call.tensors().values())).device)
         self._first = _Reader(plan)
+        self.drew_random_numbers = False
 
     @contextmanager
     def first(self, edit: Edit | None = None) -> Iterator[Call]:
@@ -39,11 +40,12 @@ class Passes:
         with ExitStack() as hooks:
             self._statistics.record(hooks)
             if self._plan.is_random:
-                self.random_state.restore()  # cuDNN's recurrent dropout is reseeded only when the state is set
+                self._random_state.restore()  # cuDNN's recurrent dropout is reseeded only when the state is set
             yield self._first.attach(inject(self._plan.site, self._call, edit, hooks), hooks)
+        self.drew_random_numbers = self._plan.is_random or self._random_state.has_advanced()
 
     def first_features(self) -> list[Tensor]:
-        """φ in the user's pass, for ``rows``."""
+        """φ in the user's pass, for ``rows``. It can be taken once."""
         features = self._first.features()
         if self._rows is not None:
             features = [layer.index_select(0, self._rows) for layer in features]
@@ -56,7 +58,7 @@ class Passes:
         with (
             repeating(self._rows),
             torch.set_grad_enabled(self._differentiable),
-            self.random_state.replayed(),
+            self._random_state.replayed() if self.drew_random_numbers else nullcontext(),
             self.again(self._spare.cut((), None), edit, None if runs_to_end else self._first.reads) as (call, read),
             suppress(_EnoughRead),
         ):
@@ -149,13 +151,15 @@ class _Reader:
         return call
 
     def features(self) -> list[Tensor]:
-        for tap, layer in zip(self._plan.taps, self._features, strict=True):
+        """Handed over, so that the reader does not keep their graph alive."""
+        features, self._features = self._features, []
+        for tap, layer in zip(self._plan.taps, features, strict=True):
             if layer is None:
                 raise PMHError(
                     f"layers: {tap.name!r} did not run in this call of the encoder, though it did in the first. "
                     "Name layers that every call runs."
                 )
-        return [layer for layer in self._features if layer is not None]
+        return [layer for layer in features if layer is not None]
 
     def _read_input(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._keep(index, (args, kwargs))

@@ -86,13 +86,14 @@ def _try_whole_batch(plan: Plan, call: Call, checkpointed: set[nn.Module]) -> Fi
     with passes.first(note) as hooked:
         hooked.run()
     features = passes.first_features()
+    frozen = [str(tap) for tap, layer in zip(plan.taps, features, strict=True) if not layer.requires_grad]
+    features = [layer.detach() for layer in features]  # or the trial would need more memory than any step
     if not _agree(features, passes.repeat()):
         raise PMHError(
             f"The encoder, {plan.encoder}, gives other features when it is run twice on one batch, so their movement "
             "would not be due to δ. It may carry state from call to call, or draw from a generator of its own. "
             "Name the part of it that does neither as encoder."
         )
-    frozen = [str(tap) for tap, layer in zip(plan.taps, features, strict=True) if not layer.requires_grad]
     return Findings(injected[0], {len(layer) for layer in features}, frozen, checkpointed)
 
 

@@ -126,7 +126,7 @@ class PerturbedStep:
         passes = Passes(plan, call, rows, differentiable=not settings.perturbs_users_pass)
         with passes.first(self._last_perturbation) as hooked:
             yield hooked
-        if not plan.is_random and passes.random_state.has_advanced():
+        if not plan.is_random and passes.drew_random_numbers:
             # Dropout was switched on after the first batch, and this call's masks cannot be drawn again.
             plan.is_random, self.outcome.was_due = True, False
             plan.take_whole_batches("it draws random numbers, as dropout does")

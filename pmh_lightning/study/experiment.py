@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ from typing import Any, Literal
 import pytorch_lightning
 from lightning import pytorch as lightning_pytorch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.utils.data import DataLoader
 
 from pmh_lightning.callbacks import PMHCallback
@@ -27,6 +29,7 @@ Split = Literal["test", "val"]
 
 _QUIET = {"enable_progress_bar": False, "enable_model_summary": False}
 _TRIAL = {"logger": False, "limit_val_batches": 1, "limit_test_batches": 1, "min_epochs": None, "min_steps": None}
+_VALID_DATA = "Return a LightningDataModule, or loaders as (train, test) or (train, val, test)."
 _GEOMETRY = ("drift", "tdi", "layout_tdi")
 
 
@@ -58,7 +61,7 @@ class Experiment:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PMHWarning)  # one step is not a run
             for arm in (*(arm for arm in arms if arm != "erm"), "erm"):
-                module, data, trainer = self._fit(arm, 0, None, None)
+                module, data, trainer, _ = self._fit(arm, 0, None, None)
             clean, shifted = self._evaluate(module, data, 0, None, is_trial=True)
         settings = {
             "module": {"class": type(module).__name__, "parameters": sum(p.numel() for p in module.parameters())}
@@ -78,9 +81,9 @@ class Experiment:
         metrics: dict[str, float | None] = dict.fromkeys(METRICS)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", PMHWarning)
-            module, data, trainer = self._fit(arm, seed, folder, report)
+            module, data, trainer, diverged = self._fit(arm, seed, folder, report)
             seconds = time.perf_counter() - start
-            if not has_diverged(module):
+            if not diverged:
                 chooser: Any = trainer.checkpoint_callback
                 best = chooser.best_model_path if getattr(chooser, "monitor", None) else None
                 if not best:
@@ -95,8 +98,8 @@ class Experiment:
 
     def _fit(
         self, arm: Arm, seed: int, folder: Path | None, report: Callable[[float], None] | None
-    ) -> tuple[LightningModule, Data, Trainer]:
-        """Without a folder, for one step."""
+    ) -> tuple[LightningModule, Data, Trainer, bool]:
+        """Without a folder, for one step. The last item is whether training diverged."""
         seed_everything(seed, workers=True, verbose=False)
         data = self.data()
         seed_everything(seed, workers=True, verbose=False)
@@ -116,13 +119,15 @@ class Experiment:
         options["enable_checkpointing"] = any(isinstance(c, namespace.callbacks.Checkpoint) for c in callbacks)
         callbacks = [c for c in callbacks if not isinstance(c, namespace.callbacks.ProgressBar)]
         callbacks += [PMHCallback(self.nuisance, arm=arm, **self.pmh), Supervisor(report, is_trial=folder is None)]
-        trainer = namespace.Trainer(callbacks=callbacks, **options)
+        trainer = _trainer(module, options | {"callbacks": callbacks})
         try:
             trainer.fit(module, **_loaders(data, "fit"))
-        except (ValueError, RuntimeError):
-            if not has_diverged(module):  # some losses and metrics raise on NaN
+        except (ValueError, RuntimeError) as error:
+            # Some losses and metrics raise on NaN. In a trial's one step, that is a mistake and not divergence.
+            if folder is None or not (has_diverged(module) or re.search(r"(?i)\bnans?\b", str(error))):
                 raise
-        return module, data, trainer
+            return module, data, trainer, True
+        return module, data, trainer, has_diverged(module)
 
     def _evaluate(
         self, module: LightningModule, data: Data, seed: int, checkpoint: str | None, *, is_trial: bool
@@ -132,7 +137,7 @@ class Experiment:
         def logged(data: Data, callbacks: list[Any]) -> Mapping[str, float]:
             options = self._options() | _QUIET | {"logger": False, "enable_checkpointing": False}
             options |= {"callbacks": callbacks, "use_distributed_sampler": False} | (_TRIAL if is_trial else {})
-            trainer = _namespace(module).Trainer(**options)
+            trainer = _trainer(module, options)
             seed_everything(seed, workers=True, verbose=False)
             evaluate = trainer.test if self.split == "test" else trainer.validate
             results = evaluate(module, ckpt_path=checkpoint, verbose=False, weights_only=True, **_loaders(data, self.split))
@@ -169,6 +174,13 @@ def _namespace(module: object) -> Any:
     raise PMHError(f"module: the factory returned {type(module).__name__}, but it must return a LightningModule.")
 
 
+def _trainer(module: LightningModule, options: dict[str, Any]) -> Trainer:
+    try:
+        return _namespace(module).Trainer(**options)
+    except (ValueError, TypeError, MisconfigurationException) as error:
+        raise PMHError(f"trainer: {error}") from error
+
+
 def _loaders(data: Data, stage: str) -> dict[str, Any]:
     if not isinstance(data, tuple | list):
         if data is not None and not hasattr(data, "prepare_data"):
@@ -180,6 +192,3 @@ def _loaders(data: Data, stage: str) -> dict[str, Any]:
     if stage == "fit":
         return {"train_dataloaders": train, "val_dataloaders": val[0] if val else None}
     return {"dataloaders": test if stage == "test" else val}
-
-
-_VALID_DATA = "Return a LightningDataModule, or loaders as (train, test) or (train, val, test)."

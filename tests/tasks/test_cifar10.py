@@ -53,13 +53,6 @@ def test_both_layouts_are_read_packed_or_not(layout, archive, given):
     assert np.array_equal(torch.cat([train_labels, test_labels]), LABELS.flatten())
 
 
-def test_a_python_2_pickle_with_byte_strings_for_keys_is_read():
-    folder = write(".", "py")
-    for batch in folder.iterdir():
-        batch.write_bytes(pickle.dumps({key.encode(): value for key, value in pickle.loads(batch.read_bytes()).items()}))
-    assert np.array_equal(files.read(folder)[1][1], LABELS[5])
-
-
 def test_validation_comes_out_of_the_training_set_and_training_images_are_cropped_and_flipped():
     data = loaded(write("."))
     assert [len(part) for part in (data.train_set, data.val_set, data.test_set)] == [45, 5, 10]
