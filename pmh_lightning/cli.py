@@ -29,7 +29,13 @@ _COMMANDS = {
     "predict": "run a checkpoint on the prediction data",
     "study": "train every arm on several seeds, and say whether PMH helped",
 }
-_EXTRAS = {"torchvision": "vision", "timm": "vision", "torch_geometric": "graph", "transformers": "text", "peft": "text"}
+_EXTRAS = {
+    "torchvision": "vision",
+    "timm": "vision",
+    "torch_geometric": "graph",
+    "transformers": "text",
+    "peft": "text",
+}
 # What jsonargparse says at each level of a nested value, around the one line that names the cause.
 _PARSER_BOILERPLATE = (
     "Does not validate against",

@@ -40,7 +40,10 @@ def test_fit_then_validate_test_and_predict_from_its_checkpoint(capsys):
     for command, config in (("validate", "digits"), ("test", str(run / "config.yaml")), ("predict", "digits")):
         main([command, config, "--ckpt_path", str(checkpoint)])
     printed = capsys.readouterr().out
-    assert [float(value) > 0.7 for value in re.findall(r"(?:val|test)/accuracy\s+│\s+([\d.]+)", printed)] == [True, True]
+    assert [float(value) > 0.7 for value in re.findall(r"(?:val|test)/accuracy\s+│\s+([\d.]+)", printed)] == [
+        True,
+        True,
+    ]
     assert "test/layout_tdi" in printed
     labels = torch.load("lightning_logs/version_3/predictions.pt", weights_only=True)
     assert torch.cat(labels).shape == (450,)
@@ -66,7 +69,10 @@ ISOTROPIC = "--pmh.nuisance pmh_lightning.nuisance.Isotropic --pmh.nuisance.sigm
         ("digit", "Did you mean 'digits'. Valid choices: 'cifar10', 'digits'"),
         ("digits --pmh.layers backbon", "Did you mean 'backbone'. Valid choices: 'backbone', 'head'"),
         (f"digits {ISOTROPIC} -0.1", "sigma: got -0.1, but it must be a finite number of 0 or more"),
-        ("digits --pmh.nuisance pmh_lightning.nuisance.Subspace.load --pmh.nuisance.path small", r"\(1, 1, 8, 8\) or \(1, 64\)"),
+        (
+            "digits --pmh.nuisance pmh_lightning.nuisance.Subspace.load --pmh.nuisance.path small",
+            r"\(1, 1, 8, 8\) or \(1, 64\)",
+        ),
         ("digits --pmh.scheme pair", "mixed.*paired"),
         ("digits --pmh.wieght 1", "wieght"),
         ("digits --trainer.accelerator abacus", "abacus"),
@@ -110,4 +116,6 @@ def test_the_wheel_holds_every_file_and_its_core_needs_no_extra(tmp_path):
     finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert str(tmp_path) in finished.stdout
     assert Path("out/report.html").exists()
-    assert finished.stderr.strip().endswith('this task needs torchvision. In the checkout, run: pip install ".[vision]"')
+    assert finished.stderr.strip().endswith(
+        'this task needs torchvision. In the checkout, run: pip install ".[vision]"'
+    )

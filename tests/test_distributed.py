@@ -79,7 +79,9 @@ def test_a_static_graph_allows_steps_with_and_without_the_penalty(scheme):
 @pytest.mark.skipif(not HAS_GPUS, reason="SyncBatchNorm needs GPUs")
 @schemes
 def test_sync_batch_norm_equals_one_process_on_the_joined_batch(scheme):
-    found = fit(Net(nn.BatchNorm1d(8)), exact(scheme), data=loader(batch_size=4), sync_batchnorm=True, **two_processes())
+    found = fit(
+        Net(nn.BatchNorm1d(8)), exact(scheme), data=loader(batch_size=4), sync_batchnorm=True, **two_processes()
+    )
     joined = DataLoader(loader().dataset, 8, sampler=torch.utils.data.DistributedSampler(range(32), 1, 0))
     assert_same_training(found, fit(Net(nn.BatchNorm1d(8)), exact(scheme), data=joined), 1e-4)
 
@@ -183,7 +185,9 @@ def test_metrics_and_the_monitor_are_right_on_uneven_shards_and_with_an_empty_on
     x, y = rows(21)
     layers = [x, x[:, :2]], [wobble(x), -x[:, :2]]
     for values in from_each_rank("metrics"):
-        torch.testing.assert_close(values, [functional.tdi(*layers), functional.drift(*layers), functional.layout_tdi(x, y)])
+        torch.testing.assert_close(
+            values, [functional.tdi(*layers), functional.drift(*layers), functional.layout_tdi(x, y)]
+        )
 
 
 @pytest.mark.parametrize("count", [21, 17])
@@ -206,7 +210,9 @@ def test_a_study_runs_in_processes_that_it_starts(tmp_path):
     net.load_state_dict(torch.load("ddp/runs/erm-0/last.ckpt", weights_only=True)["state_dict"])
     x, y = rows(21)
     assert found.runs[0].metrics["shifted"] == pytest.approx((net(wobble(x)).argmax(1) == y).float().mean().item())
-    assert found.runs[0].metrics["layout_tdi"] == pytest.approx(functional.layout_tdi(net.backbone(x), y).item(), rel=1e-4)
+    assert found.runs[0].metrics["layout_tdi"] == pytest.approx(
+        functional.layout_tdi(net.backbone(x), y).item(), rel=1e-4
+    )
 
 
 def test_pmh_study_runs_under_ddp_and_only_rank_0_writes_and_prints(tmp_path):

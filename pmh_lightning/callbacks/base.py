@@ -18,7 +18,7 @@ _SHARDING_STRATEGIES = {
 
 
 # A Trainer accepts only the Callback class of its own namespace, and Lightning has two namespaces.
-class StepCallback(Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+class StepCallback(Callback, pytorch_lightning.Callback):
     """A callback that wraps the module's step.
 
     Between the batch's start and end the wrapper waits on the strategy, and it is on the module only while the step

@@ -49,7 +49,9 @@ def is_synchronised(layer: nn.Module) -> bool:
     return isinstance(layer, nn.SyncBatchNorm) and layer.training and torch.distributed.is_initialized()
 
 
-def _with_statistics(layer: _BatchNorm, forward: Callable[..., Any], x: Tensor, *args: Any) -> tuple[Any, Tensor, Tensor]:
+def _with_statistics(
+    layer: _BatchNorm, forward: Callable[..., Any], x: Tensor, *args: Any
+) -> tuple[Any, Tensor, Tensor]:
     """Have the layer write its batch statistics into scratch buffers, since computing them again reads x again."""
     attributes, buffers = layer.__dict__, layer._buffers
     training, momentum, tracks = layer.training, layer.momentum, layer.track_running_stats

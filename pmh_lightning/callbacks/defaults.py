@@ -97,4 +97,6 @@ def _is_in_list_of_rows(path: str, inputs: Mapping[str, Tensor]) -> bool:
     """As detection models take their images. A pair of inputs and targets differs in its number of dimensions."""
     parent, _, index = path.rpartition(".")
     sibling = inputs.get(f"{parent}.1")
-    return index == "0" and sibling is not None and sibling.is_floating_point() and sibling.ndim == inputs[path].ndim > 2
+    return (
+        index == "0" and sibling is not None and sibling.is_floating_point() and sibling.ndim == inputs[path].ndim > 2
+    )

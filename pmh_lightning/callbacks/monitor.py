@@ -8,14 +8,15 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Generator, Tensor
 from torch.utils.data import DistributedSampler
+from torchmetrics import Metric
 
 from pmh_lightning.callbacks.base import StepCallback
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.labels import Labels, find_labels
 from pmh_lightning.callbacks.passes import Passes
-from pmh_lightning.callbacks.repeats import repeat_state
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.probe import Findings
+from pmh_lightning.callbacks.repeats import repeat_state
 from pmh_lightning.callbacks.selection import Selection
 from pmh_lightning.callbacks.watcher import EncoderWatcher
 from pmh_lightning.errors import PMHError, require_number
@@ -106,7 +107,7 @@ class GeometryMonitor(StepCallback):
     def _start_epoch(self, module: LightningModule, batch_counts: Any) -> None:
         if self._watcher is None:
             self._prepare(module)
-        kinds = {"tdi": TDI, "drift": Drift, "layout_tdi": LayoutTDI}
+        kinds: dict[str, type[Metric]] = {"tdi": TDI, "drift": Drift, "layout_tdi": LayoutTDI}
         self._metrics = [
             {name: kind(sync_on_compute=self._is_sharded).to(module.device) for name, kind in kinds.items()}
             for _ in batch_counts
@@ -172,7 +173,8 @@ class _Measurement:
         elif self._monitor._labels is not True:
             raise PMHError(
                 f"labels: layout_tdi needs one integer class and one vector for each row, but the labels are "
-                f"{labels.dtype} {tuple(labels.shape)} and φ is {tuple(features.shape)}. Pass labels=False to do without."
+                f"{labels.dtype} {tuple(labels.shape)} and φ is {tuple(features.shape)}. "
+                "Pass labels=False to do without."
             )
 
     def _distinct(self, layers: list[Tensor]) -> list[Tensor]:

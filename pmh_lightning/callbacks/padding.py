@@ -8,7 +8,12 @@ from torch import Tensor
 from pmh_lightning.callbacks.nested import last_name
 
 # Whether a true entry marks a token (Hugging Face) or padding (torch.nn).
-_MARKS_TOKENS = {"attention_mask": True, "src_key_padding_mask": False, "key_padding_mask": False, "padding_mask": False}
+_MARKS_TOKENS = {
+    "attention_mask": True,
+    "src_key_padding_mask": False,
+    "key_padding_mask": False,
+    "padding_mask": False,
+}
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ def substituted(table: dict[str, Any], values: dict[str, Any]) -> Iterator[None]
 
 @contextmanager
 def sandboxed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Undo what the block does to the model's buffers, metrics and attributes and to the random state; drop its logs."""
+    """Undo what the block does to the model's buffers, metrics and attributes and to the random state; log nothing."""
     with ExitStack() as undo:
         undo.enter_context(forked(device))
         for module in model.modules():

@@ -14,9 +14,9 @@ from pmh_lightning.callbacks.defaults import choose_site, choose_taps, has_head_
 from pmh_lightning.callbacks.nested import last_name
 from pmh_lightning.callbacks.padding import find_padding
 from pmh_lightning.callbacks.passes import Passes
-from pmh_lightning.callbacks.repeats import repeating
 from pmh_lightning.callbacks.patching import sandboxed
 from pmh_lightning.callbacks.plan import Plan
+from pmh_lightning.callbacks.repeats import repeating
 from pmh_lightning.callbacks.selection import Encoder, Selection
 from pmh_lightning.callbacks.trace import Trace
 from pmh_lightning.errors import PMHError, PMHWarning
@@ -102,7 +102,8 @@ def _try_rows(plan: Plan, call: Call, findings: Findings) -> None:
     inputs, count = call.tensors(), len(findings.injected)
     # An index that points at a row that was cut would be fatal on a GPU, so it is never tried.
     has_indices = any(
-        last_name(path) == "edge_index" or (t.dtype in (torch.int32, torch.int64) and t.ndim and len(t) not in (1, count))
+        last_name(path) == "edge_index"
+        or (t.dtype in (torch.int32, torch.int64) and t.ndim and len(t) not in (1, count))
         for path, t in inputs.items()
     )
     may_have_rows = not has_indices and findings.feature_rows == {count}

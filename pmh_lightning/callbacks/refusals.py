@@ -16,7 +16,8 @@ def check_trainer(trainer: Trainer, settings: Settings, pmh_callbacks: int) -> N
     module = trainer.lightning_module
     conflicts = {
         "manual optimisation, where the step would also update the weights twice": not module.automatic_optimization,
-        "a step that reads from dataloader_iter": "dataloader_iter" in inspect.signature(module.training_step).parameters,
+        "a step that reads from dataloader_iter": "dataloader_iter"
+        in inspect.signature(module.training_step).parameters,
         "a second PMHCallback": pmh_callbacks > 1,
     }
     for conflict, holds in conflicts.items():

@@ -64,7 +64,9 @@ class Schedule:
     def _steps(self, name: str) -> int:
         if name not in self._given:
             # The limit is for runs whose length is unknown, or is only an upper bound for early stopping.
-            return _LONGEST_DEFAULT_RAMP if self.total_steps is None else min(self.total_steps // 2, _LONGEST_DEFAULT_RAMP)
+            return (
+                _LONGEST_DEFAULT_RAMP if self.total_steps is None else min(self.total_steps // 2, _LONGEST_DEFAULT_RAMP)
+            )
         value = self._given[name]
         return round(value * (self.total_steps or 0)) if isinstance(value, float) else value
 

@@ -77,7 +77,9 @@ class Selection:
         return encoder
 
     def _holding(self, required: list[str]) -> list[Encoder]:
-        in_metrics = {part for module in self.model.modules() if isinstance(module, Metric) for part in module.modules()}
+        in_metrics = {
+            part for module in self.model.modules() if isinstance(module, Metric) for part in module.modules()
+        }
         return [
             Encoder(name, module)
             for module, name in {module: name for name, module in reversed(self.modules.items())}.items()

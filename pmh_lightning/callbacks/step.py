@@ -12,9 +12,9 @@ from torch import Tensor
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.nested import shallow_copy
 from pmh_lightning.callbacks.passes import Passes, inject
-from pmh_lightning.callbacks.repeats import repeat_state
 from pmh_lightning.callbacks.patching import Patch, sandboxed
 from pmh_lightning.callbacks.plan import Plan
+from pmh_lightning.callbacks.repeats import repeat_state
 from pmh_lightning.callbacks.schedule import Moment
 from pmh_lightning.callbacks.settings import Settings
 from pmh_lightning.callbacks.watcher import EncoderWatcher

@@ -10,10 +10,10 @@ from torch import nn
 
 from pmh_lightning.callbacks.call import Call, parameter_names
 from pmh_lightning.callbacks.nested import tensors_in
-from pmh_lightning.callbacks.repeats import repeat_state
 from pmh_lightning.callbacks.patching import Patch
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.probe import Approve, probe
+from pmh_lightning.callbacks.repeats import repeat_state
 from pmh_lightning.callbacks.selection import Encoder, Selection
 from pmh_lightning.errors import PMHError
 
@@ -77,7 +77,9 @@ class EncoderWatcher:
 
     # Dynamo skips this frame and compiles `_run`, so the user's pass stays compiled and our own work is not traced.
     @torch.compiler.disable(recursive=False)
-    def _intercept(self, encoder: Encoder, handler: Handler, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _intercept(
+        self, encoder: Encoder, handler: Handler, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         handling = self._begin(encoder, handler, method, args, kwargs)
         if handling is None:
             return _run(method, args, kwargs)

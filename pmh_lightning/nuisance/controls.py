@@ -58,7 +58,9 @@ def _randomly_rotated(subspace: Subspace, seed: int) -> Subspace:
     """A uniformly random subspace with the same covariance spectrum, even if the given rows are not orthonormal."""
     factor = (subspace.basis.flatten(1) * subspace.sigma[:, None]).cpu()
     spectrum = torch.linalg.svdvals(factor)
-    draws = torch.randn(factor.shape[1], len(spectrum), generator=generator_for("cpu", seed, "wrong"), dtype=factor.dtype)
+    draws = torch.randn(
+        factor.shape[1], len(spectrum), generator=generator_for("cpu", seed, "wrong"), dtype=factor.dtype
+    )
     return Subspace(torch.linalg.qr(draws).Q.T.unflatten(1, subspace.basis.shape[1:]), spectrum)
 
 

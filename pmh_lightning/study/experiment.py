@@ -60,8 +60,10 @@ class Experiment:
         """Meets in seconds the errors that would otherwise end the study hours in."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PMHWarning)  # one step is not a run
-            for arm in (*(arm for arm in arms if arm != "erm"), "erm"):
-                module, data, trainer, _ = self._fit(arm, 0, None, None)
+            for arm in arms:
+                if arm != "erm":
+                    self._fit(arm, 0, None, None)
+            module, data, trainer, _ = self._fit("erm", 0, None, None)
             clean, shifted = self._evaluate(module, data, 0, None, is_trial=True)
         settings = {
             "module": {"class": type(module).__name__, "parameters": sum(p.numel() for p in module.parameters())}
@@ -140,7 +142,9 @@ class Experiment:
             trainer = _trainer(module, options)
             seed_everything(seed, workers=True, verbose=False)
             evaluate = trainer.test if self.split == "test" else trainer.validate
-            results = evaluate(module, ckpt_path=checkpoint, verbose=False, weights_only=True, **_loaders(data, self.split))
+            results = evaluate(
+                module, ckpt_path=checkpoint, verbose=False, weights_only=True, **_loaders(data, self.split)
+            )
             if len(results) != 1:
                 raise PMHError(f"A study needs one {self.split} loader, and there are {len(results)}. Give one.")
             return results[0]

@@ -50,7 +50,9 @@ def require_same_study(stored: StudyResult, new: StudyResult, folder: Path) -> N
     ]
     pairs = zip(stored.fingerprint, new.fingerprint, strict=True)
     if not changes and not all(a is None or math.isclose(a, b, rel_tol=2e-3) for a, b in pairs):
-        changes = ["one training step gives other features, so the data, the model, the optimiser or the device differs"]
+        changes = [
+            "one training step gives other features, so the data, the model, the optimiser or the device differs"
+        ]
     if changes:
         raise PMHError(f"out: {folder} holds a different study: {'; '.join(changes[:3])}. Choose another folder.")
 

@@ -31,10 +31,15 @@ def write_report(result: StudyResult, path: Path) -> None:
     }
     contrasts = {
         f"matched − arm: {label}": (verdicts[name], higher_is_better)
-        for name, label, higher_is_better in (("score", "shifted score", result.higher_is_better), ("drift", "drift", False))
+        for name, label, higher_is_better in (
+            ("score", "shifted score", result.higher_is_better),
+            ("drift", "drift", False),
+        )
         if verdicts[name].differences
     }
-    environment = Environment(loader=PackageLoader("pmh_lightning", "study"), autoescape=True, undefined=StrictUndefined)
+    environment = Environment(
+        loader=PackageLoader("pmh_lightning", "study"), autoescape=True, undefined=StrictUndefined
+    )
     page = environment.get_template("report.html.jinja").render(
         result=result,
         summary=summary,

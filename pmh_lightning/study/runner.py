@@ -122,7 +122,9 @@ def _check_arguments(
     if unknown := [name for name in pmh if name not in valid]:
         raise PMHError(f"pmh: a study takes no argument {unknown[0]!r}. {choices_hint(unknown[0], valid)}")
     PMHCallback(nuisance, **pmh)
-    if all(trainer.get(name) in (None, -1) for name in ("max_epochs", "max_steps", "max_time")) and not trainer.get("callbacks"):
+    if all(trainer.get(name) in (None, -1) for name in ("max_epochs", "max_steps", "max_time")) and not trainer.get(
+        "callbacks"
+    ):
         raise PMHError("trainer: say how long each run trains, as in trainer={'max_epochs': 10}.")
     given = trainer.get("callbacks") or []
     if any(isinstance(callback, PMHCallback) for callback in (given if isinstance(given, list | tuple) else [given])):

@@ -20,7 +20,9 @@ def table(result: StudyResult) -> tuple[list[str], list[list[str]]]:
         finished = [run.seconds for run in runs if not run.diverged]
         count = str(len(runs)) if len(finished) == len(runs) else f"{len(finished)} of {len(runs)}"
         seconds = interval(finished)
-        rows.append([arm, count, *(_spread(by_arm[arm]) for by_arm in means), f"{seconds.mean:.1f}" if seconds else "–"])
+        rows.append(
+            [arm, count, *(_spread(by_arm[arm]) for by_arm in means), f"{seconds.mean:.1f}" if seconds else "–"]
+        )
     return ["arm", "seeds", "clean", "shifted", "drift", "TDI", "fit, s"], rows
 
 
@@ -30,7 +32,9 @@ def clean_cost(result: StudyResult) -> str:
         return "The cost on clean data is not known: it needs finished runs of matched and of erm."
     gain = change if result.higher_is_better else -change
     if gain.high < 0:
-        meaning = "a real cost" + (f", though below the margin of {result.margin:.3g}" if gain.low > -result.margin else "")
+        meaning = "a real cost" + (
+            f", though below the margin of {result.margin:.3g}" if gain.low > -result.margin else ""
+        )
     elif gain.low > 0:
         meaning = "a gain"
     elif gain.low > -result.margin:

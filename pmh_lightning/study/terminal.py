@@ -42,7 +42,9 @@ class Terminal:
 
     def finish_run(self, run: Run) -> None:
         self._finished += 1
-        shown = "  ".join(f"{name} {run.metrics[name]:.3f}" for name in ("clean", "shifted", "drift") if not run.diverged)
+        shown = "  ".join(
+            f"{name} {run.metrics[name]:.3f}" for name in ("clean", "shifted", "drift") if not run.diverged
+        )
         count = f"{self._finished}/{self._total}"
         self._console.print(f"{count:>7}  {run.arm:<9} seed {run.seed}  {shown or 'diverged'}")
 

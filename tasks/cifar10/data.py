@@ -2,14 +2,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pmh_tasks.cifar10 import files
+from pmh_tasks.splits import SplitDataModule
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 from torchvision.datasets import CIFAR10
 from torchvision.transforms import v2
 
 from pmh_lightning.errors import PMHError, require_number
-from pmh_tasks.cifar10 import files
-from pmh_tasks.splits import SplitDataModule
 
 MEAN = (0.4914, 0.4822, 0.4465)
 STD = (0.2470, 0.2435, 0.2616)

@@ -2,10 +2,9 @@ from collections import OrderedDict
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from pmh_tasks.classifier import Classifier
 from torch import nn
 from torchvision.models.resnet import BasicBlock
-
-from pmh_tasks.classifier import Classifier
 
 
 class ResNet18(Classifier):

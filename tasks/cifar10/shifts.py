@@ -1,5 +1,6 @@
-from pmh_lightning.nuisance import InPixels, Isotropic
 from pmh_tasks.cifar10.data import MEAN, STD
+
+from pmh_lightning.nuisance import InPixels, Isotropic
 
 
 def pixel_noise(sigma: float = 0.1) -> InPixels:

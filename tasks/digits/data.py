@@ -1,9 +1,8 @@
 import torch
+from pmh_tasks.splits import SplitDataModule
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch.utils.data import TensorDataset
-
-from pmh_tasks.splits import SplitDataModule
 
 
 class DigitsData(SplitDataModule):

@@ -1,7 +1,6 @@
 import torch
-from torch import nn
-
 from pmh_tasks.classifier import Classifier
+from torch import nn
 
 
 class DigitsMLP(Classifier):

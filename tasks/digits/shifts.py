@@ -1,9 +1,9 @@
 import torch
+from pmh_tasks.digits.data import digit_splits
 
 from pmh_lightning import estimate
 from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.nuisance import Subspace
-from pmh_tasks.digits.data import digit_splits
 
 
 def illumination(strength: float = 0.3) -> Subspace:

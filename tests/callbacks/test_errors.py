@@ -49,7 +49,10 @@ def test_a_bare_function_is_not_a_nuisance():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"layers": "backbon.2"}, "no submodule matches 'backbon.2'. Did you mean 'backbone.2'. Valid choices: 'backbone', 'head'"),
+        (
+            {"layers": "backbon.2"},
+            "no submodule matches 'backbon.2'. Did you mean 'backbone.2'. Valid choices: 'backbone', 'head'",
+        ),
         ({"layers": "backbon.2", "arm": "erm"}, "no submodule matches"),
         ({"layers": []}, "the list is empty"),
         ({"encoder": "bakbone"}, "encoder: .* Did you mean 'backbone'"),
@@ -87,8 +90,8 @@ def test_the_choices_are_announced_once(caplog):
     finally:
         logger.removeHandler(caplog.handler)
     assert [record.getMessage() for record in set(caplog.records) if "PMH" in record.getMessage()] == [
-        "PMH (matched, mixed): the encoder is the module itself; δ is added to the input 'x'; φ is the input of 'head'. "
-        "It takes 25% of the batches whole, since it draws random numbers, as dropout does."
+        "PMH (matched, mixed): the encoder is the module itself; δ is added to the input 'x'; "
+        "φ is the input of 'head'. It takes 25% of the batches whole, since it draws random numbers, as dropout does."
     ]
 
 
@@ -170,7 +173,10 @@ def test_the_signal_arm_says_when_it_cannot_estimate_its_directions():
     assert_refused("Pass them as signal=", Net(), exact(arm="signal"), data=batches(rows(8)))
 
 
-@pytest.mark.parametrize(("name", "message"), [("FSDPStrategy", "FSDP"), ("DeepSpeedStrategy", "DeepSpeed"), ("ModelParallelStrategy", "FSDP2")])
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("FSDPStrategy", "FSDP"), ("DeepSpeedStrategy", "DeepSpeed"), ("ModelParallelStrategy", "FSDP2")],
+)
 @pytest.mark.parametrize("callback", [exact, GeometryMonitor])
 def test_sharding_strategies_are_refused_by_name(name, message, callback):
     from lightning.pytorch import strategies

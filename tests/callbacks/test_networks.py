@@ -21,7 +21,7 @@ LABELS = torch.tensor([0, 1, 2, 1])
 class Case(L.LightningModule):
     """``loss(batch)`` is the user's step. The other two arguments say, for the oracle, where δ and φ should be.
 
-    ``perturb`` is a function of the batch, or the name of the embedding. ``features`` names the module whose input is φ.
+    ``perturb`` is a function of the batch, or the name of the embedding. φ is the input of the module ``features``.
     """
 
     def __init__(self, model, loss, batch, perturb, features, mask=None, **options):
@@ -40,7 +40,11 @@ class Case(L.LightningModule):
 
     def by_hand(self, perturbed):
         batch, read = copy.deepcopy(self.batch), []
-        hooks = [self.model.get_submodule(self.features).register_forward_pre_hook(lambda _, args: read.append(args[0].clone()))]
+        hooks = [
+            self.model.get_submodule(self.features).register_forward_pre_hook(
+                lambda _, args: read.append(args[0].clone())
+            )
+        ]
         if perturbed and isinstance(self.perturb, str):
             embedding = self.model.get_submodule(self.perturb)
             hooks.append(embedding.register_forward_hook(lambda _, args, h: h + (wobble(h) - h).detach()))
@@ -71,7 +75,9 @@ def torchvision_resnet():
 def torchvision_stochastic_depth():
     models = pytest.importorskip("torchvision.models")
     blocks = [models.convnext.CNBlockConfig(8, 16, 2), models.convnext.CNBlockConfig(16, None, 2)]
-    return classifier(models.ConvNeXt(blocks, stochastic_depth_prob=0.5, layer_scale=1.0, num_classes=3), "classifier.2")
+    return classifier(
+        models.ConvNeXt(blocks, stochastic_depth_prob=0.5, layer_scale=1.0, num_classes=3), "classifier.2"
+    )
 
 
 def torchvision_vit():
@@ -80,7 +86,9 @@ def torchvision_vit():
 
 
 def timm_cnn():
-    return classifier(pytest.importorskip("timm").create_model("test_efficientnet", num_classes=3, drop_path_rate=0.3), "classifier")
+    return classifier(
+        pytest.importorskip("timm").create_model("test_efficientnet", num_classes=3, drop_path_rate=0.3), "classifier"
+    )
 
 
 def timm_vit():
@@ -100,7 +108,9 @@ def bert(dropout=0.1):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
     dropouts = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
-    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=30, num_labels=3, **sizes, **dropouts))
+    model = transformers.BertForSequenceClassification(
+        transformers.BertConfig(vocab_size=30, num_labels=3, **sizes, **dropouts)
+    )
     return Case(model, lambda m, b: m(**b).loss, text_batch(LABELS), "bert.embeddings.word_embeddings", "classifier")
 
 
@@ -122,7 +132,9 @@ def bert_with_reentrant_checkpointing():
 
 def causal_lm():
     transformers = pytest.importorskip("transformers")
-    config = transformers.GPT2Config(vocab_size=30, n_positions=8, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(
+        vocab_size=30, n_positions=8, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
+    )
     batch = text_batch()
     model = transformers.GPT2LMHeadModel(config)
     return Case(model, lambda m, b: m(**b).loss, batch, "transformer.wte", "lm_head", batch["attention_mask"])
@@ -216,7 +228,8 @@ def unet():
 
 CASES = [
     torchvision_resnet, torchvision_stochastic_depth, torchvision_vit, timm_cnn, timm_vit,
-    bert, bert_without_dropout, bert_with_checkpointing, bert_with_reentrant_checkpointing, causal_lm, causal_lm_with_lora,
+    bert, bert_without_dropout, bert_with_checkpointing, bert_with_reentrant_checkpointing,
+    causal_lm, causal_lm_with_lora,
     graph, graph_positions, lstm, lstm_with_time_first, torch_transformer, unet,
 ]  # fmt: skip
 

@@ -113,7 +113,9 @@ def test_batch_norm_lends_its_statistics_to_the_second_pass_and_counts_each_batc
             if scheme == "paired":
                 return super().loss_and_penalty(x, y)
             perturbed = self.backbone(wobble(x))
-            return F.cross_entropy(self.head(perturbed), y), 0.7 * squared_distance(self.backbone(x).detach(), perturbed)
+            return F.cross_entropy(self.head(perturbed), y), 0.7 * squared_distance(
+                self.backbone(x).detach(), perturbed
+            )
 
     expected = FirstPassFirst(scheme, nn.BatchNorm1d(8, **options))
     shared_batch_norm(expected)
@@ -177,7 +179,9 @@ def test_an_encoder_with_dropout_takes_whole_batches_at_a_weight_scaled_to_match
 @schemes
 @pytest.mark.parametrize("rank", [None, 2])
 def test_for_a_linear_encoder_the_mean_penalty_is_the_trace_of_jtj_sigma(scheme, rank):
-    basis, sigma = (torch.eye(6), torch.full((6,), 0.3)) if rank is None else (torch.randn(2, 6), torch.tensor([0.5, 0.2]))
+    basis, sigma = (
+        (torch.eye(6), torch.full((6,), 0.3)) if rank is None else (torch.randn(2, 6), torch.tensor([0.5, 0.2]))
+    )
     nuisance = Isotropic(0.3) if rank is None else Subspace(basis, sigma)
     net, history = Net(lr=0), History()
     net.backbone = nn.Linear(6, 8)
@@ -225,7 +229,9 @@ def test_the_signal_arm_moves_rows_along_the_difference_of_the_class_means_or_th
     y = torch.arange(64) // 32  # sorted by class
     direction = torch.eye(6)[4] if given else x[32:].mean(0) - x[:32].mean(0)
     net, inputs = Net(), []
-    net.backbone.register_forward_pre_hook(lambda module, args: inputs.append(args[0]) if torch.is_grad_enabled() else None)
+    net.backbone.register_forward_pre_hook(
+        lambda module, args: inputs.append(args[0]) if torch.is_grad_enabled() else None
+    )
     callback = PMHCallback(Isotropic(0.2), arm="signal", fraction=1, signal=direction[None] if given else None)
     fit(net, callback, data=torch.utils.data.DataLoader(list(zip(x, y, strict=True)), 16), max_epochs=1)
     assert F.cosine_similarity(torch.cat(inputs[-4:]) - x, direction[None]).abs().min() > 0.999

@@ -101,7 +101,9 @@ def test_a_step_may_return_none(scheme):
     assert_same_training(fit(skipping(Net)(), exact(scheme)), fit(skipping(ByHand)(scheme)))
 
 
-@pytest.mark.parametrize("options", [{}, {"scheme": "paired"}, {"scheme": "paired", "task_mix": 0.5}, {"arm": "signal"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"scheme": "paired"}, {"scheme": "paired", "task_mix": 0.5}, {"arm": "signal"}]
+)
 def test_the_modules_own_metrics_logs_and_lists_count_each_batch_once(options):
     class Counting(Net):
         def __init__(self):
@@ -221,7 +223,7 @@ def test_a_stream_of_unknown_length_works(length):
 
 
 def test_a_share_of_a_run_of_unknown_length_is_refused_but_the_default_ramp_works():
-    with pytest.raises(PMHError, match="length is unknown. Give a number of steps"):
+    with pytest.raises(PMHError, match=r"length is unknown\. Give a number of steps"):
         fit(Net(), exact(ramp=0.5), data=DataLoader(Stream(), 8))
     history = History()
     fit(Net(), PMHCallback(Isotropic(0.1)), history, data=DataLoader(Stream(), 8))
@@ -360,7 +362,10 @@ def test_one_callbacks_noise_does_not_leak_into_the_others_penalty(scheme, silen
 def attribute_names(module):
     """Each submodule's hooks, and the methods that are set on the instance."""
     return [
-        ([name for name in sorted(vars(part)) if callable(getattr(part, name))], {**part._forward_hooks, **part._forward_pre_hooks})
+        (
+            [name for name in sorted(vars(part)) if callable(getattr(part, name))],
+            {**part._forward_hooks, **part._forward_pre_hooks},
+        )
         for part in module.modules()
     ]
 

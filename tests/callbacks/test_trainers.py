@@ -25,7 +25,19 @@ from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Isotropic, Subspace, Transform
 from tests.callbacks.test_schemes import schemes
 from tests.callbacks.test_steps import CALLS, attribute_names
-from tests.support import QUIET, ByHand, History, Net, assert_same_training, exact, fit, loader, trainer, weights, wobble
+from tests.support import (
+    QUIET,
+    ByHand,
+    History,
+    Net,
+    assert_same_training,
+    exact,
+    fit,
+    loader,
+    trainer,
+    weights,
+    wobble,
+)
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -196,7 +208,14 @@ def test_after_a_finder_training_equals_a_hand_written_module(finder):
 
 def test_early_stopping_and_checkpoints_can_follow_the_logged_values(tmp_path):
     best = ModelCheckpoint(tmp_path, monitor="val/drift")
-    fitted = trainer(exact(), GeometryMonitor(), EarlyStopping("pmh/penalty", min_delta=10, patience=2), best, max_epochs=50, enable_checkpointing=True)
+    fitted = trainer(
+        exact(),
+        GeometryMonitor(),
+        EarlyStopping("pmh/penalty", min_delta=10, patience=2),
+        best,
+        max_epochs=50,
+        enable_checkpointing=True,
+    )
     fitted.fit(net := Net(), loader(), loader())
     assert_same_training(net, fit(ByHand("mixed"), max_epochs=3))
     assert 0 < best.best_model_score <= fitted.callback_metrics["val/drift"]
@@ -266,7 +285,9 @@ def test_everything_shows_in_tensorboard_at_lightnings_own_steps(tmp_path):
             return super().training_step(batch, batch_idx)
 
     logger = TensorBoardLogger(tmp_path)
-    fitted = trainer(exact(), GeometryMonitor(Transform(wobble)), logger=logger, log_every_n_steps=2, accumulate_grad_batches=2)
+    fitted = trainer(
+        exact(), GeometryMonitor(Transform(wobble)), logger=logger, log_every_n_steps=2, accumulate_grad_batches=2
+    )
     fitted.fit(Logging(), loader(), loader())
     fitted.test(fitted.lightning_module, loader(), verbose=False)
     events = EventAccumulator(logger.log_dir).Reload()

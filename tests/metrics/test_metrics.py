@@ -25,7 +25,9 @@ def scipy_layout(features, labels):
     return np.concatenate([pdist(rows) for rows in classes]).mean() / pdist([rows.mean(0) for rows in classes]).mean()
 
 
-@pytest.mark.parametrize(("kind", "function", "oracle"), [(TDI, functional.tdi, numpy_tdi), (Drift, functional.drift, numpy_drift)])
+@pytest.mark.parametrize(
+    ("kind", "function", "oracle"), [(TDI, functional.tdi, numpy_tdi), (Drift, functional.drift, numpy_drift)]
+)
 @given(cuts=st.lists(st.integers(0, 20), max_size=4))
 def test_movement_is_the_mean_over_layers_however_the_rows_are_batched(kind, function, oracle, cuts):
     clean = [torch.randn(20, 3, 2), 50 * torch.randn(20, 5)]

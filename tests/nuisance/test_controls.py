@@ -18,7 +18,9 @@ def draw(arm, nuisance, seed=0):
 @pytest.mark.parametrize("arm", ["augment", "isotropic", "wrong", "signal"])
 @pytest.mark.parametrize("nuisance", NUISANCES)
 def test_every_arm_has_the_energy_of_the_nuisance(arm, nuisance):
-    assert draw(arm, nuisance).square().sum() == pytest.approx(draw("matched", nuisance).square().sum().item(), rel=0.03)
+    assert draw(arm, nuisance).square().sum() == pytest.approx(
+        draw("matched", nuisance).square().sum().item(), rel=0.03
+    )
 
 
 @pytest.mark.parametrize("nuisance", NUISANCES)

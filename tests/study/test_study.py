@@ -81,7 +81,9 @@ def test_the_folder_holds_the_runs_and_a_report_that_needs_no_network_and_keeps_
     result = run(Marked, nuisance=Isotropic(0.5), arms=["erm", "augment", "matched", "wrong"], seeds=3)
     stored = json.loads(Path("out/study.json").read_text(), parse_constant=pytest.fail)
     assert stored["format"] == 1
-    assert [(r["arm"], r["seed"]) for r in stored["runs"]] == [(a, s) for s in range(3) for a in ("erm", "augment", "matched")]
+    assert [(r["arm"], r["seed"]) for r in stored["runs"]] == [
+        (a, s) for s in range(3) for a in ("erm", "augment", "matched")
+    ]
     assert {"clean", "shifted", "drift", "tdi"} <= set(stored["runs"][0]["metrics"])
     assert stored["verdicts"]["drift"]["label"] == result.verdicts["drift"].label
     assert StudyResult.load("out") == result
@@ -135,7 +137,11 @@ def test_a_folder_that_holds_a_different_study_is_refused_and_left_as_it_is(chan
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
-    [("study.json", "[1]", "not a study's result"), ("study.json", '{"format": 2}', "newer"), ("report.html", "", "not a study's")],
+    [
+        ("study.json", "[1]", "not a study's result"),
+        ("study.json", '{"format": 2}', "newer"),
+        ("report.html", "", "not a study's"),
+    ],
 )
 def test_files_that_are_not_ours_are_not_overwritten(name, content, message):
     Path("out").mkdir()
@@ -158,7 +164,10 @@ def test_an_arm_that_diverges_is_reported_and_the_others_finish(loss_raises, cap
     result = run(Fragile, arms=["erm", "augment", "matched"], pmh=options)
     assert [r.diverged for r in result.runs] == [False, False, True] * 2
     assert result.verdicts["score"].label == "hurts"
-    assert json.loads(Path("out/study.json").read_text(), parse_constant=pytest.fail)["runs"][2]["metrics"]["clean"] is None
+    assert (
+        json.loads(Path("out/study.json").read_text(), parse_constant=pytest.fail)["runs"][2]["metrics"]["clean"]
+        is None
+    )
     for text in (Path("out/report.html").read_text(), capsys.readouterr().out):
         assert "matched diverged to NaN or infinity on seed 0, 1" in text
 

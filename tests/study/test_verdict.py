@@ -26,13 +26,21 @@ def test_the_interval_is_scipys_paired_t_interval_over_the_seeds_that_both_arms_
 @pytest.mark.parametrize(
     ("values", "label", "words"),
     [
-        (arms(erm=0.5, augment=0.7, matched=0.73, wrong=0.5), "helps", "beats plain training, augmentation and a wrong"),
+        (
+            arms(erm=0.5, augment=0.7, matched=0.73, wrong=0.5),
+            "helps",
+            "beats plain training, augmentation and a wrong",
+        ),
         (arms(erm=0.5, matched=0.73), "helps", "not compared with augmentation"),
         (arms(erm=0.5, augment=0.7, matched=0.7), "no better than augmentation", "below the margin of 0.01"),
         (arms(erm=0.5, augment=0.7, matched=0.705), "no better than augmentation", "below the margin"),
         (arms(erm=0.5, augment=0.7, matched=0.6), "no better than augmentation", "worse than augmentation"),
         (arms(erm=0.7, augment=0.5, matched=0.7), "no better than plain training", "beats augmentation"),
-        (arms(erm=0.5, augment=0.6, matched=0.7, isotropic=0.7), "direction does not matter", "isotropic noise is below"),
+        (
+            arms(erm=0.5, augment=0.6, matched=0.7, isotropic=0.7),
+            "direction does not matter",
+            "isotropic noise is below",
+        ),
         (arms(erm=0.5, augment=0.4, matched=0.45), "hurts", "worse than plain training"),
         (arms(0.05, erm=0.5, augment=0.7, matched=0.7), "too few seeds to tell", "do not settle"),
         (arms(0, 2, erm=0.5, augment=0.6, matched=0.9), "too few seeds to tell", "this study has 2"),

@@ -9,13 +9,14 @@ import torch
 
 pytest.importorskip("torchvision")
 
-from pmh_lightning.cli import main
-from pmh_lightning.errors import PMHError
-from pmh_lightning.study import StudyResult
 from pmh_tasks.cifar10 import data as cifar_data
 from pmh_tasks.cifar10 import files
 from pmh_tasks.cifar10.data import CIFAR10Data
 from pmh_tasks.cifar10.model import ResNet18
+
+from pmh_lightning.cli import main
+from pmh_lightning.errors import PMHError
+from pmh_lightning.study import StudyResult
 
 REAL = Path(os.environ.get("PMH_DATA", Path(__file__).parents[3] / "shared" / "data")) / "cifar10"
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 10, 3072), dtype=np.uint8)
@@ -25,7 +26,9 @@ LABELS = np.random.default_rng(1).integers(10, size=(6, 10), dtype=np.uint8)
 def write(root, layout="bin"):
     folder = Path(root, f"cifar-10-batches-{layout}")
     folder.mkdir(parents=True)
-    for name, pixels, labels in zip([*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"], PIXELS, LABELS, strict=True):
+    for name, pixels, labels in zip(
+        [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"], PIXELS, LABELS, strict=True
+    ):
         if layout == "bin":
             (folder / f"{name}.bin").write_bytes(np.column_stack([labels, pixels]).tobytes())
         else:
@@ -47,7 +50,12 @@ def test_both_layouts_are_read_packed_or_not(layout, archive, given):
     Path("packed").mkdir()
     with tarfile.open(Path("packed", archive), "w:gz") as packed:
         packed.add(folder, folder.name)
-    roots = {"parent": folder.parent, "folder": folder, "archive's folder": Path("packed"), "archive": Path("packed", archive)}
+    roots = {
+        "parent": folder.parent,
+        "folder": folder,
+        "archive's folder": Path("packed"),
+        "archive": Path("packed", archive),
+    }
     (train, train_labels), (test, test_labels) = files.read(files.find(roots[given]))
     assert np.array_equal(torch.cat([train, test]), PIXELS.reshape(60, 3, 32, 32))
     assert np.array_equal(torch.cat([train_labels, test_labels]), LABELS.flatten())
@@ -105,7 +113,11 @@ def test_the_real_images_are_normalised_and_a_reduced_study_learns_from_them():
     assert labels.bincount().tolist() == [1000] * 10
     assert images.mean((0, 2, 3)).abs().max() < 0.03
     assert (images.std((0, 2, 3)) - 1).abs().max() < 0.03
-    reduced = "--model.width 8 --model.stem_stride 2 --data.train_images 3000 --data.batch_size 32 --trainer.max_epochs 1"
-    reduced += " --trainer.limit_test_batches 20 --trainer.limit_val_batches 2 --trainer.devices 1 --arms matched --seeds 1"
+    reduced = (
+        "--model.width 8 --model.stem_stride 2 --data.train_images 3000 --data.batch_size 32 --trainer.max_epochs 1"
+    )
+    reduced += (
+        " --trainer.limit_test_batches 20 --trainer.limit_val_batches 2 --trainer.devices 1 --arms matched --seeds 1"
+    )
     main(["study", "cifar10", "--out", "out", "--data.root", str(REAL), *reduced.split()])
     assert StudyResult.load("out").runs[0].metrics["shifted"] > 0.18

@@ -1,13 +1,13 @@
 import inspect
 
 import torch
-
-from pmh_lightning.cli import main
-from pmh_lightning.study import StudyResult
 from pmh_tasks import classifier
 from pmh_tasks.digits import model
 from pmh_tasks.digits.data import digit_splits
 from pmh_tasks.digits.shifts import estimated_illumination, illumination
+
+from pmh_lightning.cli import main
+from pmh_lightning.study import StudyResult
 
 
 def test_the_splits_share_no_image():

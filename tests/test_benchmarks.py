@@ -1,0 +1,49 @@
+"""That the benchmark runs and measures what it says. Its targets are not tests."""
+
+import pytest
+import torch
+
+from benchmarks.__main__ import main
+from benchmarks.meter import peak_growth
+from benchmarks.steps import measure
+from benchmarks.workloads import mlp
+
+
+def test_peak_memory_is_that_of_the_tensors_alive_at_once():
+    peaks = []
+    with peak_growth(torch.device("cpu"), peaks.append):
+        kept = torch.empty(1000)
+        for _ in range(3):
+            torch.empty(5000)
+    assert peaks == [kept.nbytes + 4 * 5000]
+
+
+@pytest.mark.parametrize(
+    ("variant", "rows_a_step"),
+    [
+        ("plain", 8),
+        ("erm", 8),
+        ("warm-up", 8),
+        ("default", 10),
+        ("paired", 16),
+        ("paired by hand", 16),
+        ("authors", 24),
+    ],
+)
+def test_each_variant_runs_the_rows_that_it_should(variant, rows_a_step):
+    def rows_run(rounds):
+        workload, sizes = mlp(8), []
+        workload.backbone.register_forward_pre_hook(lambda module, args: sizes.append(len(args[0])))
+        assert len(measure(workload, [variant], rounds, "cpu", compile=False).seconds[variant]) == rounds
+        return sum(sizes)
+
+    assert rows_run(8) - rows_run(4) == 4 * rows_a_step
+
+
+def test_the_command_prints_its_tables(capsys):
+    pytest.importorskip("torch_geometric")
+    main(
+        ["--models", "gin", "--batch-size", "2", "--cycles", "1", "--device", "cpu", "--variants", "default", "paired"]
+    )
+    printed = capsys.readouterr().out
+    assert all(row in printed for row in ("| default |", "| paired / paired by hand |", "| 64 | 3×224×224 | 38.5 |"))
