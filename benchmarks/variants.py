@@ -75,11 +75,11 @@ class InTurn(PMHCallback):
         super().__init__(Isotropic(SIGMA), **CALLBACKS[variant])
         self._variant = variant
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         if pl_module.variant == self._variant:
             super().on_train_batch_start(trainer, pl_module, *args)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         if pl_module.variant == self._variant:
             super().on_train_batch_end(trainer, pl_module, *args)
 

@@ -4,6 +4,7 @@ import argparse
 import copy
 import re
 import sys
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -78,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             _StudyCLI(rest).run_study()
         else:
             _CLI([command, *rest])
-    except (ValueError, ImportError, FileNotFoundError) as error:
+    except Exception as error:
         message = _plain_message(error)
         if message is None:
             raise
@@ -119,18 +120,35 @@ def _with_config(arguments: list[str]) -> list[str]:
 
 
 def _plain_message(error: BaseException | None) -> str | None:
-    """jsonargparse wraps what a constructor raises, so the whole chain is searched."""
+    """jsonargparse wraps what a constructor raises, so the causes are searched too."""
     while error is not None:
-        if isinstance(error, PMHError | FileNotFoundError):
+        if isinstance(error, PMHError | OSError | MisconfigurationException) or _is_lightnings_complaint(error):
             return str(error)
         if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
             return _missing_extra(error.name)
-        error = error.__cause__ or error.__context__
+        error = error.__cause__
     return None
+
+
+def _is_lightnings_complaint(error: BaseException) -> bool:
+    """What Lightning itself raises is about its settings. What passes through it needs its traceback."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    origin = frames[-1].f_globals.get("__name__", "") if frames else ""
+    return isinstance(error, ValueError | RuntimeError) and origin.startswith("lightning.")
 
 
 def _missing_extra(module: str) -> str:
     return f'this task needs {module}. In the checkout, run: pip install ".[{_EXTRAS[module]}]"'
+
+
+def _require_checkpoint(path: str | Path) -> None:
+    try:
+        torch.load(path, map_location="meta", weights_only=True)["state_dict"]
+    except Exception as error:  # a file of another kind can fail in any way
+        raise PMHError(
+            f"ckpt_path: {path} is not a Lightning checkpoint that loads with weights_only=True "
+            f"({type(error).__name__}). Give a .ckpt file that pmh fit wrote."
+        ) from None
 
 
 class _Parser(LightningArgumentParser):
@@ -170,10 +188,13 @@ class _CLI(LightningCLI):
         kwargs["callbacks"] = (given if isinstance(given, list) else [given]) + ours
         if self.subcommand == "predict":  # so that the predictions are whole and in the data's order
             kwargs |= {"devices": 1, "num_nodes": 1, "strategy": "auto"}
-        try:
-            return super().instantiate_trainer(**kwargs)
-        except (ValueError, MisconfigurationException) as error:
-            raise PMHError(f"trainer: {error}") from error
+        return super().instantiate_trainer(**kwargs)
+
+    def _parse_ckpt_path(self) -> None:
+        path = self.config.get(f"{self.config.get('subcommand')}.ckpt_path")
+        if path is not None and Path(path).exists():
+            _require_checkpoint(path)
+        super()._parse_ckpt_path()
 
     def predict(self, **kwargs: Any) -> None:
         predictions = self.trainer.predict(**kwargs)

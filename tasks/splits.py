@@ -3,6 +3,8 @@ from typing import Any
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
+from pmh_lightning.errors import require_number
+
 
 class SplitDataModule(LightningDataModule):
     """Loaders over the three data sets that a subclass's ``setup`` makes. Predictions are of the test set."""
@@ -13,6 +15,8 @@ class SplitDataModule(LightningDataModule):
 
     def __init__(self, batch_size: int, num_workers: int = 0) -> None:
         super().__init__()
+        require_number("batch_size", batch_size, positive=True)
+        require_number("num_workers", num_workers)
         self.batch_size = batch_size
         self.num_workers = num_workers
 

@@ -76,6 +76,8 @@ ISOTROPIC = "--pmh.nuisance pmh_lightning.nuisance.Isotropic --pmh.nuisance.sigm
         ("digits --pmh.scheme pair", "mixed.*paired"),
         ("digits --pmh.wieght 1", "wieght"),
         ("digits --trainer.accelerator abacus", "abacus"),
+        ("digits --data.batch_size 0", "batch_size: got 0"),
+        ("digits --trainer.limit_train_batches 0.001", "limit_train_batches"),
         ("cifar10 --data.root nowhere --model.width 4", "nowhere does not exist.*cifar-10-batches-bin"),
     ],
 )
@@ -89,6 +91,15 @@ def test_a_mistake_gets_one_message_and_no_traceback(command, arguments, message
     error = capsys.readouterr().err.rpartition("pmh: error: ")[2]
     assert re.search(message, error, re.DOTALL)
     assert len(error.splitlines()) == 1
+
+
+@pytest.mark.parametrize("path", ["text", "weights", "."])
+def test_a_file_that_is_no_checkpoint_is_named(path, capsys):
+    Path("text").write_text("junk")
+    torch.save({"weight": torch.ones(1)}, "weights")
+    with pytest.raises(SystemExit):
+        main(["test", "digits", "--ckpt_path", path])
+    assert "is not a Lightning checkpoint" in capsys.readouterr().err
 
 
 def test_the_wheel_holds_every_file_and_its_core_needs_no_extra(tmp_path):

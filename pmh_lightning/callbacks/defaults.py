@@ -1,14 +1,15 @@
 """Where δ is added and where φ is read, from the user's names or from a trace."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
+import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from pmh_lightning.callbacks.nested import last_name
 from pmh_lightning.callbacks.plan import Site, Tap
-from pmh_lightning.callbacks.selection import INPUT_PREFIX, Encoder, Selection
-from pmh_lightning.callbacks.trace import EMBEDDINGS, Trace, Visit
+from pmh_lightning.callbacks.selection import EMBEDDINGS, INPUT_PREFIX, Encoder, Selection
+from pmh_lightning.callbacks.trace import Trace, Visit
 from pmh_lightning.errors import PMHError, choices_hint
 
 _NOT_INPUTS = {"y", "label", "labels", "target", "targets", "mask", "weight", "weights", "length", "lengths"}
@@ -55,7 +56,8 @@ def choose_taps(selection: Selection, encoder: Encoder, site: Site, trace: Trace
     if selection.layers is None:
         head = None if head_is_outside else _head(trace, injected)
         if head is not None:
-            return [Tap(selection.name_of(head.module), head.module, reads_input=True)]
+            others = _alternatives(head.module, encoder, trace)
+            return [Tap(selection.name_of(head.module), head.module, reads_input=True, alternatives=others)]
     names = selection.layers or [encoder.name]
     ends = {name: _last_visit("layers", name, selection.modules[name], encoder, trace).end for name in names}
     for name, end in ends.items():
@@ -67,11 +69,33 @@ def choose_taps(selection: Selection, encoder: Encoder, site: Site, trace: Trace
     return [Tap(name, selection.modules[name]) for name in sorted(ends, key=ends.__getitem__)]
 
 
-def has_head_outside(model: nn.Module, encoder: Encoder, trainable: set[nn.Parameter]) -> bool:
-    """Whether a submodule apart from the encoder learns, and so is taken to be the head."""
-    ignored = set(encoder.module.parameters()) | set(model.parameters(recurse=False))
-    ignored.update(p for module in model.modules() if isinstance(module, Metric) for p in module.parameters())
-    return bool((trainable or set(model.parameters())) - ignored)
+def modules_outside(model: nn.Module, encoder: Encoder, trainable: set[nn.Parameter]) -> list[nn.Module]:
+    """The submodules beside the encoder that learn a weight matrix, and so may be its head. Copies of it are not."""
+    own = list(encoder.module.parameters())
+    shapes = [p.shape for p in own]
+    learned = (trainable or set(model.parameters())) - set(own)
+
+    def search(parent: nn.Module) -> Iterator[nn.Module]:
+        for module in parent.children():
+            parameters = list(module.parameters())
+            is_copy = len(own) > 2 and [p.shape for p in parameters] == shapes  # a teacher, or a moving average
+            if module is encoder.module or isinstance(module, Metric | EMBEDDINGS) or is_copy:
+                continue
+            if any(inner is encoder.module for inner in module.modules()):
+                yield from search(module)
+            elif any(p.ndim > 1 and p in learned for p in parameters):
+                yield module
+
+    return [] if model is encoder.module else list(search(model))
+
+
+def _alternatives(head: nn.Module, encoder: Encoder, trace: Trace) -> tuple[nn.Module, ...]:
+    """Layers that did not run and take the same features, as the other heads of a multi-task model do."""
+
+    def kind(module: nn.Module) -> tuple[type, list[torch.Size]]:
+        return type(module), [p.shape[1:] for p in module.parameters(recurse=False)]
+
+    return tuple(m for m in encoder.module.modules() if kind(m) == kind(head) and not trace.visits_of(m))
 
 
 def _head(trace: Trace, injected: int) -> Visit | None:

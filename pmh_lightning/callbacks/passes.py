@@ -15,6 +15,7 @@ from pmh_lightning.callbacks.nested import map_tensors, tensors_in
 from pmh_lightning.callbacks.patching import Patch, substituted
 from pmh_lightning.callbacks.plan import Plan, Site, Tap
 from pmh_lightning.callbacks.repeats import repeat_state, repeating
+from pmh_lightning.callbacks.sandbox import attributes_kept, muted
 from pmh_lightning.errors import PMHError
 from pmh_lightning.randomness import RandomState
 
@@ -57,6 +58,8 @@ class Passes:
         runs_to_end = self._differentiable and self._plan.is_checkpointed
         with (
             repeating(self._rows),
+            attributes_kept(self._plan.stateful),
+            muted(self._plan.model),
             torch.set_grad_enabled(self._differentiable),
             self._random_state.replayed() if self.drew_random_numbers else nullcontext(),
             self.again(self._spare.cut((), None), edit, None if runs_to_end else self._first.reads) as (call, read),
@@ -147,7 +150,8 @@ class _Reader:
             if tap.module is self._plan.encoder.module:
                 call = replace(call, function=partial(read, call.function))
             else:
-                hooks.enter_context(Patch(tap.module, "forward", read))
+                for module in (tap.module, *tap.alternatives):
+                    hooks.enter_context(Patch(module, "forward", read))
         return call
 
     def features(self) -> list[Tensor]:

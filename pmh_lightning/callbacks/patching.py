@@ -4,18 +4,9 @@ Methods are replaced on the instance, where a forward hook would not do: ``self.
 ``torch.compile`` reuses a graph that was traced without them, whereas it guards against a replaced method.
 """
 
-import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
-
-import torch
-from torch import nn
-from torchmetrics import Metric
-
-from pmh_lightning.randomness import forked
-
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers"}
 
 
 class Patch:
@@ -63,28 +54,3 @@ def substituted(table: dict[str, Any], values: dict[str, Any]) -> Iterator[None]
         yield
     finally:
         table.update(before)
-
-
-@contextmanager
-def sandboxed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Undo what the block does to the model's buffers, metrics and attributes and to the random state; log nothing."""
-    with ExitStack() as undo:
-        undo.enter_context(forked(device))
-        for module in model.modules():
-            attributes = vars(module)
-            undo.callback(attributes.update, dict(attributes))
-            undo.callback(attributes.clear)
-            for name, value in attributes.items():
-                if name == "_buffers":
-                    attributes[name] = {key: None if b is None else b.clone() for key, b in value.items()}
-                elif isinstance(module, Metric) and isinstance(value, torch.Tensor):
-                    attributes[name] = value.clone()
-                elif name not in _MODULE_INTERNALS and type(value) in (list, dict, set):
-                    attributes[name] = copy.copy(value)
-            if hasattr(module, "training_step"):
-                attributes["log"] = _drop_log
-        yield
-
-
-def _drop_log(*args: Any, **kwargs: Any) -> None:
-    pass

@@ -14,6 +14,8 @@ class Tap:
     name: str
     module: nn.Module
     reads_input: bool = False
+    #: Heads that other batches may run in its place.
+    alternatives: tuple[nn.Module, ...] = ()
 
     def __str__(self) -> str:
         return f"the {'input' if self.reads_input else 'output'} of {repr(self.name) if self.name else 'the module'}"
@@ -34,6 +36,7 @@ class Site:
 class Plan:
     """How one encoder is run a second time, as learned from its first batch."""
 
+    model: nn.Module
     encoder: Encoder
     parameters: tuple[str, ...]
     site: Site
@@ -42,6 +45,8 @@ class Plan:
     batch_norms: list[_BatchNorm]
     #: Buffers other than BatchNorm's that a pass changes, such as spectral normalisation's.
     moving_buffers: list[tuple[nn.Module, str]]
+    #: Modules on which a pass stores something, such as an auxiliary loss.
+    stateful: list[nn.Module]
     is_random: bool
     is_checkpointed: bool
     #: The inputs that hold one entry a row. Empty if the encoder must see whole batches.

@@ -13,12 +13,12 @@ from pmh_lightning.callbacks.batch_norm import is_synchronised
 from pmh_lightning.callbacks.health import Health
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.probe import Findings
-from pmh_lightning.callbacks.refusals import check_checkpointing, check_trainer
+from pmh_lightning.callbacks.refusals import check_checkpointing, check_features, check_trainer
 from pmh_lightning.callbacks.schedule import Moment, Schedule
 from pmh_lightning.callbacks.selection import Selection
 from pmh_lightning.callbacks.settings import Scheme, Settings
 from pmh_lightning.callbacks.signal import estimate_signal
-from pmh_lightning.callbacks.step import Outcome, PerturbedStep, loss_of, no_gradient_path
+from pmh_lightning.callbacks.step import Outcome, PerturbedStep, loss_of
 from pmh_lightning.callbacks.step_log import StepLog, is_logging_step
 from pmh_lightning.callbacks.watcher import EncoderWatcher
 from pmh_lightning.errors import PMHError
@@ -124,7 +124,7 @@ class PMHCallback(StepCallback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         selection = Selection(pl_module, *self._names)  # not in setup, which comes before configure_model
-        self._watcher = EncoderWatcher(selection, self._approve, needs_gradient=True)
+        self._watcher = EncoderWatcher(selection, partial(self._approve, trainer), needs_gradient=True)
         self._health = Health(self._settings.normalize)
         self._log = StepLog()
         self._arm_nuisance: Nuisance | None = None
@@ -205,14 +205,14 @@ class PMHCallback(StepCallback):
             self._announce(watcher.plan)
         return output
 
-    def _approve(self, plan: Plan, findings: Findings) -> None:
+    def _approve(self, trainer: Trainer, plan: Plan, findings: Findings) -> None:
         settings = self._settings
         self.nuisance.check(findings.injected)
         if self._arm_nuisance is not None:
             self._arm_nuisance.check(findings.injected)
         check_checkpointing(plan, findings, settings)
-        if findings.taps_without_gradient and settings.penalises and self._factor is not None:
-            raise no_gradient_path(findings.taps_without_gradient[0])
+        if settings.penalises:
+            check_features(findings, settings, trainer, is_warming_up=self._factor is None)
         if settings.task_mix:
             plan.take_whole_batches("task_mix needs the loss of a whole batch")
         elif not settings.perturbs_users_pass and any(map(is_synchronised, plan.batch_norms)):

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from pmh_lightning.callbacks.call import Call
-from pmh_lightning.callbacks.defaults import choose_site, choose_taps, has_head_outside
+from pmh_lightning.callbacks.defaults import choose_site, choose_taps, modules_outside
 from pmh_lightning.callbacks.nested import last_name
 from pmh_lightning.callbacks.padding import find_padding
 from pmh_lightning.callbacks.passes import Passes
-from pmh_lightning.callbacks.patching import sandboxed
-from pmh_lightning.callbacks.plan import Plan
+from pmh_lightning.callbacks.plan import Plan, Tap
 from pmh_lightning.callbacks.repeats import repeating
+from pmh_lightning.callbacks.sandbox import sandboxed
 from pmh_lightning.callbacks.selection import Encoder, Selection
 from pmh_lightning.callbacks.trace import Trace
 from pmh_lightning.errors import PMHError, PMHWarning
@@ -29,8 +29,9 @@ class Findings:
     """What a callback needs to know, besides the plan, to accept or refuse an encoder."""
 
     injected: Tensor
-    feature_rows: set[int]
-    taps_without_gradient: list[str]
+    shapes: dict[Tap, torch.Size]
+    #: For each tap, the parameters that its gradient can reach.
+    upstream: dict[Tap, set[nn.Parameter]]
     checkpointed: set[nn.Module]
 
 
@@ -50,32 +51,35 @@ def probe(selection: Selection, encoder: Encoder, call: Call, trainable: set[nn.
         torch.clear_autocast_cache()  # weights that were cast without gradient must not reach the real pass
 
     with trial() as copy:
-        trace = Trace(encoder.module, copy)
+        trace = Trace(selection.model, encoder.module, copy)
     site = choose_site(selection, encoder, inputs, trace)
     checkpointed = {visit.module for visit in trace.visits if visit.is_checkpointed}
+    outside = modules_outside(selection.model, encoder, trainable)
     plan = Plan(
+        selection.model,
         encoder,
         call.parameters,
         site,
-        choose_taps(selection, encoder, site, trace, has_head_outside(selection.model, encoder, trainable)),
+        choose_taps(selection, encoder, site, trace, head_is_outside=bool(outside)),
         find_padding(inputs, trace.aliases),
         [module for module in encoder.module.modules() if isinstance(module, _BatchNorm)],
         trace.moving_buffers,
+        trace.stateful,
         trace.is_random,
         is_checkpointed=bool(checkpointed),
     )
     with trial() as copy:
-        findings = _try_whole_batch(plan, copy, checkpointed)
+        findings = _try_whole_batch(plan, copy, trace, checkpointed)
     approve(plan, findings)
     if plan.why_whole is None:
         with trial() as copy:
             _try_rows(plan, copy, findings)
     if not selection.encoder_is_named:
-        _warn_if_small(selection.model, encoder)
+        _warn_if_only_a_first_layer(selection.model, encoder, outside)
     return plan
 
 
-def _try_whole_batch(plan: Plan, call: Call, checkpointed: set[nn.Module]) -> Findings:
+def _try_whole_batch(plan: Plan, call: Call, trace: Trace, checkpointed: set[nn.Module]) -> Findings:
     injected: list[Tensor] = []
 
     def note(value: Tensor) -> Tensor:
@@ -86,7 +90,10 @@ def _try_whole_batch(plan: Plan, call: Call, checkpointed: set[nn.Module]) -> Fi
     with passes.first(note) as hooked:
         hooked.run()
     features = passes.first_features()
-    frozen = [str(tap) for tap, layer in zip(plan.taps, features, strict=True) if not layer.requires_grad]
+    upstream = {
+        tap: _upstream(plan, tap, call, trace) if layer.requires_grad else set()
+        for tap, layer in zip(plan.taps, features, strict=True)
+    }
     features = [layer.detach() for layer in features]  # or the trial would need more memory than any step
     if not _agree(features, passes.repeat()):
         raise PMHError(
@@ -94,7 +101,16 @@ def _try_whole_batch(plan: Plan, call: Call, checkpointed: set[nn.Module]) -> Fi
             "would not be due to δ. It may carry state from call to call, or draw from a generator of its own. "
             "Name the part of it that does neither as encoder."
         )
-    return Findings(injected[0], {len(layer) for layer in features}, frozen, checkpointed)
+    shapes = {tap: layer.shape for tap, layer in zip(plan.taps, features, strict=True)}
+    return Findings(injected[0], shapes, upstream, checkpointed)
+
+
+def _upstream(plan: Plan, tap: Tap, call: Call, trace: Trace) -> set[nn.Parameter]:
+    visit = trace.visits_of(tap.module)[-1]
+    parameters = trace.parameters_before(visit.start if tap.reads_input else visit.end)
+    if any(tensor.requires_grad for tensor in call.tensors().values()):
+        parameters |= set(plan.model.parameters()) - set(plan.encoder.module.parameters())
+    return parameters
 
 
 def _try_rows(plan: Plan, call: Call, findings: Findings) -> None:
@@ -106,7 +122,7 @@ def _try_rows(plan: Plan, call: Call, findings: Findings) -> None:
         or (t.dtype in (torch.int32, torch.int64) and t.ndim and len(t) not in (1, count))
         for path, t in inputs.items()
     )
-    may_have_rows = not has_indices and findings.feature_rows == {count}
+    may_have_rows = not has_indices and all(shape[0] == count for shape in findings.shapes.values())
     plan.row_inputs = [path for path, tensor in inputs.items() if tensor.shape[:1] == (count,)]
     if plan.is_random:
         plan.take_whole_batches("it draws random numbers, as dropout does")
@@ -147,16 +163,17 @@ def _refuse_opaque(encoder: Encoder) -> None:
         raise PMHError(f"The encoder, {encoder}, has lazy layers with no size yet. Run one batch through it first.")
 
 
-def _warn_if_small(model: nn.Module, encoder: Encoder) -> None:
-    """A first layer is all that is seen of a network that is run through a method other than ``forward``."""
+def _warn_if_only_a_first_layer(model: nn.Module, encoder: Encoder, outside: list[nn.Module]) -> None:
+    """That is all that is seen of layers that are called one by one, from the step or from a method."""
     owner_name = encoder.name.rpartition(".")[0]
     owner = model.get_submodule(owner_name)
     share = sum(p.numel() for p in encoder.module.parameters()) / sum(p.numel() for p in owner.parameters())
-    if share < _SMALLEST_LIKELY_SHARE:
+    starts_a_chain = isinstance(encoder.module, nn.Linear | nn.modules.conv._ConvNd) and len(outside) > 1
+    if share < _SMALLEST_LIKELY_SHARE or starts_a_chain:
         warnings.warn(
-            f"The first submodule that the step calls, {encoder}, was taken as the encoder, but it holds only "
-            f"{share:.1%} of the parameters around it. If that is right, name it as encoder. If the network is run "
-            f"through a method, name the method: encoder='{owner_name or 'backbone'}.forward_features', for example.",
+            f"The first submodule that the step calls, {encoder}, was taken as the whole encoder, but it looks like a "
+            "first layer. If it is the encoder, name it as encoder. Otherwise name a method that runs all the layers: "
+            f"encoder='{owner_name or 'backbone'}.forward_features', for example.",
             PMHWarning,
             stacklevel=1,
         )

@@ -41,3 +41,24 @@ def check_checkpointing(plan: Plan, findings: Findings, settings: Settings) -> N
             "scheme='paired' cannot be used with BatchNorm inside a gradient checkpoint, whose recomputation would "
             "use other statistics. Use scheme='mixed'."
         )
+
+
+def check_features(findings: Findings, settings: Settings, trainer: Trainer, is_warming_up: bool) -> None:
+    """Either mistake leaves a penalty that is logged, and moves nothing."""
+    optimised = {p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]}
+    for tap, shape in findings.shapes.items():
+        if settings.normalize and shape[1:].numel() == 1:
+            raise PMHError(
+                f"φ, {tap}, is one number a row, which normalising turns into ±1. "
+                "Name a wider layer as layers, or pass normalize=False."
+            )
+        if not is_warming_up and not any(p.requires_grad and p in optimised for p in findings.upstream[tap]):
+            raise no_gradient_path(str(tap))
+
+
+def no_gradient_path(features: str) -> PMHError:
+    return PMHError(
+        f"The penalty has no gradient path: nothing trainable comes before {features}. Unfreeze the encoder and give "
+        "it to an optimiser, or name a later layer, such as the head, as layers. If it is unfrozen later, set warmup "
+        "to last until then. Under gradient checkpointing, use use_reentrant=False."
+    )

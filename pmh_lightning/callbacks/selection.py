@@ -10,6 +10,7 @@ from torchmetrics import Metric
 from pmh_lightning.errors import PMHError, choices_hint
 
 INPUT_PREFIX = "input:"
+EMBEDDINGS = nn.Embedding | nn.EmbeddingBag
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Selection:
             Encoder(name, module)
             for module, name in {module: name for name, module in reversed(self.modules.items())}.items()
             if module not in in_metrics
+            and not isinstance(module, EMBEDDINGS)  # δ is added to its output, which the next module takes
             and next(module.parameters(), None) is not None
             and not self._outside(module, required)
         ]

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.labels import find_labels
 from pmh_lightning.callbacks.passes import inject
-from pmh_lightning.callbacks.patching import sandboxed
 from pmh_lightning.callbacks.plan import Plan
+from pmh_lightning.callbacks.sandbox import sandboxed
 from pmh_lightning.callbacks.watcher import EncoderWatcher
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate.signal import signal_directions

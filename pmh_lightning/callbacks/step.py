@@ -12,13 +12,14 @@ from torch import Tensor
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.nested import shallow_copy
 from pmh_lightning.callbacks.passes import Passes, inject
-from pmh_lightning.callbacks.patching import Patch, sandboxed
+from pmh_lightning.callbacks.patching import Patch
 from pmh_lightning.callbacks.plan import Plan
+from pmh_lightning.callbacks.refusals import no_gradient_path
 from pmh_lightning.callbacks.repeats import repeat_state
+from pmh_lightning.callbacks.sandbox import sandboxed
 from pmh_lightning.callbacks.schedule import Moment
 from pmh_lightning.callbacks.settings import Settings
 from pmh_lightning.callbacks.watcher import EncoderWatcher
-from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.penalty import capped, drift_penalty
 from pmh_lightning.randomness import RandomState, generator_for
@@ -221,14 +222,6 @@ class PerturbedStep:
 def loss_of(output: Any) -> Tensor | None:
     loss = output.get("loss") if isinstance(output, Mapping) else output
     return loss if isinstance(loss, Tensor) else None
-
-
-def no_gradient_path(features: str) -> PMHError:
-    return PMHError(
-        f"The penalty has no gradient path: nothing trainable comes before {features}. Unfreeze the encoder, or name "
-        "a later layer, such as the head, as layers. If it is unfrozen later, set warmup to last until then. "
-        "Under gradient checkpointing, use use_reentrant=False."
-    )
 
 
 def _with_loss(output: Any, loss: Tensor) -> Any:

@@ -15,9 +15,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.nested import tensors_in
 from pmh_lightning.callbacks.patching import Patch
+from pmh_lightning.callbacks.sandbox import contents_of
+from pmh_lightning.callbacks.selection import EMBEDDINGS
 from pmh_lightning.randomness import RandomState
-
-EMBEDDINGS = nn.Embedding | nn.EmbeddingBag
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Visit:
 class Trace:
     """Runs ``call``, and so changes the model: use it in a sandbox."""
 
-    def __init__(self, encoder: nn.Module, call: Call) -> None:
+    def __init__(self, model: nn.Module, encoder: nn.Module, call: Call) -> None:
         self.visits: list[Visit] = []
         #: For each of the encoder's inputs, the keywords under which submodules were given it.
         self.aliases: dict[str, set[str]] = defaultdict(set)
@@ -47,6 +47,7 @@ class Trace:
             for name, buffer in module.named_buffers(recurse=False)
             if not isinstance(module, _BatchNorm) and buffer.layout == torch.strided
         ]
+        contents = {module: contents_of(module) for module in model.modules()}
         random_state = RandomState(next(iter(self._inputs.values())).device)
         with ExitStack() as hooks:
             for module in encoder.modules():
@@ -54,12 +55,19 @@ class Trace:
                     hooks.enter_context(Patch(module, "forward", partial(self._visit, module)))
             self._visit(encoder, call.function, *call.args, **call.kwargs)
         self.is_random = random_state.has_advanced()
+        self.stateful = [
+            module for module, before in contents.items() if list(map(id, before)) != list(map(id, contents_of(module)))
+        ]
         self.moving_buffers = [
             (module, name) for module, name, before in buffers if not torch.equal(getattr(module, name), before)
         ]
 
     def visits_of(self, module: nn.Module) -> list[Visit]:
         return [visit for visit in self.visits if visit.module is module]
+
+    def parameters_before(self, tick: int) -> set[nn.Parameter]:
+        """Of the modules that had finished by then, and the own ones of those that were still running."""
+        return {p for v in self.visits if v.start < tick for p in v.module.parameters(recurse=v.end <= tick)}
 
     def _visit(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         for path, tensor in self._inputs.items():

@@ -1,7 +1,9 @@
 """Trains and evaluates one arm on one seed."""
 
 import copy
+import io
 import math
+import pickle
 import re
 import time
 import warnings
@@ -11,12 +13,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 import pytorch_lightning
+import torch
 from lightning import pytorch as lightning_pytorch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.utils.data import DataLoader
 
 from pmh_lightning.callbacks import PMHCallback
+from pmh_lightning.callbacks.sandbox import attributes_kept
 from pmh_lightning.errors import PMHError, PMHWarning, choices_hint
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.nuisance.controls import Arm
@@ -28,7 +32,7 @@ Data = LightningDataModule | tuple[DataLoader[Any], ...] | None
 Split = Literal["test", "val"]
 
 _QUIET = {"enable_progress_bar": False, "enable_model_summary": False}
-_TRIAL = {"logger": False, "limit_val_batches": 1, "limit_test_batches": 1, "min_epochs": None, "min_steps": None}
+_TRIAL = {"limit_val_batches": 1, "limit_test_batches": 1, "min_epochs": None, "min_steps": None}
 _VALID_DATA = "Return a LightningDataModule, or loaders as (train, test) or (train, val, test)."
 _GEOMETRY = ("drift", "tdi", "layout_tdi")
 
@@ -75,8 +79,9 @@ class Experiment:
             "trainer": describe_trainer(self.trainer),
             "split": self.split,
         }
-        fingerprint = [clean[f"{self.split}/{name}"] for name in ("drift", "tdi")]
-        return Trial(self._score_name(score, shifted), settings, fingerprint, trainer)
+        score = self._score_name(score, shifted)
+        fingerprint = [clean[f"{self.split}/drift"], clean[f"{self.split}/tdi"], clean[score], shifted[score]]
+        return Trial(score, settings, fingerprint, trainer)
 
     def run(self, arm: Arm, seed: int, score: str, folder: Path, report: Callable[[float], None]) -> Run:
         start = time.perf_counter()
@@ -111,8 +116,11 @@ class Experiment:
         given = options.pop("callbacks", None) or []
         callbacks = list(given) if isinstance(given, list | tuple) else [given]
         if folder is None:
+            if any(isinstance(c, namespace.callbacks.Checkpoint) and getattr(c, "monitor", None) for c in callbacks):
+                _require_loadable(module, data)
             callbacks = [c for c in callbacks if not isinstance(c, namespace.callbacks.Checkpoint)]
             options |= _TRIAL | {"limit_val_batches": int(options.get("limit_val_batches") != 0)}
+            options["logger"] = namespace.loggers.logger.DummyLogger()
         elif options.get("logger") is not False:
             options["logger"] = namespace.loggers.TensorBoardLogger(
                 folder.parent, name="", version=folder.name, default_hp_metric=False
@@ -137,14 +145,16 @@ class Experiment:
         """What the module logs without and with the shift."""
 
         def logged(data: Data, callbacks: list[Any]) -> Mapping[str, float]:
-            options = self._options() | _QUIET | {"logger": False, "enable_checkpointing": False}
+            options = self._options() | _QUIET | {"enable_checkpointing": False}
+            options["logger"] = _namespace(module).loggers.logger.DummyLogger()  # some modules write to theirs
             options |= {"callbacks": callbacks, "use_distributed_sampler": False} | (_TRIAL if is_trial else {})
             trainer = _trainer(module, options)
             seed_everything(seed, workers=True, verbose=False)
             evaluate = trainer.test if self.split == "test" else trainer.validate
-            results = evaluate(
-                module, ckpt_path=checkpoint, verbose=False, weights_only=True, **_loaders(data, self.split)
-            )
+            with attributes_kept(module.modules()):  # a module that is tested once need not reset its metrics
+                results = evaluate(
+                    module, ckpt_path=checkpoint, verbose=False, weights_only=True, **_loaders(data, self.split)
+                )
             if len(results) != 1:
                 raise PMHError(f"A study needs one {self.split} loader, and there are {len(results)}. Give one.")
             return results[0]
@@ -183,6 +193,20 @@ def _trainer(module: LightningModule, options: dict[str, Any]) -> Trainer:
         return _namespace(module).Trainer(**options)
     except (ValueError, TypeError, MisconfigurationException) as error:
         raise PMHError(f"trainer: {error}") from error
+
+
+def _require_loadable(*owners: object) -> None:
+    """The best checkpoint is loaded with ``weights_only=True``, which would fail only when a run has finished."""
+    for name, value in (item for owner in owners for item in getattr(owner, "hparams", {}).items()):
+        torch.save(value, file := io.BytesIO())
+        file.seek(0)
+        try:
+            torch.load(file, weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise PMHError(
+                f"The hyperparameter {name!r} is a {type(value).__name__}, so the best checkpoint could not be loaded "
+                f"safely. Make it a plain value, or use save_hyperparameters(ignore=[{name!r}])."
+            ) from error
 
 
 def _loaders(data: Data, stage: str) -> dict[str, Any]:

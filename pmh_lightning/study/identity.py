@@ -1,5 +1,6 @@
 """What makes two calls of ``study`` the same study, so that one may go on from the other's runs."""
 
+import inspect
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,6 +34,10 @@ def describe(value: Any) -> Any:
         return [describe(item) for item in value]
     if isinstance(value, torch.Tensor):
         return f"a tensor of shape {tuple(value.shape)} and norm {value.float().norm():.3g}"
+    if hasattr(value, "state_key"):  # a callback, which keeps most of its arguments under their own names
+        names = [name for name in inspect.signature(type(value)).parameters if name not in ("dirpath", "verbose")]
+        given = {name: getattr(value, name, None) for name in names}
+        return {type(value).__name__: describe({k: v for k, v in given.items() if isinstance(v, int | float | str)})}
     has_own_words = isinstance(value, Nuisance) and type(value).__repr__ is not object.__repr__
     return repr(value) if has_own_words or isinstance(value, float) else type(value).__name__
 
@@ -50,9 +55,7 @@ def require_same_study(stored: StudyResult, new: StudyResult, folder: Path) -> N
     ]
     pairs = zip(stored.fingerprint, new.fingerprint, strict=True)
     if not changes and not all(a is None or math.isclose(a, b, rel_tol=2e-3) for a, b in pairs):
-        changes = [
-            "one training step gives other features, so the data, the model, the optimiser or the device differs"
-        ]
+        changes = ["one training step gives other results, so the data, the model, the optimiser or the device differs"]
     if changes:
         raise PMHError(f"out: {folder} holds a different study: {'; '.join(changes[:3])}. Choose another folder.")
 

@@ -37,7 +37,7 @@ class StudyResult:
         settings: What the runs have in common, and so what another call must share to add runs to the folder.
         score: The name under which the module logs the task's score.
         skipped: Why an arm was left out.
-        fingerprint: Feature geometry after one step, which tells apart data and models that ``settings`` does not.
+        fingerprint: Geometry and scores after one step, which tell apart data and models that ``settings`` does not.
     """
 
     settings: dict[str, Any]

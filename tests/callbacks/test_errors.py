@@ -115,6 +115,27 @@ def test_a_backbone_that_cannot_learn_is_not_passed_over_for_its_head(how):
     assert_refused("no gradient path: the encoder, 'backbone', is frozen", net, exact())
 
 
+def test_a_backbone_that_no_optimiser_holds_has_no_gradient_path():
+    net = Net()
+    net.configure_optimizers = lambda: torch.optim.SGD(net.head.parameters(), 0.1)
+    assert_refused("give it to an optimiser", net, exact("paired"))
+
+
+def test_one_number_cannot_be_normalised():
+    net = Net()
+    net.head = nn.Linear(8, 1)
+    assert_refused("one number a row", net, PMHCallback(Isotropic(0.1), layers="head"))
+
+
+def test_a_step_that_chains_single_layers_warns():
+    class Chain(Net):
+        def training_step(self, batch, batch_idx):
+            return F.cross_entropy(self.head(self.backbone[2](self.backbone[0](batch[0]).tanh())), batch[1])
+
+    with pytest.warns(PMHWarning, match="looks like a first layer"):
+        fit(Chain(), exact())
+
+
 def test_an_encoder_that_carries_state_between_calls_is_refused():
     class Stateful(Net):
         offset = 0.0

@@ -257,6 +257,63 @@ def test_an_encoder_may_change_its_input_in_place(scheme):
     assert_same_training(fit(InPlace(), exact(scheme)), fit(doubling(ByHand)(scheme)))
 
 
+@schemes
+@pytest.mark.filterwarnings("ignore:The penalty has been exactly zero")
+def test_what_forward_stores_or_logs_is_the_users_pass_and_not_ours(scheme):
+    class Variational(Net):
+        def __init__(self):
+            super().__init__()
+            self.activations = {}
+            self.backbone[0].register_forward_hook(lambda module, args, output: self.activations.update(first=output))
+
+        def forward(self, x):
+            self.log("rows", float(len(x)), on_step=False, on_epoch=True, reduce_fx="sum", batch_size=1)
+            features = self.backbone(x)
+            self.backbone.divergence = features.square().mean()
+            return self.head(features)
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) + self.backbone.divergence + self.activations["first"].std()
+
+    net = fit(Variational(), PMHCallback(Isotropic(0), scheme=scheme))
+    assert_same_training(net, fit(Variational()))
+    assert net.trainer.callback_metrics["rows"] == 32
+
+
+def test_a_moving_average_or_a_learned_temperature_is_not_taken_for_the_head():
+    net = Wrapped()
+    net.average, net.temperature = torch.optim.swa_utils.AveragedModel(net.model), nn.PReLU()
+    assert_same_training(fit(net, exact()).model, fit(ByHand("mixed")))
+
+
+@schemes
+def test_each_batch_may_go_to_another_head(scheme):
+    def two_heads(base):
+        class TwoHeads(base):
+            def training_step(self, batch, batch_idx):
+                self._modules["head"] = self.heads[batch_idx % 2]
+                return super().training_step(batch, batch_idx)
+
+        net = TwoHeads(*([scheme] if base is ByHand else []))
+        net.heads = nn.ModuleList([net.head, copy.deepcopy(net.head)])
+        return net
+
+    assert_same_training(fit(two_heads(Net), exact(scheme)), fit(two_heads(ByHand)))
+
+
+def test_an_embedding_that_the_step_calls_itself_feeds_the_encoder():
+    def embedding(base, *args):
+        class Embedding(base):
+            def training_step(self, batch, batch_idx):
+                return super().training_step((self.embed(batch[1]), batch[1]), batch_idx)
+
+        net = Embedding(*args)
+        net.embed = nn.Embedding.from_pretrained(rows(3)[0], freeze=True)
+        return net
+
+    assert_same_training(fit(embedding(Net), exact()), fit(embedding(ByHand, "mixed")))
+
+
 class Adversarial(Net):
     """The critic's loss comes first, and is computed from the backbone's output, detached."""
 

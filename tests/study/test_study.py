@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics.classification import MulticlassAccuracy
 
 from pmh_lightning import PMHCallback
 from pmh_lightning.errors import PMHError
@@ -172,6 +173,42 @@ def test_an_arm_that_diverges_is_reported_and_the_others_finish(loss_raises, cap
         assert "matched diverged to NaN or infinity on seed 0, 1" in text
 
 
+def test_another_deployment_sample_or_another_patience_is_another_study():
+    def again(sign=1, patience=3):
+        x, y = rows(200)
+        options = TWO_EPOCHS | {"callbacks": [EarlyStopping("accuracy", patience=patience), LearningRateMonitor()]}
+        run(seeds=1, trainer=options, shifted_data=lambda: (None, DataLoader(TensorDataset(sign * x, y), 200)))
+
+    again()
+    again()
+    for change in ({"sign": -1}, {"patience": 1}):
+        with pytest.raises(PMHError, match="different study"):
+            again(**change)
+
+
+def test_a_metric_that_is_never_reset_does_not_carry_clean_rows_into_the_shifted_score():
+    class Forgetful(Net):
+        def __init__(self):
+            super().__init__()
+            self.metric = MulticlassAccuracy(3, average="micro")
+
+        def test_step(self, batch, batch_idx):
+            self.metric.update(self(batch[0]), batch[1])
+
+        def on_test_epoch_end(self):
+            self.log("accuracy", self.metric.compute())
+
+    x, y = rows(200)
+    result = run(Forgetful, shift=Transform(torch.neg), arms=["erm"], seeds=1)
+    assert result.runs[0].metrics["shifted"] == pytest.approx(accuracy(fit(Net()), -x, y))
+
+
+class KeepsPath(Net):
+    def __init__(self, home=Path("a")):
+        super().__init__()
+        self.save_hyperparameters()
+
+
 class LogsTwo(Net):
     def test_step(self, batch, batch_idx):
         self.log_dict({"gain": accuracy(self, *batch), "test_loss": F.cross_entropy(self(batch[0]), batch[1])})
@@ -195,6 +232,7 @@ def test_a_loss_is_known_to_be_better_when_lower():
         ({"pmh": {"layers": "backbon"}}, "Did you mean 'backbone'"),
         ({"shift": Subspace(torch.ones(1, 5), 1)}, r"Valid shapes: \(1, 6\)"),
         ({"trainer": {}}, "how long"),
+        ({"module": KeepsPath, "trainer": TWO_EPOCHS | {"callbacks": [ModelCheckpoint(monitor="accuracy")]}}, "'home'"),
         ({"trainer": TWO_EPOCHS | {"callbacks": [PMHCallback(Isotropic(1))]}}, "adds each arm's PMHCallback itself"),
     ],
 )
