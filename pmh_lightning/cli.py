@@ -116,6 +116,8 @@ def _with_config(arguments: list[str]) -> list[str]:
     path = Path(tasks.get(name.lower(), name)).expanduser()
     if not path.is_file():
         raise PMHError(f"{name!r} is neither a task nor a config file. {choices_hint(name, tasks)}")
+    if not path.read_bytes().strip():
+        raise PMHError(f"{path} is empty. For a config to start from, run: pmh fit digits --print_config")
     return ["--config", str(path), *rest]
 
 
