@@ -22,10 +22,11 @@ class Health:
         self._features: Tensor | None = None
         self._widest_spread = 0.0
         self._penalised_steps = 0
-        self._took_effect = False
+        self._took_effect = self._has_trained = False
         self._warned: set[str] = set()
 
     def note(self, outcome: Outcome, gave_loss: bool) -> None:
+        self._has_trained = True
         self._took_effect |= outcome.took_effect
         if outcome.was_due and gave_loss and not outcome.took_effect:
             self._warn(
@@ -65,7 +66,7 @@ class Health:
 
     def review_at_end(self) -> None:
         self.review()
-        if not self._took_effect:
+        if self._has_trained and not self._took_effect:
             self._warn(
                 "Training ended before any step was perturbed, so the callback had no effect. "
                 "Shorten warmup, or check that training_step calls the encoder and gives a loss."

@@ -49,6 +49,8 @@ class Plan:
     stateful: list[nn.Module]
     is_random: bool
     is_checkpointed: bool
+    #: For each tap, the parameters that come before it.
+    upstream: dict[Tap, set[nn.Parameter]]
     #: The inputs that hold one entry a row. Empty if the encoder must see whole batches.
     row_inputs: list[str] = field(default_factory=list)
     why_whole: str | None = None

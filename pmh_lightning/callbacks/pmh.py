@@ -13,7 +13,7 @@ from pmh_lightning.callbacks.batch_norm import is_synchronised
 from pmh_lightning.callbacks.health import Health
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.probe import Findings
-from pmh_lightning.callbacks.refusals import check_checkpointing, check_features, check_trainer
+from pmh_lightning.callbacks.refusals import check_checkpointing, check_gradient_path, check_trainer, check_widths
 from pmh_lightning.callbacks.schedule import Moment, Schedule
 from pmh_lightning.callbacks.selection import Selection
 from pmh_lightning.callbacks.settings import Scheme, Settings
@@ -127,6 +127,7 @@ class PMHCallback(StepCallback):
         self._watcher = EncoderWatcher(selection, partial(self._approve, trainer), needs_gradient=True)
         self._health = Health(self._settings.normalize)
         self._log = StepLog()
+        self._has_gradient_path = False
         self._arm_nuisance: Nuisance | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -161,7 +162,7 @@ class PMHCallback(StepCallback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._watcher = None
-        if self._settings.arm != "erm" and not trainer.fast_dev_run and hasattr(self, "_outcome"):  # type: ignore[attr-defined]
+        if not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._health.review_at_end()
 
     def _start_afresh(self, seed: int) -> None:
@@ -188,6 +189,8 @@ class PMHCallback(StepCallback):
             with watcher.watching(lambda plan, call: nullcontext(call), may_wait=True):
                 output = training_step(*args)
         else:
+            if watcher.plan is not None:
+                self._check_gradient_path_once(trainer, watcher.plan)
             step = PerturbedStep(
                 module,
                 watcher,
@@ -212,11 +215,18 @@ class PMHCallback(StepCallback):
             self._arm_nuisance.check(findings.injected)
         check_checkpointing(plan, findings, settings)
         if settings.penalises:
-            check_features(findings, settings, trainer, is_warming_up=self._factor is None)
+            check_widths(findings, settings)
+        self._check_gradient_path_once(trainer, plan)
         if settings.task_mix:
             plan.take_whole_batches("task_mix needs the loss of a whole batch")
         elif not settings.perturbs_users_pass and any(map(is_synchronised, plan.batch_norms)):
             plan.take_whole_batches("SyncBatchNorm needs a second pass on every rank or on none")
+
+    def _check_gradient_path_once(self, trainer: Trainer, plan: Plan) -> None:
+        """Not before the warm-up has ended, since the encoder may be unfrozen during it."""
+        if self._settings.penalises and self._factor is not None and not self._has_gradient_path:
+            check_gradient_path(plan, trainer)
+            self._has_gradient_path = True
 
     def _announce(self, plan: Plan) -> None:
         settings = self._settings

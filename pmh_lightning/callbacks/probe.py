@@ -30,8 +30,6 @@ class Findings:
 
     injected: Tensor
     shapes: dict[Tap, torch.Size]
-    #: For each tap, the parameters that its gradient can reach.
-    upstream: dict[Tap, set[nn.Parameter]]
     checkpointed: set[nn.Module]
 
 
@@ -55,21 +53,26 @@ def probe(selection: Selection, encoder: Encoder, call: Call, trainable: set[nn.
     site = choose_site(selection, encoder, inputs, trace)
     checkpointed = {visit.module for visit in trace.visits if visit.is_checkpointed}
     outside = modules_outside(selection.model, encoder, trainable)
+    taps = choose_taps(selection, encoder, site, trace, head_is_outside=bool(outside))
+    feeding = set(selection.model.parameters()) - set(encoder.module.parameters())
+    if not any(tensor.requires_grad for tensor in inputs.values()):
+        feeding.clear()
     plan = Plan(
         selection.model,
         encoder,
         call.parameters,
         site,
-        choose_taps(selection, encoder, site, trace, head_is_outside=bool(outside)),
+        taps,
         find_padding(inputs, trace.aliases),
         [module for module in encoder.module.modules() if isinstance(module, _BatchNorm)],
         trace.moving_buffers,
         trace.stateful,
         trace.is_random,
         is_checkpointed=bool(checkpointed),
+        upstream={tap: feeding | trace.parameters_before(tap) for tap in taps},
     )
     with trial() as copy:
-        findings = _try_whole_batch(plan, copy, trace, checkpointed)
+        findings = _try_whole_batch(plan, copy, checkpointed)
     approve(plan, findings)
     if plan.why_whole is None:
         with trial() as copy:
@@ -79,7 +82,7 @@ def probe(selection: Selection, encoder: Encoder, call: Call, trainable: set[nn.
     return plan
 
 
-def _try_whole_batch(plan: Plan, call: Call, trace: Trace, checkpointed: set[nn.Module]) -> Findings:
+def _try_whole_batch(plan: Plan, call: Call, checkpointed: set[nn.Module]) -> Findings:
     injected: list[Tensor] = []
 
     def note(value: Tensor) -> Tensor:
@@ -89,12 +92,8 @@ def _try_whole_batch(plan: Plan, call: Call, trace: Trace, checkpointed: set[nn.
     passes = Passes(plan, call, None, differentiable=False)
     with passes.first(note) as hooked:
         hooked.run()
-    features = passes.first_features()
-    upstream = {
-        tap: _upstream(plan, tap, call, trace) if layer.requires_grad else set()
-        for tap, layer in zip(plan.taps, features, strict=True)
-    }
-    features = [layer.detach() for layer in features]  # or the trial would need more memory than any step
+    # Without its graph, or the trial would need more memory than any step.
+    features = [layer.detach() for layer in passes.first_features()]
     if not _agree(features, passes.repeat()):
         raise PMHError(
             f"The encoder, {plan.encoder}, gives other features when it is run twice on one batch, so their movement "
@@ -102,15 +101,7 @@ def _try_whole_batch(plan: Plan, call: Call, trace: Trace, checkpointed: set[nn.
             "Name the part of it that does neither as encoder."
         )
     shapes = {tap: layer.shape for tap, layer in zip(plan.taps, features, strict=True)}
-    return Findings(injected[0], shapes, upstream, checkpointed)
-
-
-def _upstream(plan: Plan, tap: Tap, call: Call, trace: Trace) -> set[nn.Parameter]:
-    visit = trace.visits_of(tap.module)[-1]
-    parameters = trace.parameters_before(visit.start if tap.reads_input else visit.end)
-    if any(tensor.requires_grad for tensor in call.tensors().values()):
-        parameters |= set(plan.model.parameters()) - set(plan.encoder.module.parameters())
-    return parameters
+    return Findings(injected[0], shapes, checkpointed)
 
 
 def _try_rows(plan: Plan, call: Call, findings: Findings) -> None:

@@ -43,16 +43,21 @@ def check_checkpointing(plan: Plan, findings: Findings, settings: Settings) -> N
         )
 
 
-def check_features(findings: Findings, settings: Settings, trainer: Trainer, is_warming_up: bool) -> None:
-    """Either mistake leaves a penalty that is logged, and moves nothing."""
-    optimised = {p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]}
+def check_widths(findings: Findings, settings: Settings) -> None:
     for tap, shape in findings.shapes.items():
         if settings.normalize and shape[1:].numel() == 1:
             raise PMHError(
-                f"φ, {tap}, is one number a row, which normalising turns into ±1. "
+                f"φ, {tap}, is one number a row, which normalising turns into ±1, so the penalty would move nothing. "
                 "Name a wider layer as layers, or pass normalize=False."
             )
-        if not is_warming_up and not any(p.requires_grad and p in optimised for p in findings.upstream[tap]):
+
+
+def check_gradient_path(plan: Plan, trainer: Trainer) -> None:
+    """A parameter that requires gradient still does not learn if no optimiser holds it."""
+    optimised = {p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]}
+    holds_copies = optimised.isdisjoint(plan.model.parameters())  # as an optimiser with master weights does
+    for tap, parameters in plan.upstream.items():
+        if not any(p.requires_grad and (holds_copies or p in optimised) for p in parameters):
             raise no_gradient_path(str(tap))
 
 

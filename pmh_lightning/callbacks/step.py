@@ -162,8 +162,9 @@ class PerturbedStep:
     def _add_term(
         self, plan: Plan, clean: list[Tensor], perturbed: list[Tensor], scale: float, in_users_pass: list[Tensor]
     ) -> None:
-        if not any(layer.requires_grad for layer in perturbed):
-            raise no_gradient_path(", ".join(map(str, plan.taps)))
+        for tap, layer in zip(plan.taps, perturbed, strict=True):
+            if not layer.requires_grad:
+                raise no_gradient_path(str(tap))
         penalties = [
             drift_penalty(a.detach() if self._settings.stop_gradient else a, b, normalize=self._settings.normalize)
             for a, b in zip(clean, perturbed, strict=True)

@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.nested import tensors_in
 from pmh_lightning.callbacks.patching import Patch
+from pmh_lightning.callbacks.plan import Tap
 from pmh_lightning.callbacks.sandbox import contents_of
 from pmh_lightning.callbacks.selection import EMBEDDINGS
 from pmh_lightning.randomness import RandomState
@@ -65,8 +66,10 @@ class Trace:
     def visits_of(self, module: nn.Module) -> list[Visit]:
         return [visit for visit in self.visits if visit.module is module]
 
-    def parameters_before(self, tick: int) -> set[nn.Parameter]:
-        """Of the modules that had finished by then, and the own ones of those that were still running."""
+    def parameters_before(self, tap: Tap) -> set[nn.Parameter]:
+        """Of the modules that had finished when it was read, and the own ones of those that were still running."""
+        last = self.visits_of(tap.module)[-1]
+        tick = last.start if tap.reads_input else last.end
         return {p for v in self.visits if v.start < tick for p in v.module.parameters(recurse=v.end <= tick)}
 
     def _visit(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -30,10 +30,19 @@ class Subspace(Nuisance):
     def __init__(
         self, basis: Tensor, sigma: float | Sequence[float] | Tensor, *, eigengap: float | None = None
     ) -> None:
-        self.basis = _checked_basis(basis)
-        self.sigma = _checked_sigma(sigma, self.basis)
+        self._basis = _checked_basis(basis)
+        self._sigma = _checked_sigma(sigma, self._basis)
         self.eigengap = eigengap
         self._placed: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def basis(self) -> Tensor:
+        return self._basis
+
+    @property
+    def sigma(self) -> Tensor:
+        """One for each row of the basis."""
+        return self._sigma
 
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
         self.check(x)

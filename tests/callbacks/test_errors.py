@@ -119,6 +119,8 @@ def test_a_backbone_that_no_optimiser_holds_has_no_gradient_path():
     net = Net()
     net.configure_optimizers = lambda: torch.optim.SGD(net.head.parameters(), 0.1)
     assert_refused("give it to an optimiser", net, exact("paired"))
+    with pytest.raises(PMHError, match="give it to an optimiser"):
+        fit(net, exact("paired", warmup=2))
 
 
 def test_one_number_cannot_be_normalised():
