@@ -39,6 +39,8 @@ def _intervals(rows: Mapping[str, Interval], label: str) -> tuple[Figure, Axes]:
     axes.set_yticks(range(len(rows)), list(rows))
     axes.set_ylim(max(len(rows), 1) - 0.4, -0.5)
     axes.set_xlabel(label, parse_math=False)
+    axes.locator_params(axis="x", nbins=5)
+    axes.ticklabel_format(axis="x", scilimits=(-3, 4))
     axes.grid(axis="x", alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
