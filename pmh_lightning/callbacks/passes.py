@@ -42,7 +42,7 @@ class Passes:
             self._statistics.record(hooks)
             if self._plan.is_random:
                 self._random_state.restore()  # cuDNN's recurrent dropout is reseeded only when the state is set
-            yield self._first.attach(inject(self._plan.site, self._call, edit, hooks), hooks)
+            yield self._first.attach(_inject(self._plan.site, self._call, edit, hooks), hooks)
         self.drew_random_numbers = self._plan.is_random or self._random_state.has_advanced()
 
     def first_features(self) -> list[Tensor]:
@@ -78,7 +78,7 @@ class Passes:
             self._statistics.replay(hooks)
             for module, name, value in self._buffers:
                 hooks.enter_context(substituted(module._buffers, {name: value.clone()}))
-            hooked = reader.attach(inject(self._plan.site, call, edit, hooks), hooks)
+            hooked = reader.attach(_inject(self._plan.site, call, edit, hooks), hooks)
             yield hooked, lambda: self._without_padding(reader.features())
 
     def _without_padding(self, features: list[Tensor]) -> list[Tensor]:
@@ -88,7 +88,14 @@ class Passes:
         return [self._plan.padding.removed(layer, inputs) for layer in features]
 
 
-def inject(site: Site, call: Call, edit: Edit | None, hooks: ExitStack) -> Call:
+@contextmanager
+def injected(plan: Plan, call: Call, edit: Edit | None) -> Iterator[Call]:
+    """Yields ``call`` with ``edit`` applied where δ is added, for a pass whose features are not read."""
+    with ExitStack() as hooks:
+        yield _inject(plan.site, call, edit, hooks)
+
+
+def _inject(site: Site, call: Call, edit: Edit | None, hooks: ExitStack) -> Call:
     """``call``, with ``edit`` applied at ``site``. Of a module that is called twice, the first output is edited."""
     if edit is None:
         return call

@@ -1,7 +1,8 @@
 """Finds the ``signal`` arm's directions from the training data."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +10,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.labels import find_labels
-from pmh_lightning.callbacks.passes import inject
-from pmh_lightning.callbacks.plan import Plan
+from pmh_lightning.callbacks.passes import injected
 from pmh_lightning.callbacks.sandbox import sandboxed
 from pmh_lightning.callbacks.watcher import EncoderWatcher
 from pmh_lightning.errors import PMHError
@@ -39,16 +38,11 @@ def estimate_signal(
         inputs.append(x.detach().cpu().clone())
         raise _Reached
 
-    @contextmanager
-    def stop_at_site(plan: Plan, call: Call) -> Iterator[Call]:
-        with ExitStack() as hooks:
-            yield inject(plan.site, call, keep, hooks)
-
     trainable = {parameter: parameter.requires_grad for parameter in module.parameters()}
     with forked(module.device, seed), torch.compiler.set_stance("force_eager"):
         for batch in _sample_of_batches(trainer, seed):
             labels = find_labels(batch)
-            with sandboxed(module, module.device), suppress(_Reached), watcher.watching(stop_at_site):
+            with sandboxed(module, module.device), suppress(_Reached), watcher.watching(partial(injected, edit=keep)):
                 training_step(batch, *args[1:])
                 watcher.require_found("training_step")
                 raise _not_found("some steps do not call the encoder")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.nested import shallow_copy
-from pmh_lightning.callbacks.passes import Passes, inject
+from pmh_lightning.callbacks.passes import Passes, injected
 from pmh_lightning.callbacks.patching import Patch
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.refusals import no_gradient_path
@@ -106,8 +106,8 @@ class PerturbedStep:
     def _handle(self, plan: Plan, call: Call) -> Iterator[Call]:
         settings = self._settings
         if repeat_state.current is not None:
-            with ExitStack() as hooks:
-                yield inject(plan.site, call, self._last_perturbation, hooks)
+            with injected(plan, call, self._last_perturbation) as hooked:
+                yield hooked
             return
         self._last_perturbation = None
         choice = self._choose_rows(plan, call)
@@ -120,8 +120,8 @@ class PerturbedStep:
             self._last_perturbation = _Perturbation(self._draw, rows)
             if not settings.penalises:
                 self.outcome.took_effect = True
-                with ExitStack() as hooks:
-                    yield inject(plan.site, call, self._last_perturbation, hooks)
+                with injected(plan, call, self._last_perturbation) as hooked:
+                    yield hooked
                 return
 
         passes = Passes(plan, call, rows, differentiable=not settings.perturbs_users_pass)

@@ -1,18 +1,15 @@
 """The callbacks that a study adds to the user's."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from torch import nn
+from torch import Tensor, nn
 
 from pmh_lightning.callbacks import GeometryMonitor
 from pmh_lightning.callbacks.base import StepCallback
-from pmh_lightning.callbacks.call import Call
-from pmh_lightning.callbacks.passes import inject
-from pmh_lightning.callbacks.plan import Plan
+from pmh_lightning.callbacks.passes import injected
 from pmh_lightning.callbacks.selection import Selection
 from pmh_lightning.callbacks.watcher import EncoderWatcher
 from pmh_lightning.nuisance import Nuisance
@@ -49,15 +46,13 @@ class DeploymentShift(StepCallback):
     on_test_batch_end = on_validation_batch_end
 
     def _step(self, name: str, step: Callable[..., Any], *args: Any) -> Any:
-        with self._watcher.watching(self._handle):
+        with self._watcher.watching(partial(injected, edit=self._shifted)):
             output = step(*args)
         self._watcher.require_found(name)
         return output
 
-    @contextmanager
-    def _handle(self, plan: Plan, call: Call) -> Iterator[Call]:
-        with ExitStack() as hooks:
-            yield inject(plan.site, call, lambda x: x + self._shift.sample(x, self._generator), hooks)
+    def _shifted(self, x: Tensor) -> Tensor:
+        return x + self._shift.sample(x, self._generator)
 
 
 class Supervisor(StepCallback):
