@@ -1,10 +1,11 @@
-# Handwritten digits under uneven light. Training knows the light only from an estimate; the test uses the real one.
+# Handwritten digits under uneven light
+# data: none, as scikit-learn ships the digits
 seed_everything: 0
 model:
   class_path: pmh_tasks.digits.model.DigitsMLP
 data:
   class_path: pmh_tasks.digits.data.DigitsData
-pmh:
+pmh:  # training knows the light only from an estimate; the test uses the real one
   nuisance:
     class_path: pmh_tasks.digits.shifts.estimated_illumination
 monitor:

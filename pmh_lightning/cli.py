@@ -22,6 +22,7 @@ from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.nuisance.controls import ARMS
 from pmh_lightning.study import study
 from pmh_lightning.study.experiment import Split
+from pmh_lightning.study.scores import OverShifts
 
 _COMMANDS = {
     "fit": "train a task, with PMH if its config has a pmh section",
@@ -53,7 +54,8 @@ class StudySection:
     """How ``pmh study`` judges this task.
 
     Args:
-        shift: The deployment shift. By default, the nuisance that is trained against.
+        shift: The deployment shift. By default, the data's own shifts, or else the nuisance that is trained against.
+        over_shifts: Whether the mean or the worst score over the data's own shifts is the shifted score.
         score: The name under which the module logs the task's score.
         higher_is_better: Of the score. By default it follows from a usual name, such as accuracy or loss.
         margin: The smallest gain in the score that counts, in the score's units.
@@ -62,6 +64,7 @@ class StudySection:
     """
 
     shift: Nuisance | None = None
+    over_shifts: OverShifts = "mean"
     score: str | None = None
     higher_is_better: bool | None = None
     margin: float = 0.01

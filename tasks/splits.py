@@ -1,9 +1,14 @@
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningDataModule
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from pmh_lightning.errors import require_number
+from pmh_lightning.randomness import derive_seed, forked
+
+Loaders = DataLoader[Any] | dict[str, DataLoader[Any]]
 
 
 class SplitDataModule(LightningDataModule):
@@ -12,6 +17,7 @@ class SplitDataModule(LightningDataModule):
     train_set: Dataset[Any]
     val_set: Dataset[Any]
     test_set: Dataset[Any]
+    collate: Callable[[list[Any]], Any] = staticmethod(default_collate)
 
     def __init__(self, batch_size: int, num_workers: int = 0) -> None:
         super().__init__()
@@ -20,20 +26,48 @@ class SplitDataModule(LightningDataModule):
         self.batch_size = batch_size
         self.num_workers = num_workers
 
+    def shifted(self, dataset: Dataset[Any]) -> dict[str, Dataset[Any]]:
+        """The validation or the test set under each deployment shift, by name."""
+        return {}
+
     def train_dataloader(self) -> DataLoader[Any]:
         return self._loader(self.train_set, shuffle=True)
 
-    def val_dataloader(self) -> DataLoader[Any]:
-        return self._loader(self.val_set)
+    def val_dataloader(self) -> Loaders:
+        """The shifts are left out while training, where they would multiply the cost of each validation."""
+        is_fitting = self.trainer is not None and self.trainer.state.fn == "fit"
+        return self._loader(self.val_set) if is_fitting else self._with_shifts(self.val_set)
 
-    def test_dataloader(self) -> DataLoader[Any]:
-        return self._loader(self.test_set)
+    def test_dataloader(self) -> Loaders:
+        return self._with_shifts(self.test_set)
 
     def predict_dataloader(self) -> DataLoader[Any]:
         return self._loader(self.test_set)
 
+    def _with_shifts(self, dataset: Dataset[Any]) -> Loaders:
+        shifts = {name: self._loader(shifted) for name, shifted in self.shifted(dataset).items()}
+        return {"clean": self._loader(dataset), **shifts} if shifts else self._loader(dataset)
+
     def _loader(self, dataset: Dataset[Any], shuffle: bool = False) -> DataLoader[Any]:
-        workers = self.num_workers
         return DataLoader(
-            dataset, batch_size=self.batch_size, shuffle=shuffle, num_workers=workers, persistent_workers=workers > 0
+            dataset,
+            batch_size=self.batch_size,
+            shuffle=shuffle,
+            collate_fn=self.collate,
+            num_workers=self.num_workers,
+            persistent_workers=shuffle and self.num_workers > 0,
         )
+
+
+class Shifted(Dataset[Any]):
+    """``change(item)`` for each item. Its random draws follow from the index alone, so every run sees the same data."""
+
+    def __init__(self, dataset: Dataset[Any], change: Callable[[Any], Any]) -> None:
+        self._dataset, self._change = dataset, change
+
+    def __len__(self) -> int:
+        return len(self._dataset)  # type: ignore[arg-type]
+
+    def __getitem__(self, index: int) -> Any:
+        with forked(torch.device("cpu"), derive_seed("shift", int(index))):
+            return self._change(self._dataset[index])

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -42,6 +42,7 @@ class GeometryMonitor(StepCallback):
 
     #: Whether each rank sees its own share of the data, rather than all of it.
     _is_sharded = True
+    _most_loaders: int | None = None
 
     def __init__(
         self,
@@ -79,7 +80,8 @@ class GeometryMonitor(StepCallback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         name = "test_step" if trainer.testing else "validation_step"
-        self._wrap_step(trainer, name, partial(self._step, trainer, name, batch, batch_idx, dataloader_idx))
+        if dataloader_idx < len(self._metrics):
+            self._wrap_step(trainer, name, partial(self._step, trainer, name, batch, batch_idx, dataloader_idx))
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self._unwrap_step()
@@ -89,7 +91,7 @@ class GeometryMonitor(StepCallback):
         for index, metrics in enumerate(self._metrics):
             for name, metric in metrics.items():
                 key = f"{'test' if trainer.testing else 'val'}/{name}" + (f"_{position + 1}" if position else "")
-                key += f"/dataloader_idx_{index}" if len(self._metrics) > 1 else ""
+                key += f"/{list(_loaders(trainer))[index]}" if len(self._metrics) > 1 else ""
                 metric._update_count += 1  # every rank must join the sync, rows or none, and needs no warning
                 value = metric.compute()
                 if name != "layout_tdi" or not value.isnan():
@@ -110,7 +112,7 @@ class GeometryMonitor(StepCallback):
         kinds: dict[str, type[Metric]] = {"tdi": TDI, "drift": Drift, "layout_tdi": LayoutTDI}
         self._metrics = [
             {name: kind(sync_on_compute=self._is_sharded).to(module.device) for name, kind in kinds.items()}
-            for _ in batch_counts
+            for _ in batch_counts[: self._most_loaders]
         ]
 
     def _approve(self, plan: Plan, findings: Findings) -> None:
@@ -181,10 +183,18 @@ class _Measurement:
         return [layer[:-1] if len(layer) == self._padded_batch_size else layer for layer in layers]
 
 
+def _loaders(trainer: Trainer) -> Mapping[str, Any]:
+    """By the user's names, or else by Lightning's."""
+    loaders: Any = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+    if isinstance(loaders, Mapping):
+        return loaders
+    listed = loaders if isinstance(loaders, list | tuple) else [loaders]
+    return {f"dataloader_idx_{index}": loader for index, loader in enumerate(listed)}
+
+
 def _repeated_row(trainer: Trainer, index: int, batch_idx: int) -> int | None:
     """The batch's size if its last row is one that DistributedSampler repeats to even out the ranks."""
-    loaders: Any = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-    loader = loaders[index] if isinstance(loaders, list | tuple) else loaders
+    loader = list(_loaders(trainer).values())[index]
     sampler, batch_size = getattr(loader, "sampler", None), getattr(loader, "batch_size", None)
     if not isinstance(sampler, DistributedSampler) or not batch_size:
         return None

@@ -20,6 +20,7 @@ class WholeSetMonitor(GeometryMonitor):
     """In a study every rank evaluates every row, so that the score needs no syncing by the user's module."""
 
     _is_sharded = False
+    _most_loaders = 1
 
 
 class DeploymentShift(StepCallback):

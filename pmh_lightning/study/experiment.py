@@ -21,20 +21,21 @@ from torch.utils.data import DataLoader
 
 from pmh_lightning.callbacks import PMHCallback
 from pmh_lightning.callbacks.sandbox import attributes_kept
-from pmh_lightning.errors import PMHError, PMHWarning, choices_hint
+from pmh_lightning.errors import PMHError, PMHWarning
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.nuisance.controls import Arm
+from pmh_lightning.study import scores
 from pmh_lightning.study.callbacks import DeploymentShift, Supervisor, WholeSetMonitor, has_diverged
 from pmh_lightning.study.identity import describe, describe_trainer
 from pmh_lightning.study.result import METRICS, Run
 
 Data = LightningDataModule | tuple[DataLoader[Any], ...] | None
+Logged = Mapping[str, float]
 Split = Literal["test", "val"]
 
 _QUIET = {"enable_progress_bar": False, "enable_model_summary": False}
 _TRIAL = {"limit_val_batches": 1, "limit_test_batches": 1, "min_epochs": None, "min_steps": None}
 _VALID_DATA = "Return a LightningDataModule, or loaders as (train, test) or (train, val, test)."
-_GEOMETRY = ("drift", "tdi", "layout_tdi")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Trial:
     """What one step of each arm, and one batch of evaluation, showed."""
 
     score: str
+    higher_is_better: bool
     settings: dict[str, Any]
     fingerprint: list[float]
     trainer: Trainer
@@ -54,13 +56,14 @@ class Experiment:
     module: Callable[[], LightningModule]
     data: Callable[[], Data]
     nuisance: Nuisance
-    shift: Nuisance
+    shift: Nuisance | None
+    over_shifts: scores.OverShifts
     shifted_data: Callable[[], Data] | None
     pmh: Mapping[str, Any]
     trainer: Mapping[str, Any]
     split: Split
 
-    def try_out(self, arms: list[Arm], score: str | None) -> Trial:
+    def try_out(self, arms: list[Arm], score: str | None, higher_is_better: bool | None) -> Trial:
         """Meets in seconds the errors that would otherwise end the study hours in."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PMHWarning)  # one step is not a run
@@ -69,21 +72,24 @@ class Experiment:
                     self._fit(arm, 0, None, None)
             module, data, trainer, _ = self._fit("erm", 0, None, None)
             clean, shifted = self._evaluate(module, data, 0, None, is_trial=True)
+        own = {name: value for name, value in clean.items() if name not in self._geometry_names().values()}
+        score = scores.score_name(score, own, "test_step" if self.split == "test" else "validation_step")
+        higher_is_better = scores.direction_of(score) if higher_is_better is None else higher_is_better
+        measured = self._measured(clean, shifted, score, higher_is_better)
         settings = {
             "module": {"class": type(module).__name__, "parameters": sum(p.numel() for p in module.parameters())}
             | describe(module.hparams),
             "data": {"class": type(data).__name__} | describe(getattr(data, "hparams", {})),
             "nuisance": describe(self.nuisance),
-            "shift": describe(self.shift) if self.shifted_data is None else "a second data set",
+            "shift": self._shift_in_words(shifted),
             "pmh": describe(self.pmh),
             "trainer": describe_trainer(self.trainer),
             "split": self.split,
         }
-        score = self._score_name(score, shifted)
-        fingerprint = [clean[f"{self.split}/drift"], clean[f"{self.split}/tdi"], clean[score], shifted[score]]
-        return Trial(score, settings, fingerprint, trainer)
+        fingerprint = [measured[name] for name in ("drift", "tdi", "clean", "shifted")]
+        return Trial(score, higher_is_better, settings, fingerprint, trainer)
 
-    def run(self, arm: Arm, seed: int, score: str, folder: Path, report: Callable[[float], None]) -> Run:
+    def run(self, arm: Arm, seed: int, trial: Trial, folder: Path, report: Callable[[float], None]) -> Run:
         start = time.perf_counter()
         metrics: dict[str, float | None] = dict.fromkeys(METRICS)
         with warnings.catch_warnings(record=True) as caught:
@@ -96,8 +102,7 @@ class Experiment:
                 if not best:
                     trainer.save_checkpoint(folder / "last.ckpt", weights_only=True)
                 clean, shifted = self._evaluate(module, data, seed, best or None, is_trial=False)
-                measured = {"clean": clean[score], "shifted": shifted[score]}
-                measured |= {name: clean[key] for name in _GEOMETRY if (key := f"{self.split}/{name}") in clean}
+                measured = self._measured(clean, shifted, trial.score, trial.higher_is_better)
                 if all(map(math.isfinite, measured.values())):
                     metrics = dict(measured)
         ours = dict.fromkeys(str(warning.message) for warning in caught if warning.category is PMHWarning)
@@ -141,10 +146,10 @@ class Experiment:
 
     def _evaluate(
         self, module: LightningModule, data: Data, seed: int, checkpoint: str | None, *, is_trial: bool
-    ) -> tuple[Mapping[str, float], Mapping[str, float]]:
-        """What the module logs without and with the shift."""
+    ) -> tuple[Logged, Logged | None]:
+        """What the module logs without and with the shift. The second is None if the data has shifts of its own."""
 
-        def logged(data: Data, callbacks: list[Any]) -> Mapping[str, float]:
+        def logged(data: Data, callbacks: list[Any]) -> list[Logged]:
             options = self._options() | _QUIET | {"enable_checkpointing": False}
             options["logger"] = _namespace(module).loggers.logger.DummyLogger()  # some modules write to theirs
             options |= {"callbacks": callbacks, "use_distributed_sampler": False} | (_TRIAL if is_trial else {})
@@ -155,30 +160,44 @@ class Experiment:
                 results = evaluate(
                     module, ckpt_path=checkpoint, verbose=False, weights_only=True, **_loaders(data, self.split)
                 )
-            if len(results) != 1:
-                raise PMHError(f"A study needs one {self.split} loader, and there are {len(results)}. Give one.")
-            return results[0]
+            if not results:
+                raise PMHError(f"A study needs a {self.split} loader, and there is none. Give one.")
+            return results
 
         encoder, layers, inject = (self.pmh.get(name) for name in ("encoder", "layers", "inject"))
-        clean = logged(data, [WholeSetMonitor(self.shift, encoder=encoder, layers=layers, inject=inject, seed=seed)])
+        shift = self.shift or self.nuisance
+        results = logged(data, [WholeSetMonitor(shift, encoder=encoder, layers=layers, inject=inject, seed=seed)])
+        clean = scores.joined(results)
         if self.shifted_data is not None:
-            return clean, logged(self.shifted_data(), [])
-        return clean, logged(data, [DeploymentShift(self.shift, encoder, inject, seed)])
+            return clean, scores.joined(logged(self.shifted_data(), []))
+        if self.shift is None and len(results) > 1:
+            return clean, None
+        return clean, scores.joined(logged(data, [DeploymentShift(shift, encoder, inject, seed)]))
+
+    def _measured(self, clean: Logged, shifted: Logged | None, score: str, higher_is_better: bool) -> dict[str, float]:
+        by_shift = scores.by_shift(score, clean)
+        if shifted is None and not by_shift:
+            raise PMHError(
+                f"There are several {self.split} loaders, so all but the first are taken as shifts, but nothing is "
+                f"logged as '{score}/SHIFT'. Log the score for each loader, or name a nuisance as shift."
+            )
+        values = list(by_shift.values())
+        under_shift = scores.over_shifts(self.over_shifts, values, higher_is_better) if not shifted else shifted[score]
+        measured = {"clean": clean[score], "shifted": under_shift}
+        measured |= {name: clean[key] for name, key in self._geometry_names().items() if key in clean}
+        return measured | {f"shifted/{name}": value for name, value in by_shift.items()}
+
+    def _geometry_names(self) -> dict[str, str]:
+        return {name: f"{self.split}/{name}" for name in ("drift", "tdi", "layout_tdi")}
+
+    def _shift_in_words(self, shifted: Logged | None) -> Any:
+        if shifted is None:
+            return f"the {self.over_shifts} of the data's own shifts"
+        return describe(self.shift or self.nuisance) if self.shifted_data is None else "a second data set"
 
     def _options(self) -> dict[str, Any]:
         """Callbacks and strategies keep state, so each Trainer gets its own."""
         return copy.deepcopy(dict(self.trainer))
-
-    def _score_name(self, given: str | None, logged: Mapping[str, float]) -> str:
-        if given is None and len(logged) == 1:
-            return next(iter(logged))
-        if given is not None and given in logged:
-            return given
-        step = "test_step" if self.split == "test" else "validation_step"
-        if not logged:
-            raise PMHError(f"score: {step} logs nothing. Log the task's score there with self.log.")
-        problem = f"{step} logs several values, so name one" if given is None else f"{step} does not log {given!r}"
-        raise PMHError(f"score: {problem}. {choices_hint(given or '', logged)}")
 
 
 def _namespace(module: object) -> Any:

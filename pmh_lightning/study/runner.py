@@ -1,5 +1,4 @@
 import logging
-import re
 import shutil
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,10 +19,8 @@ from pmh_lightning.study.experiment import Data, Experiment, Split
 from pmh_lightning.study.identity import require_same_study
 from pmh_lightning.study.report import write_report
 from pmh_lightning.study.result import FILE_NAME, StudyResult
+from pmh_lightning.study.scores import OverShifts
 from pmh_lightning.study.terminal import Terminal
-
-_LOWER_IS_BETTER = {"loss", "error", "err", "mae", "mse", "rmse", "mape", "wer", "cer", "nll", "perplexity", "ppl"}
-_HIGHER_IS_BETTER = {"accuracy", "acc", "auc", "auroc", "f1", "map", "iou", "miou", "dice", "r2", "precision", "recall"}
 
 
 def study(
@@ -38,6 +35,7 @@ def study(
     trainer: Mapping[str, Any] | None = None,
     shift: Nuisance | None = None,
     shifted_data: Callable[[], Data] | None = None,
+    over_shifts: OverShifts = "mean",
     score: str | None = None,
     higher_is_better: bool | None = None,
     margin: float = 0.01,
@@ -56,8 +54,10 @@ def study(
         seeds: How many seeds, or which.
         pmh: Further arguments of ``PMHCallback``, for all arms.
         trainer: Arguments of the Trainer. They must bound the training, as ``max_epochs`` does.
-        shift: The deployment shift, applied to the test data where δ is added. By default, ``nuisance``.
+        shift: The deployment shift, applied to the test data where δ is added. By default, the test loaders after
+            the first if there are several, and ``nuisance`` if not.
         shifted_data: Makes data that is shifted already, to score on instead. Drift is still measured under ``shift``.
+        over_shifts: Whether the mean or the worst score of those further test loaders is the shifted score.
         score: The name under which ``test_step`` logs the task's score. It may be left out if only one is logged.
         higher_is_better: Of the score. By default it follows from a usual name, such as accuracy or loss.
         margin: The smallest gain in the score that counts, in the score's units.
@@ -66,20 +66,22 @@ def study(
     """
     pmh, trainer, folder = dict(pmh or {}), dict(trainer or {}), Path(out).expanduser()
     _check_arguments(module, data, nuisance, pmh, trainer, folder)
-    require_nuisance("shift", shift := nuisance if shift is None else shift)
+    if shift is not None:
+        require_nuisance("shift", shift)
+    require_choice("over_shifts", over_shifts, get_args(OverShifts))
     require_number("margin", margin, positive=True)
     require_number("drift_margin", drift_margin, positive=True, at_most=1)
     require_choice("split", split, get_args(Split))
     chosen_arms, skipped = _choose_arms(arms, nuisance)
     chosen_seeds = _choose_seeds(seeds)
-    experiment = Experiment(module, data, nuisance, shift, shifted_data, pmh, trainer, split)
+    experiment = Experiment(module, data, nuisance, shift, over_shifts, shifted_data, pmh, trainer, split)
 
     with _lightning_hushed() as announcements:
-        trial = experiment.try_out(chosen_arms, score)
+        trial = experiment.try_out(chosen_arms, score, higher_is_better)
         result = StudyResult(
             trial.settings,
             trial.score,
-            _direction_of(trial.score) if higher_is_better is None else higher_is_better,
+            trial.higher_is_better,
             margin,
             drift_margin,
             {name: version(name) for name in ("pmh-lightning", "lightning", "torch")},
@@ -103,7 +105,7 @@ def study(
                 if is_writer:
                     result.save(_made(folder))
                     shutil.rmtree(run_folder, ignore_errors=True)  # what a killed run left
-                result.runs.append(experiment.run(arm, seed, trial.score, run_folder, terminal.start_run(arm, seed)))
+                result.runs.append(experiment.run(arm, seed, trial, run_folder, terminal.start_run(arm, seed)))
                 terminal.finish_run(result.runs[-1])
     if is_writer:
         result.save(folder)
@@ -149,13 +151,6 @@ def _choose_seeds(given: int | Sequence[int]) -> list[int]:
     if not seeds or not all(isinstance(seed, int) and 0 <= seed < 2**32 for seed in seeds):
         raise PMHError(f"seeds: got {given!r}. Give how many, 1 or more, or a list of whole numbers from 0 up.")
     return seeds
-
-
-def _direction_of(score: str) -> bool:
-    words = set(re.split(r"[^a-z0-9]+", score.lower()))
-    if bool(words & _HIGHER_IS_BETTER) == bool(words & _LOWER_IS_BETTER):
-        raise PMHError(f"higher_is_better: the name {score!r} does not say which way is better. Pass True or False.")
-    return bool(words & _HIGHER_IS_BETTER)
 
 
 def _made(folder: Path) -> Path:

@@ -26,6 +26,13 @@ def table(result: StudyResult) -> tuple[list[str], list[list[str]]]:
     return ["arm", "seeds", "clean", "shifted", "drift", "TDI", "fit, s"], rows
 
 
+def table_by_shift(result: StudyResult) -> tuple[list[str], list[list[str]]]:
+    """The header and a row for each of the data's own shifts, of which there may be none."""
+    names = dict.fromkeys(name for run in result.runs for name in run.metrics if name.startswith("shifted/"))
+    rows = [[name.removeprefix("shifted/"), *map(_spread, result.means(name).values())] for name in names]
+    return ["shift", *result.arms], rows
+
+
 def clean_cost(result: StudyResult) -> str:
     change = result.clean_change
     if change is None:

@@ -240,3 +240,18 @@ def test_mistakes_are_found_before_any_run(options, message):
     with pytest.raises(PMHError, match=message):
         run(**options)
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(("how", "join"), [("mean", lambda a, b: (a + b) / 2), ("worst", min)])
+def test_further_test_loaders_are_the_shifts(how, join):
+    class ByLoader(Net):
+        def test_step(self, batch, batch_idx, dataloader_idx):
+            self.validation_step(batch, batch_idx)
+
+    net, (x, y) = fit(Net()), rows(200)
+    loaders = [DataLoader(TensorDataset(inputs, y), 50) for inputs in (x, -x, wobble(x))]
+    (found,) = run(ByLoader, lambda: (loader(), loaders), arms=["erm"], seeds=1, over_shifts=how).runs
+    assert found.metrics["clean"] == pytest.approx(accuracy(net, x, y))
+    assert found.metrics["shifted/dataloader_idx_1"] == pytest.approx(accuracy(net, -x, y))
+    assert found.metrics["shifted"] == pytest.approx(join(accuracy(net, -x, y), accuracy(net, wobble(x), y)))
+    assert "dataloader_idx_2" in Path("out/report.html").read_text()

@@ -1,0 +1,40 @@
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torchmetrics import MetricCollection
+
+
+class ScoredModule(LightningModule, ABC):
+    """Logs each score as ``test/NAME`` for the first loader, which is clean, and ``test/NAME/SHIFT`` for the others.
+
+    Validation does the same under ``val/``.
+    """
+
+    @abstractmethod
+    def make_metrics(self) -> MetricCollection:
+        """New metrics for one loader."""
+
+    @abstractmethod
+    def update_metrics(self, metrics: MetricCollection, batch: Any) -> None: ...
+
+    def on_validation_epoch_start(self) -> None:
+        loaders = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
+        shifts = list(loaders)[1:] if isinstance(loaders, Mapping) else []
+        self._scores = [(suffix, self.make_metrics().to(self.device)) for suffix in ("", *(f"/{s}" for s in shifts))]
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.update_metrics(self._scores[dataloader_idx][1], batch)
+
+    def on_validation_epoch_end(self) -> None:
+        stage = "test" if self.trainer.testing else "val"
+        for suffix, metrics in self._scores:
+            # The metrics have joined the ranks already; the mean only keeps Lightning from advising a sync.
+            values = {f"{stage}/{name}{suffix}": value for name, value in metrics.compute().items()}
+            self.log_dict(values, prog_bar=not suffix, sync_dist=True)
+        self._scores = []
+
+    on_test_epoch_start = on_validation_epoch_start
+    test_step = validation_step
+    on_test_epoch_end = on_validation_epoch_end
