@@ -1,7 +1,6 @@
 """The ``pmh`` command: LightningCLI's subcommands, and ``study``."""
 
 import argparse
-import copy
 import re
 import sys
 import traceback
@@ -16,12 +15,13 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from pmh_lightning.callbacks import GeometryMonitor, PMHCallback
+from pmh_lightning.callbacks import Baseline, GeometryMonitor, PMHCallback
 from pmh_lightning.errors import PMHError, choices_hint
+from pmh_lightning.estimate import Outlook, preflight
 from pmh_lightning.nuisance import Nuisance
-from pmh_lightning.nuisance.controls import ARMS
 from pmh_lightning.study import study
 from pmh_lightning.study.experiment import Split
+from pmh_lightning.study.runner import preflight_of_task
 from pmh_lightning.study.scores import OverShifts
 
 _COMMANDS = {
@@ -29,8 +29,11 @@ _COMMANDS = {
     "validate": "score a checkpoint on the validation data",
     "test": "score a checkpoint on the test data",
     "predict": "run a checkpoint on the prediction data",
+    "preflight": "say, before any training, whether PMH can work with a task's nuisance or a saved estimate",
     "study": "train every arm on several seeds, and say whether PMH helped",
 }
+_SPECTRUM = "spectrum.png"
+_PLOT_HELP = "Where the plot of the spectrum goes: a .png, .pdf or .svg file."
 _EXTRAS = {
     "torchvision": "vision",
     "timm": "vision",
@@ -58,6 +61,7 @@ class StudySection:
         over_shifts: Whether the mean or the worst score over the data's own shifts is the shifted score.
         score: The name under which the module logs the task's score.
         higher_is_better: Of the score. By default it follows from a usual name, such as accuracy or loss.
+        baselines: Other methods to train as arms, by name.
         margin: The smallest gain in the score that counts, in the score's units.
         drift_margin: The smallest fall in drift that counts, as a share of the augment arm's drift.
         split: The data that is scored. Choose settings on val, with its score's name.
@@ -67,6 +71,7 @@ class StudySection:
     over_shifts: OverShifts = "mean"
     score: str | None = None
     higher_is_better: bool | None = None
+    baselines: dict[str, Baseline] | None = None
     margin: float = 0.01
     drift_margin: float = 0.1
     split: Split = "test"
@@ -77,11 +82,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
         command = _command_parser().parse_args(arguments[:1]).command
-        rest = _with_config(arguments[1:])
-        if command == "study":
-            _StudyCLI(rest).run_study()
+        if command == "preflight" and arguments[1:2] and arguments[1].lower().endswith(".safetensors"):
+            _preflight_of_file(arguments[1:])
+        elif command == "preflight":
+            _PreflightCLI(_with_config(arguments[1:])).run_preflight()
+        elif command == "study":
+            _StudyCLI(_with_config(arguments[1:])).run_study()
         else:
-            _CLI([command, *rest])
+            _CLI([command, *_with_config(arguments[1:])])
     except Exception as error:
         message = _plain_message(error)
         if message is None:
@@ -91,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _command_parser() -> argparse.ArgumentParser:
-    commands = "\n".join(f"  {name:<10}{purpose}" for name, purpose in _COMMANDS.items())
+    commands = "\n".join(f"  {name:<11}{purpose}" for name, purpose in _COMMANDS.items())
     parser = argparse.ArgumentParser(
         "pmh",
         usage="pmh COMMAND TASK_OR_CONFIG [options]",
@@ -168,11 +176,13 @@ class _Parser(LightningArgumentParser):
 
 
 class _CLI(LightningCLI):
+    _prog = "pmh"
+
     def __init__(self, arguments: list[str], **options: Any) -> None:
         self._arguments = arguments
         super().__init__(
             parser_class=_Parser,
-            parser_kwargs={"prog": "pmh" if options.get("run", True) else "pmh study"},
+            parser_kwargs={"prog": self._prog},
             seed_everything_default=options.pop("seed_everything_default", 0),
             save_config_kwargs={"overwrite": True},
             auto_configure_optimizers=False,
@@ -215,15 +225,11 @@ class _CLI(LightningCLI):
     before_validate = before_predict = before_test
 
 
-class _StudyCLI(_CLI):
+class _FactoryCLI(_CLI):
+    """For commands that make a new model and new data for each run."""
+
     def __init__(self, arguments: list[str]) -> None:
         super().__init__(arguments, run=False, seed_everything_default=False, load_from_checkpoint_support=False)
-
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        super().add_arguments_to_parser(parser)
-        parser.add_argument("--out", type=str, required=True, help="The study's folder.")
-        parser.add_argument("--seeds", type=int, default=5, help="How many seeds.")
-        parser.add_argument("--arms", type=str, nargs="+", default=list(ARMS), help="Which arms.")
 
     def _set_seed(self) -> None:
         """Each run sets its own."""
@@ -231,29 +237,88 @@ class _StudyCLI(_CLI):
     def instantiate_classes(self) -> None:
         """Each run makes its own."""
 
-    def run_study(self) -> None:
+    def _task(self) -> dict[str, Any]:
         if self.config.pmh is None:
-            raise PMHError("pmh: a study needs a pmh section in its config, with at least a nuisance.")
-        pmh_config = copy.deepcopy(self.config.pmh.init_args.as_dict())
+            raise PMHError(f"pmh: {self._prog} needs a pmh section in its config, with at least a nuisance.")
         callback = self._make("pmh")
-        pmh = {name: value for name, value in pmh_config.items() if name not in ("nuisance", "arm")}
+        pmh = {
+            name: value
+            for name, value in self.config.pmh.init_args.items()
+            if name.partition(".")[0] not in ("nuisance", "arm", "signal")
+        }
+        if self.config.pmh.init_args.signal is not None:
+            pmh["signal"] = callback._arm.given_signal
         defaults = self.parser.get_defaults().trainer
-        trainer = {name: value for name, value in vars(self._make("trainer")).items() if value != defaults.get(name)}
-        study(
-            lambda: self._make("model"),
-            lambda: self._make("data"),
-            callback.nuisance,
-            out=self.config.out,
-            seeds=self.config.seeds,
-            arms=[arm.strip().lower() for given in self.config.arms for arm in given.split(",") if arm.strip()],
-            pmh=pmh,
-            trainer=trainer,
-            **vars(self._make("study")),
-        )
+        return {
+            "module": lambda: self._make("model"),
+            "data": lambda: self._make("data"),
+            "nuisance": callback.nuisance,
+            "pmh": pmh,
+            "trainer": {
+                name: value for name, value in vars(self._make("trainer")).items() if value != defaults.get(name)
+            },
+        }
 
     def _make(self, section: str) -> Any:
         config = self.config.clone()
-        for other in {"model", "data", "pmh", "monitor", "study.shift", "trainer.callbacks", "trainer.logger"}:
+        for other in (
+            "model",
+            "data",
+            "pmh",
+            "monitor",
+            "study.shift",
+            "study.baselines",
+            "trainer.callbacks",
+            "trainer.logger",
+        ):
             if other.partition(".")[0] != section:
                 config[other] = None
         return self.parser.instantiate_classes(config).get(section)
+
+
+class _StudyCLI(_FactoryCLI):
+    _prog = "pmh study"
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
+        parser.add_argument("--out", type=str, required=True, help="The study's folder.")
+        parser.add_argument("--seeds", type=int, default=5, help="How many seeds.")
+        parser.add_argument("--arms", type=str, nargs="+", help="Which arms. By default, all.")
+
+    def run_study(self) -> None:
+        arms = self.config.arms and [
+            a.strip().lower() for given in self.config.arms for a in given.split(",") if a.strip()
+        ]
+        study(**self._task(), out=self.config.out, seeds=self.config.seeds, arms=arms, **vars(self._make("study")))
+
+
+class _PreflightCLI(_FactoryCLI):
+    _prog = "pmh preflight"
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
+        parser.add_argument("--plot", type=str, default=_SPECTRUM, help=_PLOT_HELP)
+
+    def run_preflight(self) -> None:
+        _show(preflight_of_task(**self._task()), self.config.plot)
+
+
+def _preflight_of_file(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("pmh preflight")
+    parser.add_argument("estimate", help="A file that a nuisance's save wrote.")
+    parser.add_argument("--data", help="Training rows with their labels: a .npz file of x and y.")
+    parser.add_argument("--shifted", help="Deployment rows with their labels, likewise.")
+    parser.add_argument("--plot", default=_SPECTRUM, help=_PLOT_HELP)
+    given = parser.parse_args(arguments)
+    _show(preflight(Nuisance.load(given.estimate), given.data, shifted=given.shifted), given.plot)
+
+
+def _show(outlook: Outlook, plot: str) -> None:
+    print(outlook)
+    if outlook.spectra:
+        (path := Path(plot).expanduser()).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            outlook.plot().savefig(path, dpi=150)
+        except ValueError as error:
+            raise PMHError(f"plot: {error}") from None
+        print(f"Wrote {path}")

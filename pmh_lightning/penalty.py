@@ -1,12 +1,16 @@
 """The penalty as plain functions, for any training loop."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-__all__ = ["capped", "cosine_ramp", "drift_penalty"]
+__all__ = ["capped", "cosine_ramp", "drift_penalty", "jacobian_penalty"]
 
 
 def as_rows(features: Tensor, normalize: bool = False) -> Tensor:
@@ -22,6 +26,38 @@ def drift_penalty(clean: Tensor, perturbed: Tensor, *, normalize: bool = True) -
     tensor(25.)
     """
     return (as_rows(perturbed, normalize) - as_rows(clean, normalize)).square().sum() / len(clean)
+
+
+def jacobian_penalty(
+    encoder: Callable[[Tensor], Tensor], x: Tensor, directions: Tensor, *, normalize: bool = True
+) -> Tensor:
+    """The mean over rows of Tr(JᵀJΣ), for Σ = Σₖ dₖdₖᵀ and ``directions`` of shape ``(count, *row shape)``.
+
+    It takes one Jacobian-vector product for each direction.
+
+    >>> jacobian_penalty(lambda x: 3 * x, torch.ones(5, 2), torch.eye(2), normalize=False)
+    tensor(18.)
+    """
+    with forward_mode():
+        return torch.stack([tangent_energy(encoder(with_tangent(x, d)), normalize) for d in directions]).sum()
+
+
+@contextmanager
+def forward_mode() -> Iterator[None]:
+    """The fused attention kernels have no forward-mode derivative."""
+    with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
+def with_tangent(x: Tensor, direction: Tensor) -> Tensor:
+    """``x``, moving along ``direction`` as well as along any that it moves already."""
+    return x + forward_ad.make_dual(torch.zeros_like(x), direction.to(x).expand_as(x).clone())
+
+
+def tangent_energy(features: Tensor, normalize: bool) -> Tensor:
+    """The mean over rows of ‖Jd‖², for features that were computed from ``with_tangent(x, d)``."""
+    rows, tangent = forward_ad.unpack_dual(as_rows(features, normalize))
+    return (0 * rows if tangent is None else tangent).square().sum() / len(features)
 
 
 def capped(penalty: Tensor, task_loss: Tensor, cap: float) -> Tensor:

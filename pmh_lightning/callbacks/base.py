@@ -52,6 +52,11 @@ class StepCallback(Callback, pytorch_lightning.Callback):
         return [c for c in trainer.callbacks if isinstance(c, type(self))].index(self)  # type: ignore[attr-defined]
 
 
+def require_known_format(owner: str, state: dict[str, Any], newest: int) -> None:
+    if state["format"] > newest:
+        raise PMHError(f"The checkpoint's {owner} state has format {state['format']}. Upgrade pmh-lightning.")
+
+
 def _with_wrapper(
     trainer: Trainer, name: str, wrapper: Callable[..., Any], strategy_step: Callable[..., Any], *args: Any
 ) -> Any:

@@ -6,28 +6,30 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from pmh_lightning.callbacks.nested import last_name
 from pmh_lightning.callbacks.plan import Site, Tap
 from pmh_lightning.callbacks.selection import EMBEDDINGS, INPUT_PREFIX, Encoder, Selection
 from pmh_lightning.callbacks.trace import Trace, Visit
 from pmh_lightning.errors import PMHError, choices_hint
+from pmh_lightning.nested import last_name
 
 _NOT_INPUTS = {"y", "label", "labels", "target", "targets", "mask", "weight", "weights", "length", "lengths"}
 
 
-def choose_site(selection: Selection, encoder: Encoder, inputs: Mapping[str, Tensor], trace: Trace) -> Site:
+def choose_site(
+    selection: Selection, inject: str | None, encoder: Encoder, inputs: Mapping[str, Tensor], trace: Trace
+) -> Site:
     floats = [path for path, tensor in inputs.items() if tensor.is_floating_point() and tensor.ndim > 0]
-    if selection.inject is not None and selection.inject.startswith(INPUT_PREFIX):
-        name = selection.inject.removeprefix(INPUT_PREFIX)
+    if inject is not None and inject.startswith(INPUT_PREFIX):
+        name = inject.removeprefix(INPUT_PREFIX)
         for path in floats:
             if path == name or path.endswith(f".{name}"):
                 return Site(path)
-        hint = choices_hint(selection.inject, [INPUT_PREFIX + path for path in floats])
+        hint = choices_hint(inject, [INPUT_PREFIX + path for path in floats])
         raise PMHError(f"inject: the encoder, {encoder}, has no floating-point input {name!r}. {hint}")
-    if selection.inject is not None:
-        module = selection.modules[selection.inject]
-        _last_visit("inject", selection.inject, module, encoder, trace)
-        return Site(selection.inject, module)
+    if inject is not None:
+        module = selection.modules[inject]
+        _last_visit("inject", inject, module, encoder, trace)
+        return Site(inject, module)
 
     floats = [path for path in floats if last_name(path).rpartition("_")[2] not in _NOT_INPUTS]
     embeddings = [visit for visit in trace.visits[1:] if isinstance(visit.module, EMBEDDINGS)]
@@ -50,9 +52,13 @@ def choose_site(selection: Selection, encoder: Encoder, inputs: Mapping[str, Ten
     return Site(selection.name_of(module), module)
 
 
-def choose_taps(selection: Selection, encoder: Encoder, site: Site, trace: Trace, head_is_outside: bool) -> list[Tap]:
+def choose_taps(
+    selection: Selection, encoder: Encoder, sites: list[Site], trace: Trace, head_is_outside: bool
+) -> list[Tap]:
     """In the order in which they run."""
-    injected = 0 if site.module is None else trace.visits_of(site.module)[0].end
+    ticks = {site: 0 if site.module is None else trace.visits_of(site.module)[0].end for site in sites}
+    site = max(ticks, key=ticks.__getitem__)
+    injected = ticks[site]
     if selection.layers is None:
         head = None if head_is_outside else _head(trace, injected)
         if head is not None:

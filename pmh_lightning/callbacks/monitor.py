@@ -12,7 +12,7 @@ from torchmetrics import Metric
 
 from pmh_lightning.callbacks.base import StepCallback
 from pmh_lightning.callbacks.call import Call
-from pmh_lightning.callbacks.labels import Labels, find_labels
+from pmh_lightning.callbacks.injection import perturbing
 from pmh_lightning.callbacks.passes import Passes
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.probe import Findings
@@ -20,6 +20,7 @@ from pmh_lightning.callbacks.repeats import repeat_state
 from pmh_lightning.callbacks.selection import Selection
 from pmh_lightning.callbacks.watcher import EncoderWatcher
 from pmh_lightning.errors import PMHError, require_number
+from pmh_lightning.labels import Labels, find_labels
 from pmh_lightning.metrics import TDI, Drift, LayoutTDI
 from pmh_lightning.nuisance import Isotropic, Nuisance
 from pmh_lightning.nuisance.base import require_nuisance
@@ -104,7 +105,9 @@ class GeometryMonitor(StepCallback):
     on_test_epoch_end = on_validation_epoch_end
 
     def _prepare(self, module: LightningModule) -> None:
-        self._watcher = EncoderWatcher(Selection(module, *self._names), self._approve, needs_gradient=False)
+        self._watcher = EncoderWatcher(
+            Selection(module, *self._names, self.nuisance), self._approve, needs_gradient=False
+        )
 
     def _start_epoch(self, module: LightningModule, batch_counts: Any) -> None:
         if self._watcher is None:
@@ -116,7 +119,7 @@ class GeometryMonitor(StepCallback):
         ]
 
     def _approve(self, plan: Plan, findings: Findings) -> None:
-        self.nuisance.check(findings.injected)
+        findings.check(self.nuisance, plan)
         plan.take_whole_batches("every row is measured")
         rank_zero_info(f"GeometryMonitor: {plan}; drift is under {self.nuisance!r}.")
 
@@ -158,11 +161,8 @@ class _Measurement:
             yield hooked
         clean = self._distinct(passes.first_features())
         for name, nuisance in (("tdi", self._monitor._tdi_noise), ("drift", self._monitor.nuisance)):
-            self._metrics[name].update(clean, self._distinct(passes.repeat(partial(self._perturb, nuisance))))
+            self._metrics[name].update(clean, self._distinct(passes.repeat(perturbing(nuisance, self._generator))))
         self._update_layout(clean[-1])
-
-    def _perturb(self, nuisance: Nuisance, x: Tensor) -> Tensor:
-        return x + nuisance.sample(x, self._generator)
 
     def _update_layout(self, features: Tensor) -> None:
         """From the step's first call of the encoder. A sequence's width varies, so it has no layout."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pmh_lightning.callbacks.nested import last_name
+from pmh_lightning.nested import last_name
 
 # Whether a true entry marks a token (Hugging Face) or padding (torch.nn).
 _MARKS_TOKENS = {
@@ -25,11 +25,15 @@ class Padding:
 
     def removed(self, features: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
         """``features`` with zeros at the padding, if they are ``(rows, positions, ...)``."""
-        mask = inputs.get(self.path)
-        if mask is None or features.ndim < 3 or features.shape[:2] != mask.shape:
+        tokens = self.tokens(inputs)
+        if tokens is None or features.ndim < 3 or features.shape[:2] != tokens.shape:
             return features
-        padded = mask == 0 if self.marks_tokens else mask != 0
-        return features.masked_fill(padded.view(mask.shape + (1,) * (features.ndim - 2)), 0)
+        return features.masked_fill(~tokens.view(tokens.shape + (1,) * (features.ndim - 2)), 0)
+
+    def tokens(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
+        """True where there is no padding."""
+        mask = inputs.get(self.path)
+        return None if mask is None else (mask != 0) == self.marks_tokens
 
     def __str__(self) -> str:
         return f"the padding that {self.path!r} marks"

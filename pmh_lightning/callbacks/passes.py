@@ -11,15 +11,13 @@ from torch import Tensor
 
 from pmh_lightning.callbacks.batch_norm import BatchStatistics
 from pmh_lightning.callbacks.call import Call
-from pmh_lightning.callbacks.nested import map_tensors, tensors_in
+from pmh_lightning.callbacks.injection import Edit, first_features, inject
 from pmh_lightning.callbacks.patching import Patch, substituted
-from pmh_lightning.callbacks.plan import Plan, Site, Tap
+from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.repeats import repeat_state, repeating
 from pmh_lightning.callbacks.sandbox import attributes_kept, muted
 from pmh_lightning.errors import PMHError
 from pmh_lightning.randomness import RandomState
-
-Edit = Callable[[Tensor], Tensor]
 
 
 class Passes:
@@ -42,7 +40,7 @@ class Passes:
             self._statistics.record(hooks)
             if self._plan.is_random:
                 self._random_state.restore()  # cuDNN's recurrent dropout is reseeded only when the state is set
-            yield self._first.attach(_inject(self._plan.site, self._call, edit, hooks), hooks)
+            yield self._first.attach(inject(self._plan, self._call, edit, hooks), hooks)
         self.drew_random_numbers = self._plan.is_random or self._random_state.has_advanced()
 
     def first_features(self) -> list[Tensor]:
@@ -78,7 +76,7 @@ class Passes:
             self._statistics.replay(hooks)
             for module, name, value in self._buffers:
                 hooks.enter_context(substituted(module._buffers, {name: value.clone()}))
-            hooked = reader.attach(_inject(self._plan.site, call, edit, hooks), hooks)
+            hooked = reader.attach(inject(self._plan, call, edit, hooks), hooks)
             yield hooked, lambda: self._without_padding(reader.features())
 
     def _without_padding(self, features: list[Tensor]) -> list[Tensor]:
@@ -86,56 +84,6 @@ class Passes:
             return features
         inputs = self._spare.tensors()
         return [self._plan.padding.removed(layer, inputs) for layer in features]
-
-
-@contextmanager
-def injected(plan: Plan, call: Call, edit: Edit | None) -> Iterator[Call]:
-    """Yields ``call`` with ``edit`` applied where δ is added, for a pass whose features are not read."""
-    with ExitStack() as hooks:
-        yield _inject(plan.site, call, edit, hooks)
-
-
-def _inject(site: Site, call: Call, edit: Edit | None, hooks: ExitStack) -> Call:
-    """``call``, with ``edit`` applied at ``site``. Of a module that is called twice, the first output is edited."""
-    if edit is None:
-        return call
-    if site.module is None:
-        if site.name not in call.tensors():
-            raise PMHError(
-                f"inject: this call of the encoder lacks {site}, which its first call had. "
-                "Name a submodule that every call runs as inject."
-            )
-        return call.map(lambda path, tensor: edit(tensor) if path == site.name else tensor)
-
-    hooks.enter_context(Patch(site.module, "forward", _OutputEditor(site, edit).forward))
-    return call
-
-
-def first_features(value: Any, place: Tap | Site) -> tuple[str, Tensor]:
-    """The first floating-point tensor that has rows, which passes over the loss in a ``ModelOutput``."""
-    for path, tensor in tensors_in(value):
-        if tensor.is_floating_point() and tensor.ndim > 0:
-            return path, tensor
-    raise PMHError(f"There is no floating-point tensor in {place}. Name another submodule.")
-
-
-class _OutputEditor:
-    """Edits a module's first output in each pass, which includes the passes of a callback that runs inside ours."""
-
-    def __init__(self, site: Site, edit: Edit) -> None:
-        self._site, self._edit = site, edit
-        self._edited_passes: list[object] = []
-
-    def forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._edited(forward(*args, **kwargs))
-
-    @torch.compiler.disable
-    def _edited(self, output: Any) -> Any:
-        if repeat_state.current in self._edited_passes:
-            return output
-        self._edited_passes.append(repeat_state.current)
-        target = first_features(output, self._site)[0]
-        return map_tensors(output, lambda path, tensor: self._edit(tensor) if path == target else tensor)
 
 
 class _EnoughRead(BaseException):

@@ -39,7 +39,8 @@ class Plan:
     model: nn.Module
     encoder: Encoder
     parameters: tuple[str, ...]
-    site: Site
+    #: By the name that a nuisance gives; under None, the one for a nuisance that gives none.
+    sites: dict[str | None, Site]
     taps: list[Tap]
     padding: Padding | None
     batch_norms: list[_BatchNorm]
@@ -55,9 +56,17 @@ class Plan:
     row_inputs: list[str] = field(default_factory=list)
     why_whole: str | None = None
 
+    @property
+    def has_hidden_site(self) -> bool:
+        return any(site.module is not None for site in self.sites.values())
+
+    def site_at(self, layer: str | None) -> Site:
+        return self.sites[layer]
+
     def take_whole_batches(self, reason: str) -> None:
         self.row_inputs, self.why_whole = [], reason
 
     def __str__(self) -> str:
         features = ", ".join(map(str, self.taps)) + (f", without {self.padding}" if self.padding else "")
-        return f"the encoder is {self.encoder}; δ is added to {self.site}; φ is {features}"
+        sites = " and ".join(dict.fromkeys(map(str, self.sites.values())))
+        return f"the encoder is {self.encoder}; δ is added to {sites}; φ is {features}"

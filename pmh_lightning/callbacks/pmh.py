@@ -8,26 +8,29 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from pmh_lightning.callbacks.base import StepCallback
+from pmh_lightning.callbacks.arm import ArmNuisance
+from pmh_lightning.callbacks.base import StepCallback, require_known_format
 from pmh_lightning.callbacks.batch_norm import is_synchronised
+from pmh_lightning.callbacks.estimation import Estimation
 from pmh_lightning.callbacks.health import Health
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.probe import Findings
 from pmh_lightning.callbacks.refusals import check_checkpointing, check_gradient_path, check_trainer, check_widths
+from pmh_lightning.callbacks.rehearsal import Rehearsal
 from pmh_lightning.callbacks.schedule import Moment, Schedule
 from pmh_lightning.callbacks.selection import Selection
-from pmh_lightning.callbacks.settings import Scheme, Settings
-from pmh_lightning.callbacks.signal import estimate_signal
+from pmh_lightning.callbacks.settings import Penalty, Scheme, Settings
 from pmh_lightning.callbacks.step import Outcome, PerturbedStep, loss_of
 from pmh_lightning.callbacks.step_log import StepLog, is_logging_step
+from pmh_lightning.callbacks.tangents import required_factor
 from pmh_lightning.callbacks.watcher import EncoderWatcher
-from pmh_lightning.errors import PMHError
-from pmh_lightning.nuisance import Nuisance, Subspace
+from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
 from pmh_lightning.nuisance.base import require_nuisance
-from pmh_lightning.nuisance.controls import Arm, nuisance_for_arm
+from pmh_lightning.nuisance.controls import Arm
+from pmh_lightning.nuisance.placed import placements
 from pmh_lightning.randomness import derive_seed
 
-_STATE_FORMAT = 1
+_STATE_FORMAT = 2
 
 
 class PMHCallback(StepCallback):
@@ -53,8 +56,10 @@ class PMHCallback(StepCallback):
         stop_gradient: Whether the clean side is a constant. It always is under ``"mixed"``, and by default is not
             under ``"paired"``.
         task_mix: Under ``"paired"``, the share of the task loss that is taken on the perturbed inputs.
-        signal: For ``arm="signal"``, directions ``(rank, *input shape)`` that carry the label. By default, the class
-            means' differences, or the regression weights, at the place where δ is added.
+        penalty: ``"difference"`` compares two passes. ``"exact"`` is Tr(JᵀJΣ), from a Jacobian-vector product for each
+            of the nuisance's directions; ``"jvp"`` takes one product, along a drawn δ.
+        signal: For ``arm="signal"``, directions ``(rank, *input shape)`` that carry the label, or their subspace. By
+            default, the class means' differences, or the regression weights, at the place where δ is added.
         seed: Of the callback's own random numbers. By default, derived from the global seed.
     """
 
@@ -75,21 +80,27 @@ class PMHCallback(StepCallback):
         normalize: bool = True,
         stop_gradient: bool | None = None,
         task_mix: float = 0.0,
-        signal: Tensor | None = None,
+        penalty: Penalty = "difference",
+        signal: Tensor | Subspace | PerPosition | None = None,
         seed: int | None = None,
     ) -> None:
         super().__init__()
         require_nuisance("nuisance", nuisance)
         self.nuisance = nuisance
         self._names = encoder, layers, inject
-        self._settings = Settings(arm, scheme, fraction, weight, cap, normalize, stop_gradient, task_mix)
+        self._settings = Settings(arm, scheme, fraction, weight, cap, normalize, stop_gradient, task_mix, penalty)
         self._schedule = Schedule(warmup, ramp)
-        self._given_signal = None if signal is None else Subspace(signal, 1.0).basis
+        self._arm = ArmNuisance(arm, signal)
         self._given_seed = seed
         # Lightning wants distinct keys before it tells a callback its place among the others.
         self._name = f"pmh_{id(self)}"
         self._watcher: EncoderWatcher | None = None
         self._start_afresh(seed=0)
+
+    @property
+    def estimate(self) -> Nuisance | None:
+        """The nuisance with each ``Estimated`` replaced by its latest estimate, or None before there is one."""
+        return self._estimation.result
 
     @property
     def state_key(self) -> str:
@@ -101,15 +112,16 @@ class PMHCallback(StepCallback):
             "seed": self._seed,
             "batches": self._batches,
             "total_steps": self._schedule.total_steps,
-            "signal": self._signal,
+            "signal": self._arm.state_dict(),
+            "estimates": self._estimation.state_dict(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict["format"] > _STATE_FORMAT:
-            raise PMHError(f"The checkpoint's PMH state has format {state_dict['format']}. Upgrade pmh-lightning.")
+        require_known_format("PMH", state_dict, _STATE_FORMAT)
         self._seed, self._batches = state_dict["seed"], state_dict["batches"]
         self._schedule.total_steps = state_dict["total_steps"]
-        self._signal = state_dict["signal"] if self._given_signal is None else self._given_signal
+        self._arm.load_state_dict(state_dict["signal"])
+        self._estimation.load_state_dict(state_dict.get("estimates", []))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         position = self._position(trainer)
@@ -123,11 +135,13 @@ class PMHCallback(StepCallback):
             self._start_afresh(trainer.strategy.broadcast(seed))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        selection = Selection(pl_module, *self._names)  # not in setup, which comes before configure_model
+        selection = Selection(
+            pl_module, *self._names, self.nuisance
+        )  # not in setup, which comes before configure_model
         self._watcher = EncoderWatcher(selection, partial(self._approve, trainer), needs_gradient=True)
         self._health = Health(self._settings.normalize)
         self._log = StepLog()
-        self._has_gradient_path = False
+        self._has_gradient_path = self._has_announced = self._was_warming_up = False
         self._arm_nuisance: Nuisance | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -140,6 +154,7 @@ class PMHCallback(StepCallback):
         self._outcome = Outcome()
         self._factor = self._schedule.factor(trainer.global_step if pl_module.automatic_optimization else self._batches)
         moment = Moment(self._batches, trainer.current_epoch)
+        self._prepare_nuisance(trainer, batch, batch_idx)
         if self._needs_step(moment):
             self._wrap_step(trainer, "training_step", partial(self._training_step, trainer, moment))
         self._batches += 1
@@ -166,8 +181,25 @@ class PMHCallback(StepCallback):
             self._health.review_at_end()
 
     def _start_afresh(self, seed: int) -> None:
-        self._seed, self._batches, self._signal = seed, 0, self._given_signal
+        self._seed, self._batches, self._arm.signals = seed, 0, {}
+        self._estimation = Estimation(self.nuisance)
         self._schedule.total_steps = None
+
+    def _prepare_nuisance(self, trainer: Trainer, batch: Any, batch_idx: int) -> None:
+        """Estimates are made before the first step, so that mistakes show early, and again when a warm-up ends."""
+        estimation, is_refresh = self._estimation, self._arm_nuisance is not None
+        warm_up_ends = self._was_warming_up and self._factor is not None and bool(estimation.wanted)
+        self._was_warming_up = self._factor is None
+        if estimation.is_due(trainer.current_epoch) or warm_up_ends or self._arm.lacks_signal():
+            assert self._watcher is not None
+            rehearsal = Rehearsal(trainer, self._watcher, batch, batch_idx)
+            warns = self._settings.arm == "matched" and self._factor is not None and (warm_up_ends or not is_refresh)
+            estimation.update(rehearsal, self._seed, model_has_changed=warm_up_ends, warns=warns)
+            if self._arm.lacks_signal() or (self._arm.signals and rehearsal.plan.has_hidden_site):
+                self._arm.find_signal(rehearsal, self.estimate or self.nuisance, self._seed)
+            self._arm_nuisance = None
+        if self._arm_nuisance is None:
+            self._arm_nuisance = self._arm.made_from(self.estimate or self.nuisance, self._seed)
 
     def _needs_step(self, moment: Moment) -> bool:
         """Steps with nothing to perturb run untouched, but for the first, which shows what the encoder is."""
@@ -180,11 +212,7 @@ class PMHCallback(StepCallback):
     def _training_step(self, trainer: Trainer, moment: Moment, training_step: Callable[..., Any], *args: Any) -> Any:
         watcher, module = self._watcher, trainer.lightning_module
         assert watcher is not None
-        is_first = watcher.plan is None
-        if self._arm_nuisance is None:
-            if self._settings.arm == "signal" and self._signal is None:
-                self._signal = estimate_signal(trainer, watcher, training_step, args, self._seed)
-            self._arm_nuisance = nuisance_for_arm(self._settings.arm, self.nuisance, self._seed, self._signal)
+        assert self._arm_nuisance is not None
         if self._factor is None:
             with watcher.watching(lambda plan, call: nullcontext(call), may_wait=True):
                 output = training_step(*args)
@@ -204,22 +232,24 @@ class PMHCallback(StepCallback):
             self._outcome = step.outcome
         if loss_of(output) is not None or not module.automatic_optimization:
             watcher.require_found("training_step")
-        if is_first and watcher.plan is not None:
-            self._announce(watcher.plan)
+        self._announce_once(watcher.plan)
         return output
 
     def _approve(self, trainer: Trainer, plan: Plan, findings: Findings) -> None:
         settings = self._settings
-        self.nuisance.check(findings.injected)
+        findings.check(self.nuisance, plan)
         if self._arm_nuisance is not None:
-            self._arm_nuisance.check(findings.injected)
+            findings.check(self._arm_nuisance, plan)
+            if settings.takes_derivatives and settings.penalty == "exact":
+                for place in placements(self._arm_nuisance):
+                    required_factor(place.nuisance, findings.injected[place.layer])
         check_checkpointing(plan, findings, settings)
         if settings.penalises:
             check_widths(findings, settings)
         self._check_gradient_path_once(trainer, plan)
         if settings.task_mix:
             plan.take_whole_batches("task_mix needs the loss of a whole batch")
-        elif not settings.perturbs_users_pass and any(map(is_synchronised, plan.batch_norms)):
+        elif settings.second_pass_has_gradient and any(map(is_synchronised, plan.batch_norms)):
             plan.take_whole_batches("SyncBatchNorm needs a second pass on every rank or on none")
 
     def _check_gradient_path_once(self, trainer: Trainer, plan: Plan) -> None:
@@ -228,8 +258,10 @@ class PMHCallback(StepCallback):
             check_gradient_path(plan, trainer)
             self._has_gradient_path = True
 
-    def _announce(self, plan: Plan) -> None:
-        settings = self._settings
+    def _announce_once(self, plan: Plan | None) -> None:
+        if plan is None or self._has_announced:
+            return
+        settings, self._has_announced = self._settings, True
         message = f"PMH ({settings.arm}, {settings.scheme}): {plan}."
         if plan.why_whole and settings.fraction < 1:
             message += f" It takes {settings.fraction:.0%} of the batches whole, since {plan.why_whole}."

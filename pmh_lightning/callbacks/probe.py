@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.defaults import choose_site, choose_taps, modules_outside
-from pmh_lightning.callbacks.nested import last_name
+from pmh_lightning.callbacks.injection import Change
 from pmh_lightning.callbacks.padding import find_padding
 from pmh_lightning.callbacks.passes import Passes
 from pmh_lightning.callbacks.plan import Plan, Tap
@@ -20,6 +21,9 @@ from pmh_lightning.callbacks.sandbox import sandboxed
 from pmh_lightning.callbacks.selection import Encoder, Selection
 from pmh_lightning.callbacks.trace import Trace
 from pmh_lightning.errors import PMHError, PMHWarning
+from pmh_lightning.nested import last_name
+from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.nuisance.placed import placements
 
 _SMALLEST_LIKELY_SHARE = 0.1
 
@@ -28,9 +32,18 @@ _SMALLEST_LIKELY_SHARE = 0.1
 class Findings:
     """What a callback needs to know, besides the plan, to accept or refuse an encoder."""
 
-    injected: Tensor
+    #: The tensor at each of the plan's sites.
+    injected: dict[str | None, Tensor]
     shapes: dict[Tap, torch.Size]
     checkpointed: set[nn.Module]
+
+    def check(self, nuisance: Nuisance, plan: Plan) -> None:
+        """Raise if ``nuisance`` does not suit the places where it is added."""
+        for place in placements(nuisance):
+            place.nuisance.check(self.injected[place.layer])
+            site = plan.site_at(place.layer)
+            if place.tokens is not None and not isinstance(site.module, nn.Embedding):
+                raise PMHError(f"AtTokens: δ is added to {site}, which is no nn.Embedding. Name one as inject.")
 
 
 Approve = Callable[[Plan, Findings], None]
@@ -50,10 +63,11 @@ def probe(selection: Selection, encoder: Encoder, call: Call, trainable: set[nn.
 
     with trial() as copy:
         trace = Trace(selection.model, encoder.module, copy)
-    site = choose_site(selection, encoder, inputs, trace)
+    names = {None: selection.inject} | {name: name for name in selection.places}
+    sites = {key: choose_site(selection, name, encoder, inputs, trace) for key, name in names.items()}
     checkpointed = {visit.module for visit in trace.visits if visit.is_checkpointed}
     outside = modules_outside(selection.model, encoder, trainable)
-    taps = choose_taps(selection, encoder, site, trace, head_is_outside=bool(outside))
+    taps = choose_taps(selection, encoder, list(sites.values()), trace, head_is_outside=bool(outside))
     feeding = set(selection.model.parameters()) - set(encoder.module.parameters())
     if not any(tensor.requires_grad for tensor in inputs.values()):
         feeding.clear()
@@ -61,7 +75,7 @@ def probe(selection: Selection, encoder: Encoder, call: Call, trainable: set[nn.
         selection.model,
         encoder,
         call.parameters,
-        site,
+        sites,
         taps,
         find_padding(inputs, trace.aliases),
         [module for module in encoder.module.modules() if isinstance(module, _BatchNorm)],
@@ -83,14 +97,14 @@ def probe(selection: Selection, encoder: Encoder, call: Call, trainable: set[nn.
 
 
 def _try_whole_batch(plan: Plan, call: Call, checkpointed: set[nn.Module]) -> Findings:
-    injected: list[Tensor] = []
+    injected: dict[str | None, Tensor] = {}
 
-    def note(value: Tensor) -> Tensor:
-        injected.append(value.detach().clone())
+    def note(layer: str | None, value: Tensor) -> Tensor:
+        injected[layer] = value.detach().clone()
         return value.clone()
 
     passes = Passes(plan, call, None, differentiable=False)
-    with passes.first(note) as hooked:
+    with passes.first([Change(partial(note, layer), layer) for layer in plan.sites]) as hooked:
         hooked.run()
     # Without its graph, or the trial would need more memory than any step.
     features = [layer.detach() for layer in passes.first_features()]
@@ -101,12 +115,12 @@ def _try_whole_batch(plan: Plan, call: Call, checkpointed: set[nn.Module]) -> Fi
             "Name the part of it that does neither as encoder."
         )
     shapes = {tap: layer.shape for tap, layer in zip(plan.taps, features, strict=True)}
-    return Findings(injected[0], shapes, checkpointed)
+    return Findings(injected, shapes, checkpointed)
 
 
 def _try_rows(plan: Plan, call: Call, findings: Findings) -> None:
     """Have the plan cut rows out of batches if a pass over some rows gives what the whole batch gave for them."""
-    inputs, count = call.tensors(), len(findings.injected)
+    inputs, count = call.tensors(), len(findings.injected[None])
     # An index that points at a row that was cut would be fatal on a GPU, so it is never tried.
     has_indices = any(
         last_name(path) == "edge_index"

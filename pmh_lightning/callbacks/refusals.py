@@ -30,10 +30,11 @@ def check_trainer(trainer: Trainer, settings: Settings, pmh_callbacks: int) -> N
 
 def check_checkpointing(plan: Plan, findings: Findings, settings: Settings) -> None:
     """A checkpointed block is recomputed in the backward pass, when our hooks are gone."""
-    if plan.encoder.module in findings.checkpointed or plan.site.module in findings.checkpointed:
+    check_sites_are_not_checkpointed(plan, findings)
+    if plan.is_checkpointed and settings.takes_derivatives:
         raise PMHError(
-            f"δ would be added to {plan.site} inside a gradient checkpoint, whose recomputation would not see it. "
-            "Name a module or method that holds the whole checkpoint as encoder, and inject before the checkpoint."
+            f"penalty={settings.penalty!r} cannot be used with gradient checkpointing, whose recomputation carries no "
+            "tangents. Use penalty='difference'."
         )
     recomputed = [layer for layer in plan.batch_norms if layer in findings.checkpointed and layer.training]
     if recomputed and not settings.perturbs_users_pass:
@@ -41,6 +42,15 @@ def check_checkpointing(plan: Plan, findings: Findings, settings: Settings) -> N
             "scheme='paired' cannot be used with BatchNorm inside a gradient checkpoint, whose recomputation would "
             "use other statistics. Use scheme='mixed'."
         )
+
+
+def check_sites_are_not_checkpointed(plan: Plan, findings: Findings) -> None:
+    for site in plan.sites.values():
+        if plan.encoder.module in findings.checkpointed or site.module in findings.checkpointed:
+            raise PMHError(
+                f"δ would be added to {site} inside a gradient checkpoint, whose recomputation would not see it. "
+                "Name a module or method that holds the whole checkpoint as encoder, and inject before the checkpoint."
+            )
 
 
 def check_widths(findings: Findings, settings: Settings) -> None:

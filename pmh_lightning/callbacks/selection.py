@@ -8,6 +8,8 @@ from torch import nn
 from torchmetrics import Metric
 
 from pmh_lightning.errors import PMHError, choices_hint
+from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.nuisance.placed import placements
 
 INPUT_PREFIX = "input:"
 EMBEDDINGS = nn.Embedding | nn.EmbeddingBag
@@ -31,20 +33,31 @@ class Selection:
     """What the user named. Whatever they left open is found from the first batch."""
 
     def __init__(
-        self, model: nn.Module, encoder: str | None, layers: str | Sequence[str] | None, inject: str | None
+        self,
+        model: nn.Module,
+        encoder: str | None,
+        layers: str | Sequence[str] | None,
+        inject: str | None,
+        nuisance: Nuisance | None = None,
     ) -> None:
         self.model = model
         self.modules = _named_modules(model)
         self.layers = None if layers is None else self._matching([layers] if isinstance(layers, str) else layers)
-        self.inject = inject
+        named = [place.layer for place in placements(nuisance)] if nuisance else [None]
+        self.inject = inject if inject is not None or None in named else named[0]
+        #: The places that the nuisance names, which are used beside ``inject``.
+        self.places = [name for name in named if name is not None]
         required = list(self.layers or [])
-        if inject is not None and not inject.startswith(INPUT_PREFIX):
-            if inject not in self.modules:
+        for name in dict.fromkeys([self.inject, *self.places]):
+            if name is None or name.startswith(INPUT_PREFIX):
+                continue
+            if name not in self.modules:
+                argument = "ByLayer" if name in self.places else "inject"
                 raise PMHError(
-                    f"inject: no submodule is named {inject!r}. {self._hint(inject)} "
+                    f"{argument}: no submodule is named {name!r}. {self._hint(name)} "
                     f"To choose among the encoder's inputs, write '{INPUT_PREFIX}NAME'."
                 )
-            required.append(inject)
+            required.append(name)
         self.encoder_is_named = encoder is not None
         self.candidates = self._holding(required) if encoder is None else [self._named_encoder(encoder, required)]
 

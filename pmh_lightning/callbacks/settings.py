@@ -5,6 +5,7 @@ from pmh_lightning.errors import PMHError, require_choice, require_number
 from pmh_lightning.nuisance.controls import ARMS, Arm
 
 Scheme = Literal["mixed", "paired"]
+Penalty = Literal["difference", "jvp", "exact"]
 
 
 @dataclass(frozen=True)
@@ -19,10 +20,12 @@ class Settings:
     normalize: bool
     stop_gradient: bool | None
     task_mix: float
+    penalty: Penalty
 
     def __post_init__(self) -> None:
         require_choice("arm", self.arm, ARMS)
         require_choice("scheme", self.scheme, get_args(Scheme))
+        require_choice("penalty", self.penalty, get_args(Penalty))
         require_number("fraction", self.fraction, positive=True, at_most=1)
         require_number("weight", self.weight)
         require_number("task_mix", self.task_mix, at_most=1)
@@ -35,6 +38,19 @@ class Settings:
             )
         if self.scheme == "mixed" and self.task_mix:
             raise PMHError("task_mix needs scheme='paired': under 'mixed' the task loss already sees perturbed rows.")
+        if self.penalty != "difference" and (self.stop_gradient or self.task_mix):
+            raise PMHError(
+                f"penalty={self.penalty!r} is a derivative at the clean rows, with no second side for stop_gradient or "
+                "task_mix to act on. Leave them out, or use penalty='difference'."
+            )
+
+    @property
+    def takes_derivatives(self) -> bool:
+        return self.penalises and self.penalty != "difference"
+
+    @property
+    def second_pass_has_gradient(self) -> bool:
+        return self.takes_derivatives or not self.perturbs_users_pass
 
     @property
     def penalises(self) -> bool:

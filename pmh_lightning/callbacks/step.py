@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Generator, Tensor
 
+from pmh_lightning.callbacks import tangents
 from pmh_lightning.callbacks.call import Call
-from pmh_lightning.callbacks.nested import shallow_copy
-from pmh_lightning.callbacks.passes import Passes, injected
+from pmh_lightning.callbacks.injection import Change, changes, injected, perturbing
+from pmh_lightning.callbacks.passes import Passes
 from pmh_lightning.callbacks.patching import Patch
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.refusals import no_gradient_path
@@ -20,6 +21,7 @@ from pmh_lightning.callbacks.sandbox import sandboxed
 from pmh_lightning.callbacks.schedule import Moment
 from pmh_lightning.callbacks.settings import Settings
 from pmh_lightning.callbacks.watcher import EncoderWatcher
+from pmh_lightning.nested import shallow_copy
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.penalty import capped, drift_penalty
 from pmh_lightning.randomness import RandomState, generator_for
@@ -49,14 +51,15 @@ class _Term:
 class _Perturbation:
     """Adds δ to some rows of the user's pass, and the same δ wherever another callback repeats that pass."""
 
-    def __init__(self, draw: Callable[[Tensor], Tensor], rows: Tensor | None) -> None:
-        self._draw, self._rows = draw, rows
+    def __init__(self, nuisance: Nuisance, generator: Generator, rows: Tensor | None) -> None:
+        self._nuisance, self._generator, self._rows = nuisance, generator, rows
         self._drawn: tuple[Tensor, int] | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         repeat = repeat_state.current
         if repeat is None:
-            self._drawn = self._draw(x if self._rows is None else x[self._rows]), len(x)
+            chosen = x.detach() if self._rows is None else x.detach()[self._rows]
+            self._drawn = self._nuisance.sample(chosen, self._generator), len(x)
         if self._drawn is None:
             return x
         delta, count = self._drawn
@@ -85,7 +88,7 @@ class PerturbedStep:
         self._weight, self._moment = weight, moment
         self._generator = generator_for(module.device, seed)
         self._terms: list[_Term] = []
-        self._last_perturbation: _Perturbation | None = None
+        self._last_perturbation: list[Change] | None = None
         self._awaiting_second_step: list[tuple[Passes, list[Tensor], float]] = []
         self.outcome = Outcome()
 
@@ -100,7 +103,7 @@ class PerturbedStep:
             output = training_step(*args)
         if not self._module.automatic_optimization or (loss := loss_of(output)) is None:
             return output
-        return _with_loss(output, self._penalised(loss, self._terms))
+        return with_loss(output, self._penalised(loss, self._terms))
 
     @contextmanager
     def _handle(self, plan: Plan, call: Call) -> Iterator[Call]:
@@ -117,20 +120,22 @@ class PerturbedStep:
         rows, scale = choice
         self.outcome.was_due = True
         if settings.perturbs_users_pass:
-            self._last_perturbation = _Perturbation(self._draw, rows)
+            self._last_perturbation = changes(self._nuisance, lambda part: _Perturbation(part, self._generator, rows))
             if not settings.penalises:
                 self.outcome.took_effect = True
                 with injected(plan, call, self._last_perturbation) as hooked:
                     yield hooked
                 return
 
-        passes = Passes(plan, call, rows, differentiable=not settings.perturbs_users_pass)
+        passes = Passes(plan, call, rows, differentiable=settings.second_pass_has_gradient)
         with passes.first(self._last_perturbation) as hooked:
             yield hooked
         if not plan.is_random and passes.drew_random_numbers:
             # Dropout was switched on after the first batch, and this call's masks cannot be drawn again.
             plan.is_random, self.outcome.was_due = True, False
             plan.take_whole_batches("it draws random numbers, as dropout does")
+        elif settings.takes_derivatives:
+            self._add_derivative_term(plan, passes, scale)
         elif settings.task_mix:
             self._awaiting_second_step.append((passes, passes.first_features(), scale))
         elif settings.perturbs_users_pass:
@@ -138,7 +143,9 @@ class PerturbedStep:
             self._add_term(plan, passes.repeat(), perturbed, scale, in_users_pass=perturbed)
         else:
             clean = passes.first_features()
-            self._add_term(plan, clean, passes.repeat(self._perturb), scale, in_users_pass=clean)
+            self._add_term(
+                plan, clean, passes.repeat(perturbing(self._nuisance, self._generator)), scale, in_users_pass=clean
+            )
 
     def _choose_rows(self, plan: Plan, call: Call) -> tuple[Tensor | None, float] | None:
         """The rows (None for all) and the penalty's scale; or None, if this batch has no perturbed row."""
@@ -153,26 +160,30 @@ class PerturbedStep:
             rows = torch.randperm(count, generator=self._generator, device=self._generator.device)[:chosen]
         return rows, 1 / min(expected, 1)
 
-    def _draw(self, x: Tensor) -> Tensor:
-        return self._nuisance.sample(x.detach(), self._generator)
-
-    def _perturb(self, x: Tensor) -> Tensor:
-        return x + self._draw(x)
+    def _add_derivative_term(self, plan: Plan, passes: Passes, scale: float) -> None:
+        features, normalize = passes.first_features(), self._settings.normalize
+        _require_gradient(plan, features)
+        if self._settings.penalty == "exact":
+            penalty = tangents.exact_penalty(passes, self._nuisance, normalize)
+        else:
+            penalty = tangents.sampled_penalty(passes, self._nuisance, self._generator, normalize)
+        self._keep(penalty, scale, features, features[-1])
 
     def _add_term(
         self, plan: Plan, clean: list[Tensor], perturbed: list[Tensor], scale: float, in_users_pass: list[Tensor]
     ) -> None:
-        for tap, layer in zip(plan.taps, perturbed, strict=True):
-            if not layer.requires_grad:
-                raise no_gradient_path(str(tap))
+        _require_gradient(plan, perturbed)
         penalties = [
             drift_penalty(a.detach() if self._settings.stop_gradient else a, b, normalize=self._settings.normalize)
             for a, b in zip(clean, perturbed, strict=True)
         ]
         penalty = penalties[0] if len(penalties) == 1 else torch.stack(penalties).mean()
+        self._keep(penalty, scale, in_users_pass, clean[-1])
+
+    def _keep(self, penalty: Tensor, scale: float, in_users_pass: list[Tensor], features: Tensor) -> None:
         nodes = frozenset() if self._module.automatic_optimization else frozenset(_graph(in_users_pass))
         self._terms.append(_Term(penalty, scale, nodes))
-        self.outcome.clean_features = clean[-1].detach()
+        self.outcome.clean_features = features.detach()
 
     def _penalised(self, loss: Tensor, terms: list[_Term]) -> Tensor:
         if not terms:
@@ -209,12 +220,12 @@ class PerturbedStep:
         if perturbed_loss is not None:
             loss = torch.lerp(loss, perturbed_loss, self._settings.task_mix)
             self.outcome.took_effect = True
-        return _with_loss(output, self._penalised(loss, self._terms))
+        return with_loss(output, self._penalised(loss, self._terms))
 
     @contextmanager
     def _handle_again(self, plan: Plan, call: Call) -> Iterator[Call]:
         passes, clean, scale = self._awaiting_second_step.pop(0)
-        with passes.again(call, self._perturb) as (hooked, read):
+        with passes.again(call, perturbing(self._nuisance, self._generator)) as (hooked, read):
             yield hooked
         if self._settings.penalises:
             self._add_term(plan, clean, read(), scale, in_users_pass=clean)
@@ -225,7 +236,13 @@ def loss_of(output: Any) -> Tensor | None:
     return loss if isinstance(loss, Tensor) else None
 
 
-def _with_loss(output: Any, loss: Tensor) -> Any:
+def _require_gradient(plan: Plan, features: list[Tensor]) -> None:
+    for tap, layer in zip(plan.taps, features, strict=True):
+        if not layer.requires_grad:
+            raise no_gradient_path(str(tap))
+
+
+def with_loss(output: Any, loss: Tensor) -> Any:
     return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
 

@@ -1,7 +1,7 @@
 """Catches the calls that a step makes to its encoder."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from pmh_lightning.callbacks.call import Call, parameter_names
-from pmh_lightning.callbacks.nested import tensors_in
 from pmh_lightning.callbacks.patching import Patch
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.probe import Approve, probe
 from pmh_lightning.callbacks.repeats import repeat_state
 from pmh_lightning.callbacks.selection import Encoder, Selection
 from pmh_lightning.errors import PMHError
+from pmh_lightning.nested import tensors_in
 
 #: Yields the call to run in place of the user's, and goes on when that has returned.
 Handler = Callable[[Plan, Call], AbstractContextManager[Call]]
@@ -37,7 +37,7 @@ class EncoderWatcher:
     @contextmanager
     def watching(self, handler: Handler, *, may_wait: bool = False) -> Iterator[None]:
         """If ``may_wait``, a frozen encoder is no error, since it may be unfrozen before it is needed."""
-        self._may_wait = may_wait
+        self._may_wait, self._own_pass = may_wait, repeat_state.current
         with ExitStack() as hooks:
             if self.plan is None:
                 # Read before the step begins, as it may toggle optimisers.
@@ -98,7 +98,7 @@ class EncoderWatcher:
     ) -> tuple[ExitStack, Call] | None:
         if self._in_encoder or (self.plan is not None and encoder is not self.plan.encoder):
             return None
-        is_repeat = repeat_state.current is not None
+        is_repeat = repeat_state.current is not self._own_pass
         first_input = next((tensor for _, tensor in tensors_in((args, kwargs))), None)
         if first_input is None or (is_repeat and self.plan is None):
             return None
@@ -124,6 +124,18 @@ class EncoderWatcher:
         return torch.is_grad_enabled() and (
             first_input.requires_grad or any(p.requires_grad for p in encoder.module.parameters())
         )
+
+
+def first_call_only(handler: Handler) -> Handler:
+    """For one step. Other callbacks' repeats of that call are handled too, and later calls run as they are."""
+    own_pass, calls = repeat_state.current, 0
+
+    def handle(plan: Plan, call: Call) -> AbstractContextManager[Call]:
+        nonlocal calls
+        calls += repeat_state.current is own_pass
+        return handler(plan, call) if calls <= 1 else nullcontext(call)
+
+    return handle
 
 
 def _run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -1,68 +1,203 @@
-from collections.abc import Iterable, Iterator
+"""Estimators whose differences are given row by row: D1 with pairs, D3, D6 and D7."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import RandomSampler
 
-from pmh_lightning.errors import PMHError
+from pmh_lightning.errors import PMHError, require_number
+from pmh_lightning.estimate.rows import (
+    Batch,
+    Features,
+    Rows,
+    items,
+    read,
+    require_order,
+    require_rereadable,
+    require_same_shape,
+    to_batch,
+)
+from pmh_lightning.estimate.sketch import Sketch
 from pmh_lightning.estimate.spectrum import principal_subspace
-from pmh_lightning.nuisance import Subspace
+from pmh_lightning.nested import map_tensors, tensors_in
+from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
+from pmh_lightning.randomness import derive_seed, forked
 
-Rows = Tensor | np.ndarray | Iterable[Any]
+Augmentation = Nuisance | Callable[[Tensor], Tensor]
 
-_ROWS_AT_ONCE = 256
+_FRAMES_IN_A_STRETCH = 8
 
 
-def from_pairs(clean: Rows, shifted: Rows, rank: int | None = None) -> Subspace:
-    """The subspace in which ``shifted - clean`` lies, from rows that show the same thing without and with the shift.
+def from_pairs(clean: Rows, shifted: Rows, rank: int | None = None, *, features: Features | None = None) -> Subspace:
+    """D1: the subspace of ``shifted - clean``, from rows that show the same thing without and with the shift.
 
     Args:
         clean: A tensor ``(rows, ...)``, or a DataLoader that does not shuffle. Of a batch that is a tuple, the first
             item is taken.
         shifted: The same rows in the same order, shifted.
         rank: How many directions to keep. By default the spectrum is cut at its widest gap, at 64 or fewer.
+        features: Estimate from ``features(inputs)``, such as a hidden layer's output, and not from the inputs.
 
     >>> clean = torch.zeros(4, 3)
     >>> nuisance = from_pairs(clean, clean + torch.tensor([0.0, 2.0, 0.0]))
     >>> nuisance.basis.abs(), nuisance.sigma
     (tensor([[0., 1., 0.]]), tensor([2.]))
     """
-    return principal_subspace(_differences(_batches("clean", clean), _batches("shifted", shifted)), rank)
+    return _from_views("clean", clean, {"shifted": shifted}, rank, features)
 
 
-def _differences(clean: Iterator[Tensor], shifted: Iterator[Tensor]) -> Iterator[Tensor]:
-    """Row by row, whatever the two sides' batch sizes."""
-    paired = 0
-    left, right = next(clean, None), next(shifted, None)
-    while left is not None and right is not None:
-        if left.shape[1:] != right.shape[1:]:
+def from_rewrites(
+    originals: Rows, rewrites: Sequence[Rows], rank: int | None = None, *, features: Features | None = None
+) -> Subspace:
+    """D7: the subspace of rewrite minus original, over several styles.
+
+    Args:
+        originals: As ``clean`` in ``from_pairs``.
+        rewrites: For each style, the same rows in the same order, rewritten.
+        rank: As in ``from_pairs``.
+        features: As in ``from_pairs``. Texts differ in length, so theirs must be pooled.
+    """
+    if not isinstance(rewrites, list | tuple) or not rewrites:
+        raise PMHError("rewrites: give a list, with the rewritten rows of each style.")
+    require_rereadable("originals", originals)
+    return _from_views("originals", originals, {f"rewrites[{i}]": r for i, r in enumerate(rewrites)}, rank, features)
+
+
+def from_augmentation(
+    data: Rows,
+    augmentation: Augmentation | Sequence[Augmentation],
+    rank: int | None = None,
+    *,
+    draws: int = 1,
+    features: Features | None = None,
+    seed: int = 0,
+) -> Subspace:
+    """D3: the subspace of augmented minus clean.
+
+    Args:
+        data: The clean rows.
+        augmentation: A function of a batch, or a nuisance; or a list of them, each of which is applied on its own.
+            A function is called once a row, since most transforms draw their parameters once a call.
+        rank: As in ``from_pairs``.
+        draws: How many times each is applied to each row.
+        features: As in ``from_pairs``. The inputs are augmented before it sees them.
+        seed: Of the augmentations' random numbers.
+    """
+    modes = list(augmentation) if isinstance(augmentation, list | tuple) else [augmentation]
+    if not modes or not all(isinstance(mode, Nuisance) or callable(mode) for mode in modes):
+        raise PMHError("augmentation: give a function of a batch, a nuisance, or a list of them.")
+    require_number("draws", draws, positive=True)
+    sketch, seen = Sketch(rank), 0
+    for item in items("data", data):
+        clean = to_batch("data", item, features, seen)
+        for turn, mode in enumerate(modes * draws):
+            first, inputs = next(tensors_in(item))
+            with forked(inputs.device, derive_seed(seed, seen, turn)):
+                changed = map_tensors(item, partial(_augmented, mode, first))
+            augmented = to_batch("augmentation(data)", changed, features, seen)
+            require_same_shape("data", clean.values.shape[1:], augmented)
+            sketch.add(augmented.values - clean.values, units=seen + torch.arange(len(clean.values)))
+        seen += len(clean.values)
+    if seen == 0:
+        raise PMHError("data: there are no rows to estimate from. Give at least one.")
+    return principal_subspace(sketch, samples=seen)
+
+
+def from_sequences(
+    data: Rows,
+    rank: int | None = None,
+    *,
+    time_dim: int = 1,
+    padding: float | None = None,
+    features: Features | None = None,
+) -> PerPosition:
+    """D6: the subspace of one frame minus the one before, where the label is constant along each sequence.
+
+    Args:
+        data: Sequences, such as ``(rows, time, ...)``. Batches may differ in length.
+        rank: As in ``from_pairs``.
+        time_dim: The dimension of a batch that is time.
+        padding: A frame that holds nothing but this value is padding, and is left out.
+        features: As in ``from_pairs``.
+
+    Returns:
+        A nuisance for sequences of any length, or for single frames. Its ``nuisance`` is the subspace.
+    """
+    sketch, seen = Sketch(rank), 0
+    for batch in read("data", data, features):
+        x = batch.values
+        if x.ndim < 3 or not -x.ndim < time_dim < x.ndim or time_dim == 0:
             raise PMHError(
-                f"Rows of clean have shape {tuple(left.shape[1:])} and rows of shifted {tuple(right.shape[1:])}. "
-                "Give both the same shape."
+                f"data: batches of shape {tuple(x.shape)} are not sequences with time_dim={time_dim}. "
+                "Give (rows, time, features); one sequence is x[None]."
             )
-        rows = min(len(left), len(right))
-        yield right[:rows] - left[:rows]
-        paired += rows
-        left = left[rows:] if len(left) > rows else next(clean, None)
-        right = right[rows:] if len(right) > rows else next(shifted, None)
-    if left is not None or right is not None:
-        shorter, longer = ("clean", "shifted") if left is None else ("shifted", "clean")
-        raise PMHError(f"{shorter} ends after {paired} rows, but {longer} has more. Give one shifted row for each.")
+        frames = x.movedim(time_dim, 1)
+        real = (
+            torch.ones(frames.shape[:2], dtype=torch.bool) if padding is None else (frames != padding).flatten(2).any(2)
+        )
+        steps = real[:, 1:] & real[:, :-1]
+        # Neighbouring differences share a frame, so a sequence is resampled in stretches.
+        stretches = (seen + torch.arange(int(steps.sum()))) // _FRAMES_IN_A_STRETCH
+        sketch.add(frames.diff(dim=1)[steps], units=stretches)
+        seen += len(stretches)
+    if seen == 0:
+        raise PMHError("data: no sequence has two frames, so there is no difference to take. Give longer ones.")
+    time = time_dim % x.ndim
+    dims = range(2 - x.ndim, 0) if time == 1 else [dim for dim in range(1, x.ndim) if dim != time]
+    return PerPosition(principal_subspace(sketch), list(dims))
 
 
-def _batches(name: str, source: Rows) -> Iterator[Tensor]:
-    if isinstance(getattr(source, "sampler", None), RandomSampler):
-        raise PMHError(f"{name}: this DataLoader shuffles, so its rows cannot be paired. Use shuffle=False.")
-    seen = 0
-    for item in torch.as_tensor(source).split(_ROWS_AT_ONCE) if isinstance(source, Tensor | np.ndarray) else source:
-        batch = item[0] if isinstance(item, tuple | list) else item
-        if not isinstance(batch, Tensor) or batch.ndim < 2:
-            found = f"shape {tuple(batch.shape)}" if isinstance(batch, Tensor) else f"a {type(batch).__name__}"
-            raise PMHError(f"{name}: got {found}, but batches must be tensors (rows, ...), or tuples led by one.")
-        if not (finite := batch.flatten(1).isfinite().all(dim=1)).all():
-            raise PMHError(f"{name}: row {seen + int(finite.int().argmin())} holds NaN or infinity. Drop or mend it.")
-        seen += len(batch)
-        # Differences of unsigned pixels would wrap around.
-        yield batch.detach().to(torch.promote_types(batch.dtype, torch.float32))
+def paired(first: str, left: Rows, second: str, right: Rows, features: Features | None) -> Iterator[tuple[Any, Any]]:
+    """Row by row, whatever the two sides' batch sizes: ``right - left``, and whether their classes differ, or None."""
+    for name, source in ((first, left), (second, right)):
+        require_order(name, source)
+    lefts, rights, count = _with_classes(read(first, left, features)), _with_classes(read(second, right, features)), 0
+    a, b = next(lefts, None), next(rights, None)
+    while a is not None and b is not None:
+        require_same_shape(first, a.values.shape[1:], b)
+        rows = min(len(a.values), len(b.values))
+        differs = None if a.item is None or b.item is None else a.item[:rows] != b.item[:rows]
+        yield b.values[:rows] - a.values[:rows], differs
+        count += rows
+        a, b = _after(rows, a) or next(lefts, None), _after(rows, b) or next(rights, None)
+    if a is not None or b is not None:
+        shorter, longer = (first, second) if a is None else (second, first)
+        raise PMHError(f"{shorter} ends after {count} rows, but {longer} has more. Give one shifted row for each.")
+
+
+def _from_views(
+    name: str, clean: Rows, views: dict[str, Rows], rank: int | None, features: Features | None
+) -> Subspace:
+    sketch, compared, relabelled = Sketch(rank), 0, 0
+    for view, rows in views.items():
+        seen = 0
+        for differences, differs in paired(name, clean, view, rows, features):
+            sketch.add(differences, units=seen + torch.arange(len(differences)))
+            seen += len(differences)
+            if differs is not None:
+                compared, relabelled = compared + len(differs), relabelled + int(differs.sum())
+    return principal_subspace(sketch, samples=seen, relabelled=relabelled / compared if compared else None)
+
+
+def _with_classes(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Batches whose ``item`` is their classes, or None."""
+    for batch in batches:
+        labels = batch.labels()
+        are_classes = labels is not None and labels.ndim == 1 and not labels.is_floating_point()
+        yield Batch(batch.name, batch.values, labels if are_classes else None)
+
+
+def _after(rows: int, batch: Batch) -> Batch | None:
+    classes = None if batch.item is None else batch.item[rows:]
+    return Batch(batch.name, batch.values[rows:], classes) if len(batch.values) > rows else None
+
+
+def _augmented(mode: Any, wanted: str, path: str, x: Tensor) -> Tensor:
+    if path != wanted:
+        return x
+    if isinstance(mode, Nuisance):
+        x = x if x.is_floating_point() else x.float()
+        return x + mode.sample(x)
+    return torch.cat([mode(row.clone()) for row in x.split(1)])

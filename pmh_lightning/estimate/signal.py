@@ -1,35 +1,83 @@
-"""The directions that carry the label, for the ``signal`` arm."""
+"""The directions that carry the label."""
 
 import torch
 from torch import Tensor
 
 from pmh_lightning.errors import PMHError
+from pmh_lightning.estimate.rows import Features, Rows, read, require_same_shape
+from pmh_lightning.estimate.sketch import MOST_CHOSEN_RANK, Moment
+from pmh_lightning.estimate.spectrum import ROUNDING
+from pmh_lightning.nuisance import Subspace
 
+MOST_ROWS = 4096
+MOST_NUMBERS = 2**26
 _RIDGE = 1e-3
 
 
-def signal_directions(inputs: Tensor, targets: Tensor) -> Tensor:
-    """Rows ``(count, *input shape)`` that span the class means' differences or, for real targets, ridge weights."""
-    x = inputs.flatten(1).double()
-    x = x - x.mean(dim=0)
-    if targets.is_floating_point() or targets[0].numel() > 1:
-        y = targets.reshape(len(x), -1).double()
-        directions = _ridge_weights(x, y - y.mean(dim=0)) if x.any() else torch.zeros_like(x[:1])
-    else:
-        classes, index, counts = targets.flatten().unique(return_inverse=True, return_counts=True)
-        means = x.new_zeros(len(classes), x.shape[1]).index_add_(0, index, x) / counts[:, None]
-        directions = means[1:] - means[0]
-    if not directions.any():
+def signal_subspace(data: Rows, rank: int | None = None, *, features: Features | None = None) -> Subspace:
+    """The span of the class means' differences or, for real targets, of ridge regression weights.
+
+    Args:
+        data: Rows with their labels. Up to 4,096 are read, from all over the data.
+        rank: How many directions to keep. By default all, up to 64.
+        features: As in ``from_pairs``.
+    """
+    if (signal := signal_of(*labelled_sample("data", data, features), rank)) is None:
         raise PMHError(
-            "arm='signal': the labels or inputs of the training rows do not vary, so no direction carries the label. "
-            "Pass the directions as signal=, a tensor (rank, *input shape)."
+            "data: its labels or its inputs do not vary, so no direction carries the label. Give other rows."
         )
-    return directions.unflatten(1, inputs.shape[1:]).to(torch.promote_types(inputs.dtype, torch.float32))
+    return signal
 
 
-def _ridge_weights(x: Tensor, y: Tensor) -> Tensor:
-    """Solved in the smaller of the two spaces, rows or coordinates."""
+def signal_of(inputs: Tensor, targets: Tensor, rank: int | None = None) -> Subspace | None:
+    x = inputs.flatten(1) - inputs.flatten(1).mean(dim=0)
+    if are_classes(targets):
+        _, index, counts = targets.flatten().unique(return_inverse=True, return_counts=True)
+        sums = x.new_zeros(len(counts), x.shape[1]).index_add_(0, index, x)
+        directions = sums / (counts[:, None] * len(x)).sqrt() if len(counts) > 1 else x[:0]
+    else:
+        directions = linear_predictor(inputs, targets).flatten(1)
+    top = Moment.of(directions).leading(rank or MOST_CHOSEN_RANK)
+    kept = top.weights > ROUNDING * top.weights[:1]
+    if not kept.any():
+        return None
+    return Subspace(top.rows[kept].unflatten(1, inputs.shape[1:]).to(inputs.dtype), top.weights[kept].sqrt())
+
+
+def are_classes(targets: Tensor) -> bool:
+    return not targets.is_floating_point() and targets[0].numel() == 1
+
+
+def linear_predictor(inputs: Tensor, targets: Tensor) -> Tensor:
+    """Ridge weights ``(outputs, *row shape)``, of one-hot classes or of real targets' top 64 components."""
+    x = inputs.flatten(1) - inputs.flatten(1).mean(dim=0)
+    if are_classes(targets):
+        targets = torch.nn.functional.one_hot(targets.flatten().unique(return_inverse=True)[1])
+    y = targets.reshape(len(x), -1).to(x.dtype)
+    y = y - y.mean(dim=0)
+    if not (x.any() and y.any()):
+        return torch.zeros_like(inputs[:1])
+    if y.shape[1] > MOST_CHOSEN_RANK:
+        y = y @ Moment.of(y).leading(MOST_CHOSEN_RANK).rows.T.to(y)
+    # Solved in the smaller of the two spaces, rows or coordinates.
     wide = x.shape[1] > len(x)
-    gram = x @ x.T if wide else x.T @ x
+    gram = (x @ x.T if wide else x.T @ x).double()
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
-    return (x.T @ torch.linalg.solve(gram, y) if wide else torch.linalg.solve(gram, x.T @ y)).T
+    solved = torch.linalg.solve(gram, (y if wide else x.T @ y).double()).to(x)
+    return (x.T @ solved if wide else solved).T.unflatten(1, inputs.shape[1:])
+
+
+def labelled_sample(name: str, data: Rows, features: Features | None) -> tuple[Tensor, Tensor]:
+    """A uniform sample of bounded size, since the first rows of sorted data would all be of one class."""
+    generator = torch.Generator().manual_seed(0)
+    kept: list[tuple[float, Tensor, Tensor]] = []
+    for batch in read(name, data, features):
+        if (labels := batch.labels()) is None or not labels.isfinite().all():
+            raise PMHError(f"{name}: each row needs a finite label. Give a pair (x, y), or batches that hold y.")
+        if kept:
+            require_same_shape(name, kept[0][1].shape, batch)
+        most = max(min(MOST_ROWS, MOST_NUMBERS // batch.values[0].numel()), 2)
+        keys = torch.rand(len(labels), generator=generator).tolist()
+        kept += [(key, x.clone(), y) for key, x, y in zip(keys, batch.values, labels, strict=True)]
+        kept = sorted(kept, key=lambda row: row[0])[:most]
+    return torch.stack([x for _, x, _ in kept]), torch.stack([y for _, _, y in kept])

@@ -1,65 +1,101 @@
-"""From a stream of difference vectors to the top of their second moment."""
+"""From a second moment to a subspace: its rank, its eigengap, and how it holds up on other rows."""
 
 import math
-from collections.abc import Iterable
+import statistics
+from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from pmh_lightning.errors import PMHError
-from pmh_lightning.nuisance import Subspace
+from pmh_lightning.estimate.sketch import FOLDS, MOST_CHOSEN_RANK, Moment, Sketch
+from pmh_lightning.nuisance.subspace import Evidence, Subspace
 
-_MOST_CHOSEN_RANK = 64
-_SPARE_DIRECTIONS = 32
-_ROWS_PER_UPDATE = 256
-# Eigenvalues this far below the largest are single-precision rounding, and count as zero.
-_ROUNDING = 1e-10
+#: Eigenvalues this far below the largest are single-precision rounding, and count as zero.
+ROUNDING = 1e-10
+
+_HALVES = (((0, 1), (2, 3)), ((0, 2), (1, 3)), ((0, 3), (1, 2)))
+_EIGENVALUES_BEYOND_RANK = 32
+
+MomentOf = Callable[[Sequence[int]], Moment]
 
 
-def principal_subspace(differences: Iterable[Tensor], rank: int | None) -> Subspace:
-    """The top eigenvectors of E[δδᵀ], with σ the root of each eigenvalue, from batches ``(rows, ...)`` of δ.
+def principal_subspace(
+    sketch: Sketch,
+    moment_of: MomentOf | None = None,
+    *,
+    samples: int | None = None,
+    most_directions: int | None = None,
+    relabelled: float | None = None,
+) -> Subspace:
+    """The top eigenvectors, with σ the root of each eigenvalue.
 
-    Only the leading directions are carried from batch to batch, so memory is O(rank · d). The result is exact when
-    the differences span no more directions than are carried.
+    Args:
+        sketch: The differences.
+        moment_of: The moment that some of the folds give. By default, the mean over their rows.
+        samples: How many independent units there were. By default, rows.
+        most_directions: How many directions that many rows could have spanned.
+        relabelled: See ``Evidence``.
     """
-    if rank is not None and (not isinstance(rank, int) or rank < 1):
-        raise PMHError(f"rank: got {rank!r}, but it must be a whole number of 1 or more, or None to have it chosen.")
-    carried = (rank or _MOST_CHOSEN_RANK) + _SPARE_DIRECTIONS
-    pending: list[Tensor] = []
-    rows = 0
-    for batch in differences:
-        if rows == 0:
-            shape, dtype = batch.shape[1:], batch.dtype
-        elif batch.shape[1:] != shape:
-            raise PMHError(f"Rows of shape {tuple(batch.shape[1:])} follow rows of {tuple(shape)}. Give one shape.")
-        rows += len(batch)
-        for chunk in batch.cpu().flatten(1).split(_ROWS_PER_UPDATE):
-            pending.append(chunk.double())
-            if sum(map(len, pending)) >= carried + _ROWS_PER_UPDATE:
-                pending = [_leading_rows(torch.cat(pending), carried)]
-    if rows == 0:
-        raise PMHError("There are no rows to estimate from. Give at least one pair.")
-
-    leading = _leading_rows(torch.cat(pending), carried)
-    lengths = leading.norm(dim=1)
-    eigenvalues = lengths.square() / rows
-    found = int((eigenvalues > _ROUNDING * eigenvalues[0]).sum())
+    moment_of, rows = moment_of or sketch.mean, sum(sketch.counts)
+    whole = moment_of(range(FOLDS))
+    found, width = _positive(whole), sketch.shape.numel()
     if found == 0:
         raise PMHError("Every difference is zero, so there is no nuisance to estimate. Are the two sides the same?")
-    if rank is not None and rank > found:
-        raise PMHError(f"rank: got {rank}, but the differences span {found} directions. Give at most {found}.")
-    # The spectrum ends in a true zero only if more rows, and more coordinates, could have shown another direction.
-    gaps = (eigenvalues[: found - 1] / eigenvalues[1:found]).tolist() + [math.inf] * (found < len(eigenvalues))
-    rank = rank or _rank_at_widest_gap(gaps[:_MOST_CHOSEN_RANK])
-    basis = (leading[:rank] / lengths[:rank, None]).unflatten(1, shape).to(dtype)
-    return Subspace(basis, eigenvalues[:rank].sqrt(), eigengap=gaps[rank - 1] if rank <= len(gaps) else math.inf)
+    if sketch.rank is not None and sketch.rank > found:
+        raise PMHError(f"rank: got {sketch.rank}, but the differences span {found} directions. Give at most {found}.")
+    most_directions = rows if most_directions is None else most_directions
+    gaps = _gaps(whole.weights, found, ends_in_zero=found < min(most_directions, sketch.carried) or found == width)
+    rank = sketch.rank or _rank_at_widest_gap(gaps, width, most_directions)
+    basis = whole.rows[:rank].unflatten(1, sketch.shape).to(sketch.dtype, copy=True)
+    eigenvalues = whole.weights[:found]
+    del whole
+    evidence = Evidence(
+        eigenvalues[: rank + _EIGENVALUES_BEYOND_RANK].tolist(),
+        rows if samples is None else samples,
+        *_across_halves(moment_of, rank, width),
+        relabelled,
+    )
+    return Subspace(basis, eigenvalues[:rank].sqrt(), eigengap=gaps[rank - 1], evidence=evidence)
 
 
-def _rank_at_widest_gap(gaps: list[float]) -> int:
-    return gaps.index(max(gaps)) + 1 if gaps else 1
+def _positive(moment: Moment) -> int:
+    return int((moment.weights > ROUNDING * moment.weights.abs().max()).sum()) if len(moment.weights) else 0
 
 
-def _leading_rows(rows: Tensor, most: int) -> Tensor:
-    """Up to ``most`` orthogonal rows, longest first, with the same leading second moment as ``rows``."""
-    rotation = torch.linalg.eigh(rows @ rows.T).eigenvectors.flip(1)
-    return rotation[:, : min(most, rows.shape[1])].T @ rows
+def _gaps(values: Tensor, found: int, ends_in_zero: bool) -> list[float]:
+    """λᵣ / λᵣ₊₁ for each rank r. A spectrum that ends only because the rows ran out has shown no gap there."""
+    # A moment that is a difference has negative eigenvalues, whose size is that of its sampling noise.
+    negative = -values[values < -ROUNDING * values.abs().max()]
+    floor = float(negative.median()) if len(negative) else 0.0
+    kept = values[:found].tolist()
+    following = [*kept[1:], 0.0 if ends_in_zero or floor else kept[-1]]
+    return [max(a / b, 1) if (b := max(after, floor)) else math.inf for a, after in zip(kept, following, strict=True)]
+
+
+def _rank_at_widest_gap(gaps: list[float], width: int, rows: int) -> int:
+    if gaps[-1] == math.inf and len(gaps) < width and len(gaps) <= MOST_CHOSEN_RANK:
+        return len(gaps)
+    # Sampling alone opens wide gaps at the low end of a spectrum that has few rows for its directions.
+    candidates = gaps[: max(min(MOST_CHOSEN_RANK, rows // 2, width - 1), 1)]
+    return candidates.index(max(candidates)) + 1
+
+
+def _across_halves(moment_of: MomentOf, rank: int, width: int) -> tuple[float | None, float | None]:
+    """Stability and coverage, over the three ways to halve the folds."""
+    overlaps, covered, total = [], 0.0, 0.0
+    for halves in _HALVES:
+        first, second = map(moment_of, halves)
+        bases = [half.rows[: _positive(half)] for half in (first, second)]
+        overlaps.append(float((bases[0][:rank] @ bases[1][:rank].T).square().sum()) / rank)
+        for basis, held_out in zip(bases, (second, first), strict=True):
+            energy = held_out.along(basis)
+            covered += float(energy[:rank].sum())
+            # The trace of a difference can be less than the energy that some directions gained.
+            total += max([held_out.trace, 0.0, *energy.cumsum(0).tolist()])
+    chance = rank / width
+    stability = (statistics.fmean(overlaps) - chance) / (1 - chance) if chance < 1 else statistics.fmean(overlaps)
+    return _share(stability), _share(covered / total) if total > 0 else None
+
+
+def _share(value: float) -> float:
+    return min(max(value, 0.0), 1.0)

@@ -7,27 +7,32 @@ import torch
 from torch import Generator, Tensor
 
 from pmh_lightning.nuisance.base import Nuisance
+from pmh_lightning.nuisance.factor import orthonormal
 from pmh_lightning.nuisance.isotropic import Isotropic
+from pmh_lightning.nuisance.per_position import PerPosition
 from pmh_lightning.nuisance.pixels import InPixels
+from pmh_lightning.nuisance.placed import AtTokens, ByLayer
 from pmh_lightning.nuisance.subspace import Subspace, energy
+from pmh_lightning.nuisance.sum import Sum
 from pmh_lightning.randomness import generator_for
 
 Arm = Literal["erm", "augment", "matched", "isotropic", "wrong", "signal"]
 ARMS: tuple[Arm, ...] = get_args(Arm)
+#: Directions that carry the label, in the units of the place where δ is added.
+Signal = Subspace | PerPosition
 
 
-def nuisance_for_arm(arm: Arm, nuisance: Nuisance, seed: int, signal: Tensor | None = None) -> Nuisance:
-    """What ``arm`` perturbs with. ``signal`` is ``(rank, *input shape)``, in the units of the encoder's input."""
-    if isinstance(nuisance, InPixels):
-        if signal is not None:
-            signal = nuisance.to_pixels(signal) - nuisance.to_pixels(torch.zeros_like(signal))
-        inner = nuisance_for_arm(arm, nuisance.nuisance, seed, signal)
-        return InPixels(inner, mean=nuisance.mean, std=nuisance.std, clamp=nuisance.clamp)
+def nuisance_for_arm(arm: Arm, nuisance: Nuisance, seed: int, signal: Signal | None = None) -> Nuisance:
+    """What ``arm`` perturbs one tensor with."""
     if arm == "signal":
         assert signal is not None
-        return _along(_orthonormal(signal), nuisance)
+        return _along(signal, nuisance)
     if arm not in ("isotropic", "wrong") or is_isotropic(nuisance):
         return nuisance
+    if isinstance(nuisance, InPixels | PerPosition):
+        return nuisance.like(nuisance_for_arm(arm, nuisance.nuisance, seed))
+    if isinstance(nuisance, Sum) and _is_gaussian(nuisance):
+        return Sum([nuisance_for_arm(arm, part, seed + index) for index, part in enumerate(nuisance.parts)])
     if isinstance(nuisance, Subspace):
         if arm == "isotropic":
             return Isotropic(math.sqrt(energy(nuisance) / nuisance.basis[0].numel()))
@@ -37,16 +42,38 @@ def nuisance_for_arm(arm: Arm, nuisance: Nuisance, seed: int, signal: Tensor | N
 
 def is_isotropic(nuisance: Nuisance) -> bool:
     """Whether the arms ``isotropic`` and ``wrong`` would be the same as ``matched``."""
-    return is_isotropic(nuisance.nuisance) if isinstance(nuisance, InPixels) else isinstance(nuisance, Isotropic)
+    return all(isinstance(part, Isotropic) for part in innermost(nuisance))
 
 
-def _orthonormal(directions: Tensor) -> Tensor:
-    """An orthonormal basis of the rows' span."""
-    _, lengths, basis = torch.linalg.svd(directions.flatten(1).cpu().double(), full_matrices=False)
-    return basis[lengths > 1e-5 * lengths[0]].unflatten(1, directions.shape[1:]).to(directions.dtype)
+def innermost(nuisance: Nuisance) -> list[Nuisance]:
+    """The nuisances that are left when every sum and wrapper is taken apart."""
+    if isinstance(nuisance, InPixels | PerPosition | AtTokens):
+        return innermost(nuisance.nuisance)
+    if isinstance(nuisance, Sum | ByLayer):
+        parts = nuisance.parts if isinstance(nuisance, Sum) else nuisance.nuisances.values()
+        return [inner for part in parts for inner in innermost(part)]
+    return [nuisance]
 
 
-def _along(basis: Tensor, nuisance: Nuisance) -> Nuisance:
+def _is_gaussian(nuisance: Nuisance) -> bool:
+    """Such parts have no mean, so the energy of their sum is the sum of their energies."""
+    return all(isinstance(part, Isotropic | Subspace) for part in innermost(nuisance))
+
+
+def _along(signal: Signal, nuisance: Nuisance) -> Nuisance:
+    if isinstance(nuisance, Sum) and _is_gaussian(nuisance):
+        return Sum([_along(signal, part) for part in nuisance.parts])
+    if isinstance(signal, PerPosition):
+        assert isinstance(signal.nuisance, Subspace)
+        if isinstance(nuisance, PerPosition) and nuisance.dim == signal.dim:
+            return nuisance.like(_along(signal.nuisance, nuisance.nuisance))
+        if isinstance(nuisance, Isotropic):
+            return signal.like(_along(signal.nuisance, nuisance))
+        return _Redirected(nuisance, signal.like(Subspace(orthonormal(signal.nuisance.basis), 1.0)))
+    if isinstance(nuisance, InPixels):
+        in_pixels = nuisance.to_pixels(signal.basis) - nuisance.to_pixels(torch.zeros_like(signal.basis))
+        return nuisance.like(_along(Subspace(in_pixels, 1.0), nuisance.nuisance))
+    basis = orthonormal(signal.basis)
     if isinstance(nuisance, Isotropic):
         return Subspace(basis, nuisance.sigma * math.sqrt(basis[0].numel() / len(basis)))
     if isinstance(nuisance, Subspace):

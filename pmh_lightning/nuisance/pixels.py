@@ -36,21 +36,16 @@ class InPixels(Nuisance):
         self.nuisance = nuisance
         self.mean: list[float] = torch.as_tensor(mean, dtype=torch.float64).flatten().tolist()
         self.std: list[float] = torch.as_tensor(std, dtype=torch.float64).flatten().tolist()
-        self.clamp = clamp
         if not all(value > 0 for value in self.std):
             raise PMHError(f"std: got {std}, but each must be above 0.")
         if clamp is not None and not (len(clamp) == 2 and clamp[0] < clamp[1]):
             raise PMHError(f"clamp: got {clamp}, but it must be (lowest, highest), such as (0, 1).")
+        self.clamp = None if clamp is None else (clamp[0], clamp[1])
         self._placed: dict[tuple[torch.device, torch.dtype, int], tuple[Tensor, Tensor]] = {}
 
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
         pixels = self.to_pixels(x)
-        delta = self.nuisance.sample(pixels, generator)
-        if self.clamp is not None:
-            # A clean value that is out of range already (random erasing makes some) is not pulled in: δ = 0 stays 0.
-            low, high = self.clamp
-            delta = delta.clamp((low - pixels).clamp_max_(0), (high - pixels).clamp_min_(0))
-        return delta / self._mean_and_std(x)[1]
+        return self.to_input_units(self.clamped(self.nuisance.sample(pixels, generator), pixels))
 
     def check(self, x: Tensor) -> None:
         channels = x.shape[1] if x.ndim > 1 else 1
@@ -77,6 +72,20 @@ class InPixels(Nuisance):
         """Undo the normalisation."""
         mean, std = self._mean_and_std(x)
         return torch.addcmul(mean, x, std)
+
+    def to_input_units(self, delta: Tensor) -> Tensor:
+        """A change of the pixels, as the model sees it."""
+        return delta / self._mean_and_std(delta)[1]
+
+    def clamped(self, delta: Tensor, pixels: Tensor) -> Tensor:
+        """A clean value that is out of range already (random erasing makes some) is not pulled in: δ = 0 stays 0."""
+        if self.clamp is None:
+            return delta
+        low, high = self.clamp
+        return delta.clamp((low - pixels).clamp_max_(0), (high - pixels).clamp_min_(0))
+
+    def like(self, nuisance: Nuisance) -> "InPixels":
+        return InPixels(nuisance, mean=self.mean, std=self.std, clamp=self.clamp)
 
     def _mean_and_std(self, x: Tensor) -> tuple[Tensor, Tensor]:
         key = (x.device, x.dtype, x.ndim)

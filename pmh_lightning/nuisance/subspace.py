@@ -1,17 +1,32 @@
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Generator, Tensor
 
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance.base import Nuisance
 
-_KIND = "pmh-lightning subspace"
-_FORMAT = 1
+
+@dataclass(frozen=True)
+class Evidence:
+    """What an estimator saw besides the subspace, for the preflight.
+
+    Attributes:
+        eigenvalues: The top of the spectrum, beyond the rank that was kept.
+        samples: How many independent rows or sequences there were.
+        stability: How well the estimates from two halves of them agree, from 0 (chance) to 1.
+        coverage: The share of one half's energy that lies in the other half's estimate.
+        relabelled: The share of pairs whose two labels differ, if both sides had classes.
+    """
+
+    eigenvalues: list[float]
+    samples: int
+    stability: float | None
+    coverage: float | None
+    relabelled: float | None = None
 
 
 class Subspace(Nuisance):
@@ -21,6 +36,7 @@ class Subspace(Nuisance):
         basis: ``(rank, *input shape)`` or ``(rank, d)``. Rows are used as given, and need not be orthonormal.
         sigma: One standard deviation for all rows, or one for each.
         eigengap: Set by estimators: the last eigenvalue kept over the first one dropped.
+        evidence: Set by estimators, for the preflight.
 
     >>> delta = Subspace(torch.tensor([[1.0, 0.0, 0.0]]), sigma=2.0).sample(torch.zeros(5, 3))
     >>> (delta != 0).any(dim=0)
@@ -28,11 +44,16 @@ class Subspace(Nuisance):
     """
 
     def __init__(
-        self, basis: Tensor, sigma: float | Sequence[float] | Tensor, *, eigengap: float | None = None
+        self,
+        basis: Tensor,
+        sigma: float | Sequence[float] | Tensor,
+        *,
+        eigengap: float | None = None,
+        evidence: Evidence | None = None,
     ) -> None:
         self._basis = _checked_basis(basis)
         self._sigma = _checked_sigma(sigma, self._basis)
-        self.eigengap = eigengap
+        self.eigengap, self.evidence = eigengap, evidence
         self._placed: tuple[Tensor, Tensor] | None = None
 
     @property
@@ -61,32 +82,15 @@ class Subspace(Nuisance):
             valid = dict.fromkeys([(len(self.basis), *given), (len(self.basis), math.prod(given))])
             raise PMHError(
                 f"basis: its shape is {tuple(self.basis.shape)}, but the rows that it must perturb have shape {given}. "
-                f"Valid shapes: {' or '.join(map(str, valid))}."
+                f"Valid shapes: {' or '.join(map(str, valid))}. For a basis of one token or pixel, use PerPosition."
             )
-
-    def save(self, path: str | Path) -> None:
-        """Write a versioned safetensors file."""
-        metadata = {"kind": _KIND, "format": str(_FORMAT)}
-        if self.eigengap is not None:
-            metadata["eigengap"] = repr(float(self.eigengap))
-        path = Path(path).expanduser()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_file({"basis": self.basis.contiguous(), "sigma": self.sigma.contiguous()}, path, metadata)
 
     @staticmethod
     def load(path: str | Path) -> "Subspace":
         """Read a file that ``save`` wrote."""
-        try:
-            with safe_open(Path(path).expanduser(), framework="pt") as file:
-                metadata = file.metadata() or {}
-                if metadata.get("kind") != _KIND:
-                    raise PMHError(f"{path} holds tensors, but no subspace. Give a file that Subspace.save wrote.")
-                if int(metadata["format"]) > _FORMAT:
-                    raise PMHError(f"{path} has format {metadata['format']}, which needs a newer pmh-lightning.")
-                eigengap = float(metadata["eigengap"]) if "eigengap" in metadata else None
-                return Subspace(file.get_tensor("basis"), file.get_tensor("sigma"), eigengap=eigengap)
-        except (SafetensorError, OSError) as error:
-            raise PMHError(f"{path} cannot be read ({error}). Give a file that Subspace.save wrote.") from error
+        if not isinstance(nuisance := Nuisance.load(path), Subspace):
+            raise PMHError(f"{path} holds {nuisance!r}, which is not a Subspace. Read it with Nuisance.load.")
+        return nuisance
 
     def __repr__(self) -> str:
         return f"Subspace(rank={len(self.basis)}, shape={tuple(self.basis.shape[1:])}, energy={energy(self):.3g})"

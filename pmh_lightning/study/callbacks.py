@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor, nn
+from torch import nn
 
 from pmh_lightning.callbacks import GeometryMonitor
 from pmh_lightning.callbacks.base import StepCallback
-from pmh_lightning.callbacks.passes import injected
+from pmh_lightning.callbacks.injection import injected, perturbing
 from pmh_lightning.callbacks.selection import Selection
 from pmh_lightning.callbacks.watcher import EncoderWatcher
 from pmh_lightning.nuisance import Nuisance
@@ -31,7 +31,7 @@ class DeploymentShift(StepCallback):
         self._shift, self._encoder, self._inject, self._seed = shift, encoder, inject, seed
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        selection = Selection(pl_module, self._encoder, None, self._inject)
+        selection = Selection(pl_module, self._encoder, None, self._inject, self._shift)
         self._watcher = EncoderWatcher(selection, lambda plan, findings: None, needs_gradient=False)
         self._generator = generator_for(pl_module.device, self._seed, "shift")
 
@@ -47,13 +47,10 @@ class DeploymentShift(StepCallback):
     on_test_batch_end = on_validation_batch_end
 
     def _step(self, name: str, step: Callable[..., Any], *args: Any) -> Any:
-        with self._watcher.watching(partial(injected, edit=self._shifted)):
+        with self._watcher.watching(partial(injected, edit=perturbing(self._shift, self._generator))):
             output = step(*args)
         self._watcher.require_found(name)
         return output
-
-    def _shifted(self, x: Tensor) -> Tensor:
-        return x + self._shift.sample(x, self._generator)
 
 
 class Supervisor(StepCallback):

@@ -5,6 +5,7 @@ import io
 import math
 import pickle
 import re
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -19,12 +20,14 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer, see
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.utils.data import DataLoader
 
-from pmh_lightning.callbacks import PMHCallback
+from pmh_lightning.callbacks import Projection
 from pmh_lightning.callbacks.sandbox import attributes_kept
 from pmh_lightning.errors import PMHError, PMHWarning
+from pmh_lightning.estimate import Outlook
 from pmh_lightning.nuisance import Nuisance
-from pmh_lightning.nuisance.controls import Arm
 from pmh_lightning.study import scores
+from pmh_lightning.study.arms import Arms
+from pmh_lightning.study.assessment import Assessment, Findings
 from pmh_lightning.study.callbacks import DeploymentShift, Supervisor, WholeSetMonitor, has_diverged
 from pmh_lightning.study.identity import describe, describe_trainer
 from pmh_lightning.study.result import METRICS, Run
@@ -46,7 +49,18 @@ class Trial:
     higher_is_better: bool
     settings: dict[str, Any]
     fingerprint: list[float]
+    outlook: Outlook | None
     trainer: Trainer
+
+
+@dataclass(frozen=True)
+class _Fitted:
+    arm: str
+    module: LightningModule
+    data: Data
+    trainer: Trainer
+    diverged: bool
+    findings: Findings
 
 
 @dataclass(frozen=True)
@@ -55,23 +69,23 @@ class Experiment:
 
     module: Callable[[], LightningModule]
     data: Callable[[], Data]
-    nuisance: Nuisance
+    arms: Arms
     shift: Nuisance | None
     over_shifts: scores.OverShifts
     shifted_data: Callable[[], Data] | None
-    pmh: Mapping[str, Any]
     trainer: Mapping[str, Any]
     split: Split
 
-    def try_out(self, arms: list[Arm], score: str | None, higher_is_better: bool | None) -> Trial:
+    def try_out(self, arms: list[str], score: str | None, higher_is_better: bool | None) -> Trial:
         """Meets in seconds the errors that would otherwise end the study hours in."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PMHWarning)  # one step is not a run
             for arm in arms:
                 if arm != "erm":
                     self._fit(arm, 0, None, None)
-            module, data, trainer, _ = self._fit("erm", 0, None, None)
-            clean, shifted = self._evaluate(module, data, 0, None, is_trial=True)
+            fitted = self._fit("erm", 0, None, None)
+            clean, shifted = self._evaluate(fitted, 0, None, is_trial=True)
+        module, data = fitted.module, fitted.data
         own = {name: value for name, value in clean.items() if name not in self._geometry_names().values()}
         score = scores.score_name(score, own, "test_step" if self.split == "test" else "validation_step")
         higher_is_better = scores.direction_of(score) if higher_is_better is None else higher_is_better
@@ -80,38 +94,42 @@ class Experiment:
             "module": {"class": type(module).__name__, "parameters": sum(p.numel() for p in module.parameters())}
             | describe(module.hparams),
             "data": {"class": type(data).__name__} | describe(getattr(data, "hparams", {})),
-            "nuisance": describe(self.nuisance),
+            "nuisance": describe(self.arms.nuisance),
             "shift": self._shift_in_words(shifted),
-            "pmh": describe(self.pmh),
+            "pmh": describe(self.arms.pmh),
+            "baselines": describe(self.arms.baselines),
             "trainer": describe_trainer(self.trainer),
             "split": self.split,
         }
         fingerprint = [measured[name] for name in ("drift", "tdi", "clean", "shifted")]
-        return Trial(score, higher_is_better, settings, fingerprint, trainer)
+        return Trial(score, higher_is_better, settings, fingerprint, fitted.findings.outlook, fitted.trainer)
 
-    def run(self, arm: Arm, seed: int, trial: Trial, folder: Path, report: Callable[[float], None]) -> Run:
+    def preflight(self) -> Outlook:
+        if (outlook := self._fit("erm", 0, None, None).findings.outlook) is None:
+            raise PMHError("The training data gave no batch, so there is nothing to check.")
+        return outlook
+
+    def run(self, arm: str, seed: int, trial: Trial, folder: Path, report: Callable[[float], None]) -> Run:
         start = time.perf_counter()
         metrics: dict[str, float | None] = dict.fromkeys(METRICS)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", PMHWarning)
-            module, data, trainer, diverged = self._fit(arm, seed, folder, report)
-            seconds = time.perf_counter() - start
-            if not diverged:
+            fitted = self._fit(arm, seed, folder, report)
+            seconds, trainer = time.perf_counter() - start - fitted.findings.seconds, fitted.trainer
+            if not fitted.diverged:
                 chooser: Any = trainer.checkpoint_callback
                 best = chooser.best_model_path if getattr(chooser, "monitor", None) else None
                 if not best:
                     trainer.save_checkpoint(folder / "last.ckpt", weights_only=True)
-                clean, shifted = self._evaluate(module, data, seed, best or None, is_trial=False)
+                clean, shifted = self._evaluate(fitted, seed, best or None, is_trial=False)
                 measured = self._measured(clean, shifted, trial.score, trial.higher_is_better)
                 if all(map(math.isfinite, measured.values())):
                     metrics = dict(measured)
         ours = dict.fromkeys(str(warning.message) for warning in caught if warning.category is PMHWarning)
         return Run(arm, seed, metrics, seconds, diverged=metrics["clean"] is None, warnings=list(ours))
 
-    def _fit(
-        self, arm: Arm, seed: int, folder: Path | None, report: Callable[[float], None] | None
-    ) -> tuple[LightningModule, Data, Trainer, bool]:
-        """Without a folder, for one step. The last item is whether training diverged."""
+    def _fit(self, arm: str, seed: int, folder: Path | None, report: Callable[[float], None] | None) -> _Fitted:
+        """Without a folder, for one step."""
         seed_everything(seed, workers=True, verbose=False)
         data = self.data()
         seed_everything(seed, workers=True, verbose=False)
@@ -133,23 +151,31 @@ class Experiment:
         options["default_root_dir"] = folder
         options["enable_checkpointing"] = any(isinstance(c, namespace.callbacks.Checkpoint) for c in callbacks)
         callbacks = [c for c in callbacks if not isinstance(c, namespace.callbacks.ProgressBar)]
-        callbacks += [PMHCallback(self.nuisance, arm=arm, **self.pmh), Supervisor(report, is_trial=folder is None)]
-        trainer = _trainer(module, options | {"callbacks": callbacks})
-        try:
-            trainer.fit(module, **_loaders(data, "fit"))
-        except (ValueError, RuntimeError) as error:
-            # Some losses and metrics raise on NaN. In a trial's one step, that is a mistake and not divergence.
-            if folder is None or not (has_diverged(module) or re.search(r"(?i)\bnans?\b", str(error))):
-                raise
-            return module, data, trainer, True
-        return module, data, trainer, has_diverged(module)
+        with tempfile.TemporaryDirectory() as scratch:
+            assessment = Assessment(
+                self.arms.nuisance,
+                self.arms.names,
+                Path(scratch, "findings.pt"),
+                runs_preflight=folder is None and arm == "erm",
+                estimates_at_end=self.shift is None and (folder is not None or arm == "erm"),
+            )
+            callbacks += [assessment, self.arms.callback(arm), Supervisor(report, is_trial=folder is None)]
+            trainer = _trainer(module, options | {"callbacks": callbacks})
+            diverged = _diverges(trainer, module, data, is_trial=folder is None)
+            return _Fitted(arm, module, data, trainer, diverged, assessment.findings())
 
     def _evaluate(
-        self, module: LightningModule, data: Data, seed: int, checkpoint: str | None, *, is_trial: bool
+        self, fitted: _Fitted, seed: int, checkpoint: str | None, *, is_trial: bool
     ) -> tuple[Logged, Logged | None]:
         """What the module logs without and with the shift. The second is None if the data has shifts of its own."""
 
+        module, data = fitted.module, fitted.data
+
         def logged(data: Data, callbacks: list[Any]) -> list[Logged]:
+            if isinstance(projection := self.arms.callback(fitted.arm), Projection):
+                assert fitted.findings.projection_state is not None
+                projection.load_state_dict(fitted.findings.projection_state)
+                callbacks = [projection, *callbacks]
             options = self._options() | _QUIET | {"enable_checkpointing": False}
             options["logger"] = _namespace(module).loggers.logger.DummyLogger()  # some modules write to theirs
             options |= {"callbacks": callbacks, "use_distributed_sampler": False} | (_TRIAL if is_trial else {})
@@ -164,8 +190,9 @@ class Experiment:
                 raise PMHError(f"A study needs a {self.split} loader, and there is none. Give one.")
             return results
 
-        encoder, layers, inject = (self.pmh.get(name) for name in ("encoder", "layers", "inject"))
-        shift = self.shift or self.nuisance
+        encoder, layers, inject = self.arms.names
+        shift = self.shift or fitted.findings.nuisance
+        assert shift is not None
         results = logged(data, [WholeSetMonitor(shift, encoder=encoder, layers=layers, inject=inject, seed=seed)])
         clean = scores.joined(results)
         if self.shifted_data is not None:
@@ -193,11 +220,23 @@ class Experiment:
     def _shift_in_words(self, shifted: Logged | None) -> Any:
         if shifted is None:
             return f"the {self.over_shifts} of the data's own shifts"
-        return describe(self.shift or self.nuisance) if self.shifted_data is None else "a second data set"
+        return describe(self.shift or self.arms.nuisance) if self.shifted_data is None else "a second data set"
 
     def _options(self) -> dict[str, Any]:
         """Callbacks and strategies keep state, so each Trainer gets its own."""
         return copy.deepcopy(dict(self.trainer))
+
+
+def _diverges(trainer: Trainer, module: LightningModule, data: Data, *, is_trial: bool) -> bool:
+    """Trains."""
+    try:
+        trainer.fit(module, **_loaders(data, "fit"))
+    except (ValueError, RuntimeError) as error:
+        # Some losses and metrics raise on NaN. In a trial's one step, that is a mistake and not divergence.
+        if is_trial or not (has_diverged(module) or re.search(r"(?i)\bnans?\b", str(error))):
+            raise
+        return True
+    return has_diverged(module)
 
 
 def _namespace(module: object) -> Any:

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from pmh_lightning.callbacks import Baseline
 from pmh_lightning.errors import PMHError
+from pmh_lightning.estimate import PGD
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.study.result import StudyResult
 
@@ -34,11 +36,13 @@ def describe(value: Any) -> Any:
         return [describe(item) for item in value]
     if isinstance(value, torch.Tensor):
         return f"a tensor of shape {tuple(value.shape)} and norm {value.float().norm():.3g}"
+    if isinstance(value, Baseline):
+        return {type(value).__name__: describe(vars(value))}
     if hasattr(value, "state_key"):  # a callback, which keeps most of its arguments under their own names
         names = [name for name in inspect.signature(type(value)).parameters if name not in ("dirpath", "verbose")]
         given = {name: getattr(value, name, None) for name in names}
         return {type(value).__name__: describe({k: v for k, v in given.items() if isinstance(v, int | float | str)})}
-    has_own_words = isinstance(value, Nuisance) and type(value).__repr__ is not object.__repr__
+    has_own_words = isinstance(value, Nuisance | PGD) and type(value).__repr__ is not object.__repr__
     return repr(value) if has_own_words or isinstance(value, float) else type(value).__name__
 
 
@@ -47,7 +51,12 @@ def describe_trainer(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def require_same_study(stored: StudyResult, new: StudyResult, folder: Path) -> None:
-    before, now = (_flat({**result.settings, "score": result.score}) for result in (stored, new))
+    # A baseline may be added later, or left out, but one that has runs may not change.
+    shared = stored.settings.get("baselines", {}).keys() & new.settings["baselines"].keys() & set(stored.arms)
+    before, now = (
+        _flat(r.settings | {"score": r.score, "baselines": {name: r.settings["baselines"][name] for name in shared}})
+        for r in (stored, new)
+    )
     changes = [
         f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
         for key in {**before, **now}

@@ -18,6 +18,7 @@ _ARMS = {
     "isotropic": "the penalty, with the same noise energy in all directions",
     "wrong": "the penalty, with the same noise energy in a random subspace",
     "signal": "the penalty, along the directions that carry the label",
+    "projection": "no penalty: the nuisance's subspace is removed from the input, in training and in evaluation",
 }
 
 
@@ -43,12 +44,18 @@ def write_report(result: StudyResult, path: Path) -> None:
     page = environment.get_template("report.html.jinja").render(
         result=result,
         summary=summary,
-        arms={arm: _ARMS[arm] for arm in result.arms},
+        arms={arm: _meaning(arm, result) for arm in result.arms},
+        spectrum=_embedded(result.preflight.plot()) if result.preflight and result.preflight.spectra else None,
         by_arm={label: _embedded(plots.by_arm(result, metric, label)) for metric, label in labels.items()},
         contrasts={label: _embedded(plots.differences(*contrast, label)) for label, contrast in contrasts.items()},
         settings=yaml.safe_dump({**result.settings, "versions": result.versions}, sort_keys=False, allow_unicode=True),
     )
     path.write_text(page, encoding="utf-8")
+
+
+def _meaning(arm: str, result: StudyResult) -> str:
+    baseline = result.settings.get("baselines", {}).get(arm)
+    return _ARMS[arm] if baseline is None else f"the baseline {next(iter(baseline))}"
 
 
 def _embedded(figure: Figure) -> str:

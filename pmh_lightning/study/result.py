@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pmh_lightning.errors import PMHError
+from pmh_lightning.estimate import Outlook
 from pmh_lightning.nuisance.controls import ARMS
 from pmh_lightning.study.statistics import Interval, interval, paired_difference
 from pmh_lightning.study.verdict import Verdict, judge
@@ -38,6 +39,7 @@ class StudyResult:
         score: The name under which the module logs the task's score.
         skipped: Why an arm was left out.
         fingerprint: Geometry and scores after one step, which tell apart data and models that ``settings`` does not.
+        preflight: What was predicted before any run.
     """
 
     settings: dict[str, Any]
@@ -49,10 +51,13 @@ class StudyResult:
     fingerprint: list[float]
     skipped: dict[str, str] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
+    preflight: Outlook | None = None
 
     @property
     def arms(self) -> list[str]:
-        return [arm for arm in ARMS if any(run.arm == arm for run in self.runs)]
+        """PMH's own, then the baselines."""
+        trained = dict.fromkeys(run.arm for run in self.runs)
+        return [arm for arm in dict.fromkeys([*ARMS, *trained]) if arm in trained]
 
     @property
     def verdicts(self) -> dict[str, Verdict]:
@@ -103,8 +108,10 @@ class StudyResult:
         try:
             content = json.loads(path.read_bytes())
             if content["format"] <= _FORMAT:
-                stored = {name: content[name] for name in cls.__dataclass_fields__}
-                return cls(**{**stored, "runs": [Run(**run) for run in content["runs"]]})
+                stored = {name: content[name] for name in cls.__dataclass_fields__ if name in content}
+                stored["runs"] = [Run(**run) for run in content["runs"]]
+                stored["preflight"] = content.get("preflight") and Outlook.from_dict(content["preflight"])
+                return cls(**stored)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise PMHError(f"{path} is not a study's result ({error!r}). Choose another folder.") from error
         raise PMHError(f"{path} has format {content['format']}, which needs a newer pmh-lightning.")

@@ -10,11 +10,12 @@ from typing import Any, get_args
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from pmh_lightning.callbacks import PMHCallback
-from pmh_lightning.errors import PMHError, choices_hint, require_choice, require_number
+from pmh_lightning.callbacks import Baseline, PMHCallback
+from pmh_lightning.errors import PMHError, require_choice, require_number
+from pmh_lightning.estimate import Outlook
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.nuisance.base import require_nuisance
-from pmh_lightning.nuisance.controls import ARMS, Arm, is_isotropic
+from pmh_lightning.study.arms import Arms
 from pmh_lightning.study.experiment import Data, Experiment, Split
 from pmh_lightning.study.identity import require_same_study
 from pmh_lightning.study.report import write_report
@@ -29,9 +30,10 @@ def study(
     nuisance: Nuisance,
     *,
     out: str | Path,
-    arms: Sequence[str] = ARMS,
+    arms: Sequence[str] | None = None,
     seeds: int | Sequence[int] = 5,
     pmh: Mapping[str, Any] | None = None,
+    baselines: Mapping[str, Baseline] | None = None,
     trainer: Mapping[str, Any] | None = None,
     shift: Nuisance | None = None,
     shifted_data: Callable[[], Data] | None = None,
@@ -50,9 +52,10 @@ def study(
             for a module that has its own loaders.
         nuisance: What the ``matched`` arm trains against.
         out: The study's folder. Runs that it holds already are kept, and not repeated.
-        arms: Which arms to train.
+        arms: Which arms to train. By default PMH's six, the baselines and, for a subspace, its projection.
         seeds: How many seeds, or which.
         pmh: Further arguments of ``PMHCallback``, for all arms.
+        baselines: Other methods, by the name of their arm, such as ``{"vat": VAT(radius=1.0)}``.
         trainer: Arguments of the Trainer. They must bound the training, as ``max_epochs`` does.
         shift: The deployment shift, applied to the test data where δ is added. By default, the test loaders after
             the first if there are several, and ``nuisance`` if not.
@@ -64,17 +67,18 @@ def study(
         drift_margin: The smallest fall in drift that counts, as a share of the ``augment`` arm's drift.
         split: ``"val"`` scores on the validation data, for choosing settings without looking at the test data.
     """
-    pmh, trainer, folder = dict(pmh or {}), dict(trainer or {}), Path(out).expanduser()
-    _check_arguments(module, data, nuisance, pmh, trainer, folder)
+    trainer, folder = dict(trainer or {}), Path(out).expanduser()
+    all_arms = Arms(nuisance, dict(pmh or {}), baselines or {})
+    _check_arguments(module, data, trainer, folder)
     if shift is not None:
         require_nuisance("shift", shift)
     require_choice("over_shifts", over_shifts, get_args(OverShifts))
     require_number("margin", margin, positive=True)
     require_number("drift_margin", drift_margin, positive=True, at_most=1)
     require_choice("split", split, get_args(Split))
-    chosen_arms, skipped = _choose_arms(arms, nuisance)
+    chosen_arms, skipped = all_arms.choose(arms)
     chosen_seeds = _choose_seeds(seeds)
-    experiment = Experiment(module, data, nuisance, shift, over_shifts, shifted_data, pmh, trainer, split)
+    experiment = Experiment(module, data, all_arms, shift, over_shifts, shifted_data, trainer, split)
 
     with _lightning_hushed() as announcements:
         trial = experiment.try_out(chosen_arms, score, higher_is_better)
@@ -87,18 +91,20 @@ def study(
             {name: version(name) for name in ("pmh-lightning", "lightning", "torch")},
             trial.fingerprint,
             skipped,
+            preflight=trial.outlook,
         )
         is_writer = trial.trainer.is_global_zero
         stored = StudyResult.load(folder) if is_writer and (folder / FILE_NAME).exists() else None
         if (stored := trial.trainer.strategy.broadcast(stored)) is not None:
             require_same_study(stored, result, folder)
             result.runs, result.skipped = stored.runs, stored.skipped | skipped
+            result.settings["baselines"] = stored.settings.get("baselines", {}) | result.settings["baselines"]
         done = {(run.arm, run.seed) for run in result.runs}
         # Seed by seed, so that a study that is stopped early still compares every arm.
         pending = [(arm, seed) for seed in chosen_seeds for arm in chosen_arms if (arm, seed) not in done]
 
         terminal = Terminal(shown=is_writer)
-        terminal.introduce(announcements, len(done))
+        terminal.introduce(announcements, result.preflight, len(done))
         with terminal.progress(len(pending)):
             for arm, seed in pending:
                 run_folder = folder / "runs" / f"{arm}-{seed}"
@@ -114,36 +120,37 @@ def study(
     return result
 
 
-def _check_arguments(
-    module: object, data: object, nuisance: Nuisance, pmh: dict[str, Any], trainer: dict[str, Any], folder: Path
-) -> None:
+def preflight_of_task(
+    module: Callable[[], LightningModule],
+    data: Callable[[], Data],
+    nuisance: Nuisance,
+    pmh: Mapping[str, Any],
+    trainer: Mapping[str, Any],
+) -> Outlook:
+    """The preflight that a study of this task would run, on one device."""
+    options = {**trainer, "devices": 1, "num_nodes": 1, "strategy": "auto"}
+    with _lightning_hushed():
+        return Experiment(module, data, Arms(nuisance, pmh, {}), nuisance, "mean", None, options, "val").preflight()
+
+
+def _check_arguments(module: object, data: object, trainer: dict[str, Any], folder: Path) -> None:
     for name, factory in (("module", module), ("data", data)):
         if isinstance(factory, nn.Module) or not callable(factory):
             raise PMHError(f"{name}: every run needs a new one, so pass a function that makes it, or its class.")
-    valid = [name for name in PMHCallback.__init__.__kwdefaults__ or () if name != "arm"]
-    if unknown := [name for name in pmh if name not in valid]:
-        raise PMHError(f"pmh: a study takes no argument {unknown[0]!r}. {choices_hint(unknown[0], valid)}")
-    PMHCallback(nuisance, **pmh)
     if all(trainer.get(name) in (None, -1) for name in ("max_epochs", "max_steps", "max_time")) and not trainer.get(
         "callbacks"
     ):
         raise PMHError("trainer: say how long each run trains, as in trainer={'max_epochs': 10}.")
     given = trainer.get("callbacks") or []
-    if any(isinstance(callback, PMHCallback) for callback in (given if isinstance(given, list | tuple) else [given])):
-        raise PMHError("trainer: a study adds each arm's PMHCallback itself. Move this one's arguments to pmh.")
+    if any(
+        isinstance(callback, PMHCallback | Baseline)
+        for callback in (given if isinstance(given, list | tuple) else [given])
+    ):
+        raise PMHError(
+            "trainer: a study adds each arm's PMHCallback or baseline itself. Move this one to pmh or baselines."
+        )
     if not (folder / FILE_NAME).exists() and ((folder / "runs").exists() or (folder / "report.html").exists()):
         raise PMHError(f"out: {folder} holds runs or a report.html that are not a study's. Choose another folder.")
-
-
-def _choose_arms(given: Sequence[str], nuisance: Nuisance) -> tuple[list[Arm], dict[str, str]]:
-    names = [given] if isinstance(given, str) else list(given)
-    for name in names:
-        require_choice("arms", name, ARMS)
-    repeats = ("isotropic", "wrong") if is_isotropic(nuisance) else ()
-    skipped = {arm: "the nuisance is isotropic, so it would be the same as matched" for arm in repeats if arm in names}
-    if not (arms := [arm for arm in ARMS if arm in names and arm not in skipped]):
-        raise PMHError(f"arms: none is left to train. Choose from {', '.join(a for a in ARMS if a not in repeats)}.")
-    return arms, skipped
 
 
 def _choose_seeds(given: int | Sequence[int]) -> list[int]:

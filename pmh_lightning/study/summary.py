@@ -1,7 +1,10 @@
 """A study in words and rows, as the terminal and the report both show it."""
 
+from pmh_lightning.nuisance.controls import ARMS
+from pmh_lightning.study.arms import PROJECTION
 from pmh_lightning.study.result import METRICS, StudyResult
 from pmh_lightning.study.statistics import CONFIDENCE, Interval, interval
+from pmh_lightning.study.verdict import FEWEST_SEEDS
 
 INTERVALS = f"Means over seeds, with {CONFIDENCE:.0%} confidence intervals."
 
@@ -51,6 +54,42 @@ def clean_cost(result: StudyResult) -> str:
     return f"On clean data, PMH changed {result.score} by {change.as_change()} against plain training: {meaning}."
 
 
+def against_baselines(result: StudyResult) -> list[str]:
+    """A sentence for each baseline, on the shifted score."""
+    sentences = []
+    for arm, gain in _gains(result).items():
+        if arm in ARMS:
+            continue
+        if gain.count >= FEWEST_SEEDS and gain.high < 0:
+            sentence = f"{arm} beats PMH"
+        elif gain.count >= FEWEST_SEEDS and gain.high < result.margin:
+            sentence = f"{arm} does as well as PMH, to within the margin"
+        elif gain.count >= FEWEST_SEEDS and gain.low > 0:
+            sentence = f"PMH beats {arm}"
+        else:
+            sentence = f"These seeds do not tell {arm} and PMH apart"
+        sentences.append(sentence + (", and projection costs no training time." if arm == PROJECTION else "."))
+    return sentences
+
+
+def prediction_and_outcome(result: StudyResult) -> str | None:
+    """The preflight predicts whether matching works: whether it beats plain training and unmatched directions."""
+    if result.preflight is None or result.preflight.status == "not measured":
+        return None
+    gains = {arm: gain for arm, gain in _gains(result).items() if arm in ("erm", "isotropic", "wrong")}
+    settled = {arm: gain for arm, gain in gains.items() if gain.count >= FEWEST_SEEDS}
+    if level := [arm for arm, gain in settled.items() if gain.high < result.margin]:
+        worked, outcome = False, f"matched did not beat {' or '.join(level)}"
+    elif "erm" in settled and all(arm in settled and gain.low > 0 for arm, gain in gains.items()):
+        worked, outcome = True, f"matched beat {', '.join(gains)}"
+    else:
+        return "These runs do not settle whether matched beats plain training and unmatched directions."
+    if result.preflight.status == "caution":
+        return f"Under the shift, {outcome}; the preflight had left that open."
+    held = worked == (result.preflight.status == "pass")
+    return f"Under the shift, {outcome}, so the prediction {'held' if held else 'failed'}."
+
+
 def notes(result: StudyResult) -> list[str]:
     """Arms that were skipped, runs that diverged, and warnings."""
     lines = [f"{arm} was skipped: {reason}." for arm, reason in result.skipped.items()]
@@ -62,6 +101,11 @@ def notes(result: StudyResult) -> list[str]:
     if result.settings.get("split") == "val":
         lines.append("These figures are from the validation data.")
     return lines
+
+
+def _gains(result: StudyResult) -> dict[str, Interval]:
+    differences = result.verdicts["score"].differences
+    return {arm: difference if result.higher_is_better else -difference for arm, difference in differences.items()}
 
 
 def _spread(value: Interval | None) -> str:

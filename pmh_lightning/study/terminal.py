@@ -10,6 +10,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from pmh_lightning.estimate import Outlook
 from pmh_lightning.study import summary
 from pmh_lightning.study.result import FILE_NAME, Run, StudyResult
 
@@ -21,9 +22,11 @@ class Terminal:
             self._console.width = 120
         self._finished = self._total = 0
 
-    def introduce(self, announcements: list[str], runs_kept: int) -> None:
+    def introduce(self, announcements: list[str], preflight: Outlook | None, runs_kept: int) -> None:
         if announcements:
             self._console.print("PMH:", announcements[0].partition(": ")[2])
+        if preflight is not None and preflight.status != "not measured":
+            self._console.print("Preflight:", preflight.recommendation)
         if runs_kept:
             self._console.print(f"Going on from {runs_kept} finished runs.")
 
@@ -46,7 +49,7 @@ class Terminal:
             f"{name} {run.metrics[name]:.3f}" for name in ("clean", "shifted", "drift") if not run.diverged
         )
         count = f"{self._finished}/{self._total}"
-        self._console.print(f"{count:>7}  {run.arm:<9} seed {run.seed}  {shown or 'diverged'}")
+        self._console.print(f"{count:>7}  {run.arm:<10} seed {run.seed}  {shown or 'diverged'}")
 
     def conclude(self, result: StudyResult, folder: Path) -> None:
         header, rows = summary.table(result)
@@ -59,7 +62,9 @@ class Terminal:
         for name, verdict in result.verdicts.items():
             self._console.print(Text(f"{summary.titles(result)[name]}: {verdict.label}.", "bold"), verdict.reason)
             for arm, difference in verdict.differences.items():
-                self._console.print(f"    matched − {arm:<9} {difference.as_change()}")
-        for line in (summary.clean_cost(result), *summary.notes(result)):
+                self._console.print(f"    matched − {arm:<10} {difference.as_change()}")
+        for line in (summary.clean_cost(result), *summary.against_baselines(result), *summary.notes(result)):
             self._console.print(line)
+        if result.preflight is not None and (outcome := summary.prediction_and_outcome(result)):
+            self._console.print("Preflight:", result.preflight.headline, outcome)
         self._console.print(f"Wrote {folder / 'report.html'} and {folder / FILE_NAME}", soft_wrap=True)

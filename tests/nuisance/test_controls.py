@@ -12,7 +12,11 @@ NUISANCES = [Isotropic(0.3), SLANTED, Transform(wobble)]
 
 
 def draw(arm, nuisance, seed=0):
-    return nuisance_for_arm(arm, nuisance, seed, SIGNAL).sample(X, torch.Generator().manual_seed(2)).flatten(1)
+    return (
+        nuisance_for_arm(arm, nuisance, seed, Subspace(SIGNAL, 1.0))
+        .sample(X, torch.Generator().manual_seed(2))
+        .flatten(1)
+    )
 
 
 @pytest.mark.parametrize("arm", ["augment", "isotropic", "wrong", "signal"])
@@ -56,7 +60,7 @@ def test_the_controls_of_a_transform_keep_the_length_of_each_row():
 def test_in_pixels_the_energy_is_matched_in_pixels_and_the_signal_keeps_its_direction():
     std = torch.tensor([[0.1], [1.0]])
     signal = torch.ones(1, 2, 6)
-    control = nuisance_for_arm("signal", InPixels(Isotropic(0.3), mean=0.5, std=std), 0, signal)
+    control = nuisance_for_arm("signal", InPixels(Isotropic(0.3), mean=0.5, std=std), 0, Subspace(signal, 1.0))
     delta = control.sample(X)
     assert (delta * std).square().mean() == pytest.approx(0.09, rel=0.03)
     torch.testing.assert_close(delta, delta[:, :1, :1].expand_as(delta))

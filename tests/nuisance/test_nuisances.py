@@ -67,7 +67,7 @@ def test_files_that_are_no_subspace_or_a_newer_one_are_refused(tmp_path):
     save_file({"a": torch.ones(1)}, tmp_path / "other")
     save_file({"a": torch.ones(1)}, tmp_path / "newer", {"kind": "pmh-lightning subspace", "format": "2"})
     (tmp_path / "text").write_text("not tensors")
-    for name, message in [("other", "no subspace"), ("newer", "newer"), ("text", "cannot be"), ("gone", "cannot be")]:
+    for name, message in [("other", "no nuisance"), ("newer", "newer"), ("text", "cannot be"), ("gone", "cannot be")]:
         with pytest.raises(PMHError, match=message):
             Subspace.load(tmp_path / name)
 

@@ -20,7 +20,7 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
             yield from tensors_in(child, _joined(path, key))
 
 
-def map_tensors(value: Any, change: Callable[[str, Tensor], Tensor], path: str = "") -> Any:
+def map_tensors(value: Any, change: Callable[[str, Tensor], Any], path: str = "") -> Any:
     """``value`` with each tensor changed, in new containers: a model may write into the ones it is given."""
     if isinstance(value, Tensor):
         return change(path, value)

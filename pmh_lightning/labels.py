@@ -3,22 +3,22 @@ from typing import Any
 
 from torch import Tensor
 
-from pmh_lightning.callbacks.nested import last_name, tensors_in
 from pmh_lightning.errors import PMHError, choices_hint
+from pmh_lightning.nested import last_name, tensors_in
 
-Labels = str | Callable[[Any], Tensor]
+Labels = str | int | Callable[[Any], Tensor]
 
 _NAMES = ("y", "label", "labels", "target", "targets")
 
 
-def find_labels(batch: Any, given: Labels | None = None) -> Tensor | None:
+def find_labels(batch: Any, given: Labels | None = None, argument: str = "labels") -> Tensor | None:
     """The batch's targets: those that the user points to, or a tensor with a usual name, or a pair's second item."""
     if callable(given):
         return given(batch)
     tensors = dict(tensors_in(batch))
     if given is not None:
-        if given not in tensors:
-            raise PMHError(f"labels: the batch holds no tensor {given!r}. {choices_hint(given, tensors)}")
-        return tensors[given]
+        if str(given) not in tensors:
+            raise PMHError(f"{argument}: the batch holds no tensor {given!r}. {choices_hint(given, tensors)}")
+        return tensors[str(given)]
     named = next((tensor for path, tensor in tensors.items() if last_name(path) in _NAMES), None)
     return named if named is not None or isinstance(batch, Mapping) else tensors.get("1")

@@ -1,0 +1,126 @@
+from functools import partial
+from typing import Any, Literal, get_args
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Generator, Tensor
+
+from pmh_lightning.callbacks.baselines.base import Step, TrainingBaseline
+from pmh_lightning.callbacks.baselines.predictions import Predictions
+from pmh_lightning.callbacks.injection import injected
+from pmh_lightning.callbacks.plan import Plan
+from pmh_lightning.callbacks.probe import Findings
+from pmh_lightning.callbacks.rehearsal import Rehearsal
+from pmh_lightning.callbacks.repeats import repeat_state
+from pmh_lightning.callbacks.watcher import first_call_only
+from pmh_lightning.errors import PMHError, require_choice, require_number
+from pmh_lightning.estimate.attack import PGD, gradient_of, unit_rows
+
+Outputs = Literal["classes", "labels", "values"]
+
+#: Of the radius. The published 1e-6 is lost to rounding in single precision.
+_PROBE_LENGTH = 0.1
+
+
+class AdversarialTraining(TrainingBaseline):
+    """PGD training (Madry et al., 2018): the module's step sees each row under the attack that raises its loss most.
+
+    Args:
+        attack: Such as ``PGD(8 / 255, mean=mean, std=std, clamp=(0, 1))``. Each of its steps runs ``training_step``.
+        encoder: As for ``PMHCallback``.
+        inject: As for ``PMHCallback``.
+    """
+
+    _log_name = "pgd"
+
+    def __init__(self, attack: PGD, *, encoder: str | None = None, inject: str | None = None) -> None:
+        super().__init__(encoder, None, inject)
+        if not isinstance(attack, PGD):
+            raise PMHError(f"attack: got {attack!r}. Give a pmh_lightning.estimate.PGD, such as PGD(radius=0.1).")
+        self.attack = attack
+
+    def _approve(self, plan: Plan, findings: Findings) -> None:
+        super()._approve(plan, findings)
+        self.attack.check(findings.injected[None])
+
+    def _step(self, step: Step, rehearsal: Rehearsal, generator: Generator) -> Any:
+        if (reading := rehearsal.try_to_read(rehearsal.batch)) is None:
+            return step()
+        delta = self.attack.delta(rehearsal.loss_by_delta(rehearsal.batch), reading[0], generator)
+        with self._watcher.watching(first_call_only(partial(injected, edit=partial(_added, delta)))):
+            return step()
+
+
+class VAT(TrainingBaseline):
+    """Virtual adversarial training (Miyato et al., 2018): predictions should hold under the δ that moves them most.
+
+    Args:
+        radius: The Euclidean length of each row's δ.
+        weight: The penalty's.
+        iterations: Of the power method that finds δ.
+        outputs: ``"classes"`` compares softmax distributions, ``"labels"`` a sigmoid for each output, and ``"values"``
+            the outputs themselves, by their squared distance.
+        output: Dotted name of the submodule that gives the predictions. By default, the last with a weight matrix.
+        encoder: As for ``PMHCallback``.
+        inject: As for ``PMHCallback``.
+    """
+
+    _log_name = "vat"
+
+    def __init__(
+        self,
+        radius: float,
+        *,
+        weight: float = 1.0,
+        iterations: int = 1,
+        outputs: Outputs = "classes",
+        output: str | None = None,
+        encoder: str | None = None,
+        inject: str | None = None,
+    ) -> None:
+        super().__init__(encoder, None, inject)
+        require_number("radius", radius, positive=True)
+        require_number("weight", weight)
+        require_number("iterations", iterations)
+        require_choice("outputs", outputs, get_args(Outputs))
+        self.radius, self.weight, self.iterations = radius, weight, int(iterations)
+        self.outputs, self.output = outputs, output
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
+        self._predictions = Predictions(pl_module, self.output)
+
+    def _step(self, step: Step, rehearsal: Rehearsal, generator: Generator) -> Any:
+        if (reading := rehearsal.try_to_read(rehearsal.batch)) is None:
+            return step()
+        x = reading[0]
+        clean = self._predictions.rehearsed(rehearsal, []).detach()
+
+        def divergence(delta: Tensor) -> Tensor:
+            moved = self._predictions.rehearsed(rehearsal, partial(_added, delta))
+            return _divergence(clean, moved, self.outputs)
+
+        direction = unit_rows(torch.randn(x.shape, generator=generator, device=x.device, dtype=torch.float32))
+        for _ in range(self.iterations):
+            direction = unit_rows(gradient_of(divergence, _PROBE_LENGTH * self.radius * direction))
+        # Before the user's pass, so that all passes start from one random state and draw the same dropout masks.
+        penalty = divergence(self.radius * direction)
+        return self._penalised(step(), lambda loss: penalty, self.weight)
+
+
+def _added(delta: Tensor, x: Tensor) -> Tensor:
+    rows = repeat_state.current.rows if repeat_state.current else None
+    return x + (delta if rows is None else delta[rows]).to(x.dtype)
+
+
+def _divergence(clean: Tensor, moved: Tensor, outputs: Outputs) -> Tensor:
+    """The mean over rows and positions. A sequence has its outputs last, and a feature map second."""
+    clean, moved = (p[:, None] if p.ndim == 1 else p.movedim(1, -1) if p.ndim > 3 else p for p in (clean, moved))
+    if outputs == "values":
+        return (moved - clean).square().sum(dim=-1).mean()
+    if outputs == "labels":
+        clean, moved = (torch.stack([logits, torch.zeros_like(logits)], dim=-1) for logits in (clean, moved))
+    elif clean.shape[-1] == 1:
+        raise PMHError("outputs: there is one prediction a row, whose softmax never moves. Use 'labels' or 'values'.")
+    log_p, log_q = clean.log_softmax(dim=-1), moved.log_softmax(dim=-1)
+    return (log_p.exp() * (log_p - log_q)).sum(dim=-1).mean()

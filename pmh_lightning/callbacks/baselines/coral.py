@@ -1,0 +1,114 @@
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Generator, Tensor
+
+from pmh_lightning.callbacks.baselines.base import Step, TrainingBaseline
+from pmh_lightning.callbacks.call import Call
+from pmh_lightning.callbacks.passes import Passes
+from pmh_lightning.callbacks.plan import Plan
+from pmh_lightning.callbacks.rehearsal import Enough, Rehearsal
+from pmh_lightning.callbacks.repeats import repeat_state
+from pmh_lightning.callbacks.sources import Indexed, endless, named_source
+from pmh_lightning.callbacks.watcher import first_call_only
+from pmh_lightning.errors import PMHError, require_number
+from pmh_lightning.estimate.rows import Rows, require_rereadable
+from pmh_lightning.nested import tensors_in
+from pmh_lightning.nuisance.per_position import pooled
+from pmh_lightning.penalty import as_rows
+from pmh_lightning.randomness import derive_seed, forked
+
+
+class DeepCORAL(TrainingBaseline):
+    """Adds ``weight · ‖C_source − C_target‖²_F / 4d²``, for the covariances of φ (Sun and Saenko, 2016).
+
+    Args:
+        target: Rows of the deployment domain, which need no labels, given as ``Estimated`` takes them. A batch of them
+            is drawn for each step.
+        weight: The penalty's.
+        encoder: As for ``PMHCallback``.
+        layers: As for ``PMHCallback``. Sequences and feature maps are averaged over their positions.
+    """
+
+    _log_name = "coral"
+
+    def __init__(
+        self,
+        target: Rows,
+        *,
+        weight: float = 1.0,
+        encoder: str | None = None,
+        layers: str | Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(encoder, layers, None)
+        require_number("weight", weight)
+        require_rereadable("target", target)
+        self.target, self.weight = target, weight
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        source = named_source(trainer, "target", self.target)
+        self._rows = Indexed.of("target", source)
+        self._stream = None if self._rows else endless("target", source)
+        if self._rows is not None and len(self._rows.dataset) < 2:
+            raise PMHError(f"target: a covariance needs two rows or more, and it has {len(self._rows.dataset)}.")
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._rows = self._stream = None
+
+    def _step(self, step: Step, rehearsal: Rehearsal, generator: Generator) -> Any:
+        rehearsal.plan  # noqa: B018 (found from a training batch, not a target one)
+        source, target = _Features(stops=False), _Features(stops=True)
+        rehearsal.run(rehearsal.prepared(self._target_batch(rehearsal, generator.initial_seed())), target.handle)
+        with self._watcher.watching(first_call_only(source.handle)):
+            output = step()
+
+        def penalty(loss: Tensor) -> Tensor:
+            if not source.layers or not target.layers:
+                raise PMHError("DeepCORAL: a step gave a loss without calling the encoder. Name the one that it calls.")
+            return torch.stack(list(map(coral_distance, source.layers, target.layers))).mean()
+
+        return self._penalised(output, penalty, self.weight)
+
+    def _target_batch(self, rehearsal: Rehearsal, seed: int) -> Any:
+        with forked(rehearsal.module.device, derive_seed(seed, "target")):
+            if self._rows is None:
+                assert self._stream is not None
+                return next(self._stream)
+            size = getattr(rehearsal.trainer.train_dataloader, "batch_size", None)
+            size = size or len(next(tensors_in(rehearsal.batch))[1])
+            return self._rows.batch(torch.randperm(len(self._rows.dataset))[: max(size, 2)])
+
+
+def coral_distance(source: Tensor, target: Tensor) -> Tensor:
+    """From inner products of rows, in O(rows² · d) and with no d×d matrix. One row has no covariance, and gives 0."""
+    if min(len(source), len(target)) < 2:
+        return 0 * source.sum()
+    with torch.autocast(source.device.type, enabled=False):
+        a, b = ((rows - rows.mean(dim=0)) / (len(rows) - 1) ** 0.5 for rows in (source, target))
+        squared = (a @ a.T).square().sum() + (b @ b.T).square().sum() - 2 * (a @ b.T).square().sum()
+    return squared / (4 * source.shape[1] ** 2)
+
+
+class _Features:
+    def __init__(self, stops: bool) -> None:
+        self._stops = stops
+        self.layers: list[Tensor] = []
+
+    @contextmanager
+    def handle(self, plan: Plan, call: Call) -> Iterator[Call]:
+        if not self._stops and repeat_state.current is not None:
+            yield call
+            return
+        passes = Passes(plan, call, None, differentiable=False)
+        with passes.first() as hooked:
+            yield hooked
+        tokens = plan.padding.tokens(call.tensors()) if plan.padding else None
+        self.layers = [
+            as_rows(layer if layer.ndim < 3 else pooled(layer, [-1 if layer.ndim == 3 else 1], tokens))
+            for layer in passes.first_features()
+        ]
+        if self._stops:
+            raise Enough

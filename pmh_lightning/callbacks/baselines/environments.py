@@ -1,0 +1,203 @@
+"""Baselines that need each row's loss and its environment."""
+
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Generator, Tensor
+from torch.nn import functional as F
+
+from pmh_lightning.callbacks.base import require_known_format
+from pmh_lightning.callbacks.baselines.base import Step, TrainingBaseline
+from pmh_lightning.callbacks.baselines.predictions import Predictions
+from pmh_lightning.callbacks.rehearsal import Rehearsal
+from pmh_lightning.errors import PMHError, PMHWarning, choices_hint, require_number
+from pmh_lightning.labels import Labels, find_labels
+
+RowLoss = str | Callable[[Tensor, Tensor], Tensor]
+
+_STATE_FORMAT = 1
+
+
+class _ByEnvironment(TrainingBaseline):
+    def __init__(self, environment: Labels, loss: RowLoss, labels: Labels | None, output: str | None) -> None:
+        super().__init__(None, None, None)
+        self.environment, self.loss, self.labels, self.output = environment, loss, labels, output
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
+        self._predictions = Predictions(pl_module, self.output)
+        self._row_loss = _named_loss(self.loss, pl_module) if isinstance(self.loss, str) else self.loss
+        self._seen: set[int] = set()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if len(self._seen) == 1 and trainer.world_size == 1:
+            message = f"environment: every row was of environment {min(self._seen)}, so there were none to compare."
+            warnings.warn(message, PMHWarning, stacklevel=1)
+
+    @abstractmethod
+    def _added(self, loss: Tensor, predictions: Tensor, labels: Tensor, groups: Tensor, trainer: Trainer) -> Tensor:
+        """What is added to the task loss, before any weight."""
+
+    def _step(self, step: Step, rehearsal: Rehearsal, generator: Generator) -> Any:
+        labels, groups = (
+            find_labels(rehearsal.batch, self.labels),
+            find_labels(rehearsal.batch, self.environment, "environment"),
+        )
+        if labels is None:
+            raise PMHError("labels: none were found in the batch. Name them, as you did the environment.")
+        with self._predictions.caught(rehearsal) as predictions:
+            output = step()
+
+        def added(loss: Tensor) -> Tensor:
+            rows = len(predictions())
+            if groups is None or groups.is_floating_point() or groups.numel() != rows:
+                found = "nothing" if groups is None else f"{groups.dtype} {tuple(groups.shape)}"
+                raise PMHError(f"environment: it gives {found}, but each of the {rows} rows needs one whole number.")
+            self._seen.update(groups.unique().tolist())
+            return self._added(loss, predictions(), labels, groups.flatten().long(), rehearsal.trainer)
+
+        return self._penalised(output, added, getattr(self, "weight", 1.0))
+
+    def _row_losses(self, predictions: Tensor, labels: Tensor) -> Tensor:
+        losses = self._row_loss(predictions, labels)
+        if losses.shape[:1] != predictions.shape[:1]:
+            raise PMHError(
+                f"loss: it gave shape {tuple(losses.shape)} for {len(predictions)} rows, but it must give a loss for "
+                "each. Use reduction='none'."
+            )
+        return losses.reshape(len(losses), -1).mean(dim=1)
+
+
+class IRM(_ByEnvironment):
+    """IRMv1 (Arjovsky et al., 2019): adds the mean over environments of (∂ loss(w · predictions) / ∂w)² at w = 1.
+
+    Args:
+        environment: Where a batch holds each row's environment: an index, a name, or a function of the batch.
+        loss: Each row's loss, from the predictions and the labels: a function, the name of one of the module's, or
+            that of one in ``torch.nn.functional``.
+        weight: The penalty's.
+        warmup: Optimiser steps without the penalty, which otherwise keeps the model from learning anything.
+        labels: Where a batch holds the labels. By default they are looked for.
+        output: As for ``VAT``.
+    """
+
+    _log_name = "irm"
+
+    def __init__(
+        self,
+        environment: Labels,
+        loss: RowLoss = "cross_entropy",
+        *,
+        weight: float = 1.0,
+        warmup: int = 0,
+        labels: Labels | None = None,
+        output: str | None = None,
+    ) -> None:
+        super().__init__(environment, loss, labels, output)
+        require_number("weight", weight)
+        require_number("warmup", warmup)
+        self.weight, self.warmup = weight, warmup
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if 0 < trainer.estimated_stepping_batches <= self.warmup and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            raise PMHError(f"warmup: {self.warmup} steps cover all of training, so IRM would do nothing. Shorten it.")
+
+    def _step(self, step: Step, rehearsal: Rehearsal, generator: Generator) -> Any:
+        return step() if rehearsal.trainer.global_step < self.warmup else super()._step(step, rehearsal, generator)
+
+    def _added(self, loss: Tensor, predictions: Tensor, labels: Tensor, groups: Tensor, trainer: Trainer) -> Tensor:
+        _, index, counts = groups.unique(return_inverse=True, return_counts=True)
+        scales = predictions.new_ones(len(counts), requires_grad=True)
+        losses = self._row_losses(predictions * scales[index].view(-1, *[1] * (predictions.ndim - 1)), labels)
+        return torch.autograd.grad((losses / counts[index]).sum(), scales, create_graph=True)[0].square().mean()
+
+
+class GroupDRO(_ByEnvironment):
+    """Group DRO (Sagawa et al., 2020): the mean loss over rows is replaced by one that favours the worst environments.
+
+    Any further terms of the module's loss are kept.
+
+    Args:
+        environment: As for ``IRM``. The environments are numbered from 0.
+        environments: How many there are.
+        loss: As for ``IRM``.
+        step_size: Each step multiplies an environment's share by exp(step_size · its loss).
+        labels: As for ``IRM``.
+        output: As for ``VAT``.
+    """
+
+    _log_name = "group_dro"
+
+    def __init__(
+        self,
+        environment: Labels,
+        environments: int,
+        loss: RowLoss = "cross_entropy",
+        *,
+        step_size: float = 0.01,
+        labels: Labels | None = None,
+        output: str | None = None,
+    ) -> None:
+        super().__init__(environment, loss, labels, output)
+        if not isinstance(environments, int) or environments < 2:
+            raise PMHError(f"environments: got {environments!r}, but it must be how many there are, 2 or more.")
+        require_number("step_size", step_size, positive=True)
+        self.environments, self.step_size = environments, step_size
+        self._log_shares = torch.zeros(environments)
+
+    @property
+    def shares(self) -> Tensor:
+        """Each environment's present share of the loss."""
+        return self._log_shares.softmax(dim=0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format": _STATE_FORMAT, "log_shares": self._log_shares}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        require_known_format("GroupDRO", state_dict, _STATE_FORMAT)
+        self._log_shares = state_dict["log_shares"]
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage == "fit" and trainer.global_step == 0:
+            self._log_shares = torch.zeros(self.environments)
+
+    def _added(self, loss: Tensor, predictions: Tensor, labels: Tensor, groups: Tensor, trainer: Trainer) -> Tensor:
+        if not 0 <= min(self._seen) <= max(self._seen) < self.environments:
+            raise PMHError(
+                f"environments: there are {self.environments}, numbered from 0, but rows have numbers from "
+                f"{min(self._seen)} to {max(self._seen)}. Renumber them, or raise environments."
+            )
+        losses = self._row_losses(predictions, labels)
+        if self._total is None and loss.detach() < 0.9 * losses.mean():
+            raise PMHError(
+                f"loss: its mean over rows is {losses.mean().item():.3g}, but training_step returns {loss.item():.3g}, "
+                "so that mean is not a term of it. Give the loss that the step uses."
+            )
+        sums = losses.new_zeros(self.environments).index_add(0, groups, losses)
+        own = torch.stack([sums.detach(), groups.bincount(minlength=self.environments).to(sums)])
+        # Means over ranks, like the gradient, so that the step is that of one process on the joined batch.
+        mean_sums, counts = trainer.strategy.reduce(own, reduce_op="mean")
+        counts = counts.clamp_min(1 / trainer.world_size)
+        # A step that overflowed is skipped by the loss scaler, and must not spoil the shares.
+        self._log_shares = self._log_shares.to(sums) + self.step_size * (mean_sums / counts).nan_to_num(0, 0, 0)
+        return (self.shares * sums / counts).sum() - losses.mean()
+
+
+def _named_loss(name: str, module: LightningModule) -> Callable[[Tensor, Tensor], Tensor]:
+    if callable(own := getattr(module, name, None)):
+        return own
+    losses = [key for key in dir(F) if key.endswith("_loss") or "cross_entropy" in key]
+    if name not in losses:
+        raise PMHError(f"loss: {name!r} is no function of the module or of torch. {choices_hint(name, losses)}")
+
+    def row_loss(predictions: Tensor, labels: Tensor) -> Tensor:
+        if name not in ("cross_entropy", "nll_loss") and labels.numel() == predictions.numel():
+            labels = labels.to(predictions.dtype).view_as(predictions)  # (rows,) against (rows, 1) would broadcast
+        return getattr(F, name)(predictions, labels, reduction="none")
+
+    return row_loss

@@ -1,0 +1,83 @@
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Generator, Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from pmh_lightning.callbacks.baselines.base import Step, TrainingBaseline
+from pmh_lightning.callbacks.baselines.predictions import Predictions
+from pmh_lightning.callbacks.injection import injected
+from pmh_lightning.callbacks.rehearsal import Rehearsal
+from pmh_lightning.callbacks.repeats import repeat_state
+from pmh_lightning.callbacks.watcher import first_call_only
+from pmh_lightning.errors import PMHError, require_number
+
+
+class JacobianRegularization(TrainingBaseline):
+    """Adds ``weight · ‖J‖²_F`` of the predictions, estimated from random projections (Hoffman et al., 2019).
+
+    Args:
+        weight: The penalty's.
+        projections: How many are drawn for each row. Each costs a backward pass with its own graph.
+        output: As for ``VAT``.
+        encoder: As for ``PMHCallback``.
+        inject: As for ``PMHCallback``.
+    """
+
+    _log_name = "jacobian"
+
+    def __init__(
+        self,
+        weight: float = 0.01,
+        *,
+        projections: int = 1,
+        output: str | None = None,
+        encoder: str | None = None,
+        inject: str | None = None,
+    ) -> None:
+        super().__init__(encoder, None, inject)
+        require_number("weight", weight)
+        require_number("projections", projections, positive=True)
+        self.weight, self.projections, self.output = weight, int(projections), output
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
+        self._predictions = Predictions(pl_module, self.output)
+
+    def _step(self, step: Step, rehearsal: Rehearsal, generator: Generator) -> Any:
+        offsets: list[Tensor] = []
+
+        def tracked(x: Tensor) -> Tensor:
+            if repeat_state.current is not None:
+                return x
+            offsets.append(torch.zeros_like(x, requires_grad=True))
+            return x + offsets[0]
+
+        with (
+            self._predictions.caught(rehearsal) as predictions,
+            self._watcher.watching(first_call_only(partial(injected, edit=tracked))),
+            sdpa_kernel(SDPBackend.MATH),  # the fused kernels have no second derivative
+            torch.backends.cudnn.flags(enabled=False) if _is_recurrent(rehearsal.module) else nullcontext(),
+        ):
+            output = step()
+        return self._penalised(output, lambda loss: self._squared_norm(predictions(), offsets, generator), self.weight)
+
+    def _squared_norm(self, predictions: Tensor, offsets: list[Tensor], generator: Generator) -> Tensor:
+        """With random signs v, E‖vᵀJ‖² = ‖J‖²_F."""
+        total = predictions.new_zeros(())
+        for _ in range(self.projections):
+            signs = torch.empty_like(predictions).bernoulli_(generator=generator) * 2 - 1
+            slopes = offsets and torch.autograd.grad(predictions, offsets, signs, create_graph=True, allow_unused=True)
+            if not slopes or slopes[0] is None:
+                raise PMHError(
+                    "output: the predictions do not depend on the encoder's first input. Name those that do."
+                )
+            total = total + slopes[0].to(total.dtype).square().sum()
+        return total / (self.projections * len(predictions))
+
+
+def _is_recurrent(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.RNNBase) for module in model.modules())

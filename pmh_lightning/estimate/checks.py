@@ -1,0 +1,195 @@
+"""The preflight: whether matched PMH can work with a nuisance, judged before any training."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from pmh_lightning.errors import PMHError
+from pmh_lightning.estimate import label_probes
+from pmh_lightning.estimate.estimated import Estimated
+from pmh_lightning.estimate.outlook import Check, Outlook, Spectrum, Status
+from pmh_lightning.estimate.rows import Features, Rows
+from pmh_lightning.estimate.signal import labelled_sample, signal_of
+from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
+from pmh_lightning.nuisance.base import require_nuisance
+from pmh_lightning.nuisance.controls import innermost, is_isotropic
+from pmh_lightning.nuisance.factor import factor, orthonormal
+from pmh_lightning.nuisance.per_position import pooled
+from pmh_lightning.nuisance.placed import placements
+from pmh_lightning.randomness import generator_for
+
+SMALLEST_EIGENGAP = 1.2
+
+_FEWEST_SAMPLES = 16
+_SAMPLES_A_DIRECTION = 4
+#: The weakest directions between class means are sampling noise, so the signal is those that hold this much.
+_SIGNAL_ENERGY = 0.95
+
+Labelled = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """A value is bad on the far side of ``caution`` or ``stop``, which is below them if ``higher_is_better``."""
+
+    name: str
+    higher_is_better: bool
+    caution: float
+    stop: float | None
+    meaning: str
+    advice: str
+
+    def judge(self, value: float | None, why_not: str) -> Check:
+        if value is None:
+            return Check(self.name, None, "not measured", why_not)
+        limits: dict[Status, float | None] = {"stop": self.stop, "caution": self.caution}
+        for status, limit in limits.items():
+            if limit is not None and (value < limit if self.higher_is_better else value > limit):
+                return Check(self.name, value, status, self.advice.format(value=value, limit=limit))
+        return Check(self.name, value, "pass", self.meaning)
+
+
+_SAMPLES = _Rule(
+    "samples", True, 0, 0,
+    "Independent rows behind the estimate.",
+    "The estimate rests on too few samples ({value}) for its rank. Give {limit:.0f} or more.",
+)  # fmt: skip
+_EIGENGAP = _Rule(
+    "eigengap", True, SMALLEST_EIGENGAP, SMALLEST_EIGENGAP,
+    "The last eigenvalue kept over the first one dropped.",
+    "The eigengap is {value:.2f}, below {limit}, so the directions kept are no different from those dropped. "
+    "Try another rank, isotropic noise, or Deep CORAL.",
+)  # fmt: skip
+_STABILITY = _Rule(
+    "stability", True, 0.8, 0.5,
+    "How well two halves of the rows agree on the subspace.",
+    "Two halves of the rows give different subspaces (they agree to {value:.0%}). Give more rows, or a lower rank.",
+)  # fmt: skip
+_COVERAGE = _Rule(
+    "coverage", True, 0.8, None,
+    "The share of held-out shift energy in the subspace.",
+    "The subspace covers {value:.0%} of held-out shift energy, and no weight removes the drift from the rest. "
+    "Raise the rank, or add isotropic noise.",
+)  # fmt: skip
+_RELABELLED = _Rule(
+    "relabelled pairs", False, 0, 0.05,
+    "The share of pairs whose two labels differ.",
+    "The two labels differ in {value:.0%} of the pairs: the shift changes labels, or the rows are out of order.",
+)  # fmt: skip
+_OVERLAP = _Rule(
+    "signal overlap", False, 0.4, 0.7,
+    "How far the nuisance lies along the directions that carry the label.",
+    "The nuisance lies along the directions that carry the label (overlap {value:.0%}), so the penalty would work "
+    "against the task. Estimate it from pairs or by class.",
+)  # fmt: skip
+_INFORMATION = _Rule(
+    "label information lost", False, 0.25, None,
+    "The share of a linear probe's skill that the nuisance destroys.",
+    "A linear probe loses {value:.0%} of its skill under the nuisance, even when fitted to it. "
+    "Check that a shifted row still has its label.",
+)  # fmt: skip
+_CONFLICT = _Rule(
+    "label conflict", False, 0.25, 0.5,
+    "The share of skill lost when one linear probe serves both domains.",
+    "One linear probe for both domains loses {value:.0%} of the skill of one for each, so the same input seems to "
+    "have different labels in them. PMH assumes that the shift keeps the label.",
+)  # fmt: skip
+
+
+def preflight(
+    nuisance: Nuisance, data: Rows = None, *, shifted: Rows = None, features: Features | None = None
+) -> Outlook:
+    """Check a nuisance before a training run is spent on it.
+
+    Args:
+        nuisance: An estimate, which carries its spectrum and how it held up under resampling, or any other nuisance.
+        data: Training rows with their labels, for the overlap with the signal and the effect on the labels.
+        shifted: Deployment rows with their labels, to see whether an input means the same label in both.
+        features: Those that the nuisance was estimated from.
+
+    >>> import torch
+    >>> from pmh_lightning.estimate import from_pairs
+    >>> preflight(from_pairs(torch.zeros(1, 3), torch.ones(1, 3))).headline
+    'Do not use matched PMH with this nuisance.'
+    """
+    require_nuisance("nuisance", nuisance)
+    if any(isinstance(part, Estimated) for part in innermost(nuisance)):
+        raise PMHError("nuisance: Estimated is not yet an estimate. Run pmh preflight on its config, or a study.")
+    if shifted is not None and data is None:
+        raise PMHError("data: shifted rows are compared with the training rows, so give those too.")
+    parts = placements(nuisance)
+    if data is not None and len({part.layer for part in parts}) > 1:
+        raise PMHError("data: it cannot serve several layers. Check each layer's nuisance with that layer's features.")
+    clean, deployed = (
+        None if rows is None else labelled_sample(name, rows, features)
+        for name, rows in (("data", data), ("shifted", shifted))
+    )
+    return joined([(part.layer, outlook_of(part.nuisance, clean, deployed)) for part in parts])
+
+
+def outlook_of(
+    nuisance: Nuisance, clean: Labelled | None, shifted: Labelled | None, why_not: str = "It needs labelled rows."
+) -> Outlook:
+    """For a nuisance of one tensor."""
+    estimates = [(part, part.evidence) for part in innermost(nuisance) if isinstance(part, Subspace) and part.evidence]
+    checks, spectra = [], []
+    for index, (subspace, evidence) in enumerate(estimates):
+        rank, part = len(subspace.basis), f"part {index + 1}, " if len(estimates) > 1 else ""
+        needed = max(_FEWEST_SAMPLES, _SAMPLES_A_DIRECTION * rank)
+        values = {replace(_SAMPLES, stop=needed): evidence.samples, _EIGENGAP: subspace.eigengap}
+        values |= {_STABILITY: evidence.stability, _COVERAGE: evidence.coverage}
+        if evidence.relabelled is not None:
+            values[_RELABELLED] = evidence.relabelled
+        checks += [replace(rule, name=part + rule.name).judge(v, "Too few rows.") for rule, v in values.items()]
+        spectra.append(Spectrum(part, evidence.eigenvalues, rank))
+    if not estimates:
+        checks.append(_EIGENGAP.judge(None, "The nuisance is given, not estimated."))
+    return Outlook(checks + _against_labels(nuisance, clean, shifted, why_not), spectra)
+
+
+def joined(by_layer: list[tuple[str | None, Outlook]]) -> Outlook:
+    names = [f"{layer or f'place {i + 1}'}, " if len(by_layer) > 1 else "" for i, (layer, _) in enumerate(by_layer)]
+    named = list(zip(names, (outlook for _, outlook in by_layer), strict=True))
+    return Outlook(
+        [replace(check, name=name + check.name) for name, outlook in named for check in outlook.checks],
+        [replace(spectrum, name=name + spectrum.name) for name, outlook in named for spectrum in outlook.spectra],
+    )
+
+
+def _against_labels(nuisance: Nuisance, clean: Labelled | None, shifted: Labelled | None, why_not: str) -> list[Check]:
+    if clean is None:
+        return [rule.judge(None, why_not) for rule in (_OVERLAP, _INFORMATION)]
+    x, y = clean
+    delta = nuisance.sample(x, generator_for("cpu", "preflight"))
+    if isinstance(nuisance, PerPosition):
+        x, delta, nuisance = pooled(x, nuisance.dim), pooled(delta, nuisance.dim), nuisance.nuisance
+    no_skill = "A linear probe cannot predict these labels."
+    checks = [
+        _OVERLAP.judge(_overlap(nuisance, x, delta, y), "The nuisance or the labels prefer no direction."),
+        _INFORMATION.judge(label_probes.skill_lost_to_shift(x, delta, y), no_skill),
+    ]
+    if shifted is not None:
+        if shifted[0].shape[1:] != clean[0].shape[1:]:
+            raise PMHError(f"shifted: its rows have shape {tuple(shifted[0].shape[1:])}. Give those of data.")
+        checks.append(_CONFLICT.judge(label_probes.skill_lost_to_one_rule(clean, shifted), no_skill))
+    return checks
+
+
+def _overlap(nuisance: Nuisance, x: Tensor, delta: Tensor, y: Tensor) -> float | None:
+    """The larger of two shares, each above chance: of δ's energy in the signal, and of the signal's in δ's range."""
+    signal = signal_of(x, y)
+    if signal is None or is_isotropic(nuisance) or not delta.any():
+        return None
+    energies = signal.sigma.double().square() / signal.sigma.double().square().sum()
+    strongest = signal.basis[energies.cumsum(dim=0) - energies < _SIGNAL_ENERGY].flatten(1)
+    directions = factor(nuisance, x)
+    shares = [_share_above_chance(delta if directions is None else directions, strongest)]
+    if directions is not None:
+        shares.append(_share_above_chance(signal.basis.flatten(1) * signal.sigma[:, None], orthonormal(directions)))
+    return max((share for share in shares if share is not None), default=None)
+
+
+def _share_above_chance(rows: Tensor, basis: Tensor) -> float | None:
+    rows, basis = rows.flatten(1).double(), basis.flatten(1).double()
+    share, chance = float((rows @ basis.T).square().sum() / rows.square().sum()), len(basis) / basis.shape[1]
+    return max((share - chance) / (1 - chance), 0.0) if chance < 1 else None

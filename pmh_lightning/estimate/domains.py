@@ -1,0 +1,152 @@
+"""Estimators for domains whose rows are not paired: D1, D4 and environments."""
+
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from pmh_lightning.errors import PMHError
+from pmh_lightning.estimate.groups import Means, Residuals
+from pmh_lightning.estimate.rows import Features, Rows, as_columns, read, require_rereadable, require_same_shape
+from pmh_lightning.estimate.sketch import FOLDS, Moment, Sketch
+from pmh_lightning.estimate.spectrum import principal_subspace
+from pmh_lightning.nuisance import Subspace
+
+
+def from_domains(
+    source: Rows, target: Rows, rank: int | None = None, *, by_class: bool = False, features: Features | None = None
+) -> Subspace:
+    """D1: what ``target`` has that ``source`` lacks, which is its shift in mean and the covariance that it gains.
+
+    That is the top of ΔμΔμᵀ + C_target − C_source, in which the content that both domains share cancels.
+
+    Args:
+        source: Rows of the training domain.
+        target: Rows of the deployment domain, in any number and order.
+        rank: As in ``from_pairs``.
+        by_class: Compare the domains class by class, so that a change in the classes' shares is not taken for a
+            nuisance. Both then need labels.
+        features: As in ``from_pairs``.
+    """
+    return _between_domains({"source": source, "target": target}, rank, by_class, features, source_sign=-1)
+
+
+def from_domain_gram(
+    source: Rows, target: Rows, rank: int | None = None, *, by_class: bool = False, features: Features | None = None
+) -> Subspace:
+    """D4: the second moment of target minus source, over all pairs of rows, which is ΔμΔμᵀ + C_target + C_source.
+
+    Content does not cancel, so without ``by_class`` this takes in the directions that separate the classes.
+
+    Args:
+        source: Rows of the training domain.
+        target: Rows of the deployment domain, in any number and order.
+        rank: As in ``from_pairs``.
+        by_class: Pair only rows of one class. Both then need labels.
+        features: As in ``from_pairs``.
+    """
+    return _between_domains({"source": source, "target": target}, rank, by_class, features, source_sign=1)
+
+
+def from_environments(
+    environments: Sequence[Rows] | Rows,
+    rank: int | None = None,
+    *,
+    key: str | int | None = None,
+    by_class: bool = False,
+    features: Features | None = None,
+) -> Subspace:
+    """The covariance of the environments' means: hospitals, cameras, speakers.
+
+    Args:
+        environments: A list with the rows of each or, with ``key``, all their rows together.
+        rank: As in ``from_pairs``.
+        key: Where a batch holds each row's environment: an index or a name.
+        by_class: As in ``from_domains``.
+        features: As in ``from_pairs``.
+    """
+    if key is None and (not isinstance(environments, list | tuple) or as_columns("environments", environments)):
+        raise PMHError("environments: give a list with the rows of each, or a key that says where a batch holds them.")
+    sources = (
+        {"environments": environments}
+        if key is not None
+        else {f"environments[{i}]": rows for i, rows in enumerate(environments)}
+    )
+    sketch = Sketch(rank)
+    means = _means(sources, sketch, by_class, features, key)
+    cells = [means.count(group, label) for label, groups in _shared(means, by_class).items() for group in groups]
+    return principal_subspace(
+        sketch,
+        lambda folds: sketch.moment(folds, 0, means.between_groups(folds, unbiased=True)),
+        samples=sum(cells) - max(cells),
+    )
+
+
+def _between_domains(
+    domains: Mapping[str, Rows], rank: int | None, by_class: bool, features: Features | None, source_sign: int
+) -> Subspace:
+    for name, rows in domains.items():
+        require_rereadable(name, rows)
+    sketch = Sketch(rank)
+    means = _means(domains, sketch, by_class, features)
+    shared = _shared(means, by_class)
+    counts = {name: sum(means.count(name, label) for label in shared) for name in domains}
+    is_difference = source_sign < 0
+
+    def residuals(name: str, sign: int) -> Iterator[tuple[float, Tensor, float]]:
+        of, seen = Residuals(), 0
+        weight = sign / max(counts[name] - is_difference * len(shared), 1)
+        for batch in read(name, domains[name], features):
+            classes = batch.classes() if by_class else torch.zeros(len(batch.values), dtype=torch.int64)
+            kept = torch.isin(classes, torch.tensor(list(shared)))
+            seen += int(kept.sum())
+            yield seen / counts[name], of(batch.values[kept], classes[kept]), weight
+
+    # In step with each other, so that what they share cancels before the sketch has to choose what to keep.
+    for _, rows, weight in heapq.merge(residuals("source", source_sign), residuals("target", 1), key=lambda r: r[0]):
+        sketch.add(rows, weight)
+
+    def moment_of(folds: Sequence[int]) -> Moment:
+        # The covariance of two means is half the outer product of their difference.
+        shift = [
+            Moment(m.rows, 2 * m.weights, 2 * m.trace) for m in means.between_groups(folds, unbiased=is_difference)
+        ]
+        return sketch.moment(folds, FOLDS / len(folds), shift)
+
+    most = sum(counts.values()) - len(shared)
+    return principal_subspace(sketch, moment_of, samples=min(counts.values()), most_directions=most)
+
+
+def _means(
+    sources: Mapping[str, Rows], sketch: Sketch, by_class: bool, features: Features | None, key: str | int | None = None
+) -> Means:
+    """Also shows ``sketch`` the rows' shape."""
+    means, first = Means(), None
+    for name, rows in sources.items():
+        for batch in read(name, rows, features):
+            if first is None:
+                first = name
+                sketch.add(batch.values[:0])
+            require_same_shape(first, sketch.shape, batch)
+            classes = batch.classes() if by_class else None
+            if key is None:
+                means.add(batch.values, name, classes)
+                continue
+            groups = batch.classes(key)
+            for group in groups.unique().tolist():
+                own = groups == group
+                means.add(batch.values[own], group, None if classes is None else classes[own])
+    return means
+
+
+def _shared(means: Means, by_class: bool) -> dict[int, list[object]]:
+    shared: dict[int, list[object]] = {
+        c: list(groups) for c, groups in means.groups_by_class().items() if len(groups) > 1
+    }
+    if not shared:
+        problem = "No class is in two domains" if by_class else "There is only one environment"
+        raise PMHError(
+            f"{problem}, so there is nothing to compare. Give rows of two or more, with the same class numbers."
+        )
+    return shared

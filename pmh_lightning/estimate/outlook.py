@@ -1,0 +1,100 @@
+"""The preflight's result."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Status = Literal["pass", "caution", "stop", "not measured"]
+
+_HEADLINES: dict[Status, str] = {
+    "stop": "Do not use matched PMH with this nuisance.",
+    "caution": "Matched PMH may work, with reservations.",
+    "pass": "Nothing speaks against matched PMH.",
+    "not measured": "Nothing could be checked, so there is no prediction.",
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    """One measure. ``note`` says what it is or, if it did not pass, what to do."""
+
+    name: str
+    value: float | None
+    status: Status
+    note: str
+
+    @property
+    def shown(self) -> str:
+        if self.value is None:
+            return "–"
+        return str(self.value) if isinstance(self.value, int) else f"{self.value:,.2f}".replace("inf", "∞")
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The top eigenvalues of one estimate, of which ``rank`` were kept."""
+
+    name: str
+    eigenvalues: list[float]
+    rank: int
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """Whether matched PMH is likely to work. ``print`` it, or read ``status`` and ``checks``."""
+
+    checks: list[Check]
+    spectra: list[Spectrum]
+
+    @property
+    def status(self) -> Status:
+        """That of the worst check."""
+        found = {check.status for check in self.checks} | {"not measured"}
+        return next(status for status in _HEADLINES if status in found)
+
+    @property
+    def headline(self) -> str:
+        return _HEADLINES[self.status]
+
+    @property
+    def recommendation(self) -> str:
+        reasons = [check.note for check in self.checks if check.status == self.status in ("stop", "caution")]
+        return " ".join(dict.fromkeys([self.headline, *reasons]))
+
+    def __getitem__(self, name: str) -> Check:
+        return {check.name: check for check in self.checks}[name]
+
+    def __str__(self) -> str:
+        width = max(len(check.name) for check in self.checks)
+        lines = [f"{c.name:<{width}}  {c.shown:>9}  {c.status:<12}  {c.note}" for c in self.checks]
+        return "\n".join([*lines, "", self.recommendation])
+
+    def plot(self) -> "Figure":
+        """Each estimate's spectrum, with the directions that were kept filled in."""
+        from matplotlib.figure import Figure  # slow to import
+        from matplotlib.ticker import MaxNLocator
+
+        figure = Figure(figsize=(4.4, 2.8), layout="constrained")
+        axes = figure.subplots()
+        for spectrum in self.spectra:
+            ranks, values, kept = range(1, len(spectrum.eigenvalues) + 1), spectrum.eigenvalues, spectrum.rank
+            (line,) = axes.semilogy(ranks, values, "o-", markersize=4, linewidth=0.8, markerfacecolor="white")
+            label = f"{spectrum.name}kept: {kept}".replace("$", r"\$")
+            axes.semilogy(ranks[:kept], values[:kept], "o", markersize=4, color=line.get_color(), label=label)
+        axes.set(xlabel="direction", ylabel="eigenvalue")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.spines[["top", "right"]].set_visible(False)
+        if self.spectra:
+            axes.legend(frameon=False)
+        return figure
+
+    @staticmethod
+    def from_dict(content: dict[str, Any]) -> "Outlook":
+        """From ``dataclasses.asdict`` by way of JSON, which holds an infinite eigengap as null."""
+        checks = [
+            Check(**check | ({"value": float("inf")} if check["value"] is None and check["status"] == "pass" else {}))
+            for check in content["checks"]
+        ]
+        return Outlook(checks, [Spectrum(**spectrum) for spectrum in content["spectra"]])

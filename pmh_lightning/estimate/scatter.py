@@ -1,0 +1,105 @@
+"""Estimators from variation that is known to leave the label alone: within a class, or in named coordinates (D5)."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from pmh_lightning.errors import PMHError, require_choice
+from pmh_lightning.estimate.groups import Residuals
+from pmh_lightning.estimate.rows import Features, Rows, read
+from pmh_lightning.estimate.sketch import Sketch
+from pmh_lightning.estimate.spectrum import principal_subspace
+from pmh_lightning.nuisance import AtTokens, PerPosition, Subspace
+
+
+def from_class_scatter(data: Rows, rank: int | None = None, *, features: Features | None = None) -> Subspace:
+    """The covariance within a class, pooled over the classes.
+
+    Args:
+        data: Rows with their classes.
+        rank: As in ``from_pairs``.
+        features: As in ``from_pairs``.
+    """
+    return _scatter(((batch.values, batch.classes()) for batch in read("data", data, features)), rank)
+
+
+def from_coordinates(
+    data: Rows,
+    coordinates: Sequence[int | str] | Tensor,
+    rank: int | None = None,
+    *,
+    names: Sequence[str] | None = None,
+    features: Features | None = None,
+) -> Subspace:
+    """D5: the data's covariance in the coordinates that hold the nuisance, and zero in all others.
+
+    Args:
+        data: The rows.
+        coordinates: Indices or names along a row's last dimension, or a boolean mask that broadcasts to a row.
+        rank: As in ``from_pairs``. Up to 64 coordinates are kept whole.
+        names: What the entries of the last dimension are called.
+        features: As in ``from_pairs``.
+
+    >>> from_coordinates(torch.randn(50, 3), ["gain"], names=["age", "gain", "size"]).basis.abs()
+    tensor([[0., 1., 0.]])
+    """
+    batches = read("data", data, features)
+    return _scatter(((b.values * _mask(coordinates, names, b.values.shape[1:]), None) for b in batches), rank)
+
+
+def from_tokens(
+    embedding: Tensor | nn.Embedding, classes: Sequence[Sequence[int]] | Sequence[int], rank: int | None = None
+) -> AtTokens:
+    """D5: how an embedding moves when a token is swapped for another of its class, applied at those tokens alone.
+
+    Args:
+        embedding: The layer, or its table ``(vocabulary, width)``.
+        classes: The ids of tokens that can stand in for each other, such as identifiers; or several such lists.
+        rank: As in ``from_pairs``.
+    """
+    table = embedding.weight if isinstance(embedding, nn.Embedding) else embedding
+    if not isinstance(table, Tensor) or table.ndim != 2:
+        raise PMHError("embedding: give an nn.Embedding, or its table (vocabulary, width).")
+    is_nested = len(classes) > 0 and torch.as_tensor(classes[0]).ndim > 0
+    lists = [torch.as_tensor(ids, dtype=torch.int64).unique() for ids in (classes if is_nested else [classes])]
+    ids = torch.cat(lists)
+    if len(outside := ids[(ids < 0) | (ids >= len(table))]):
+        raise PMHError(
+            f"classes: the id {int(outside[0])} is not among the embedding's {len(table)}. Check the tokenizer."
+        )
+    labels = torch.cat([torch.full_like(own, index) for index, own in enumerate(lists)])
+    # The difference of two draws from a class has twice its covariance.
+    swaps = from_class_scatter((2**0.5 * table.detach()[ids].float(), labels), rank)
+    return AtTokens(PerPosition(swaps), ids)
+
+
+def _scatter(batches: Iterable[tuple[Tensor, Tensor | None]], rank: int | None) -> Subspace:
+    sketch, residuals = Sketch(rank), Residuals()
+    for rows, classes in batches:
+        sketch.add(rows[:0])  # refuses another shape
+        sketch.add(residuals(rows, classes))
+    if not any(sketch.counts):
+        raise PMHError("data: no two rows can be compared, as there is one row, or one of each class. Give more.")
+    return principal_subspace(sketch)
+
+
+def _mask(coordinates: Sequence[int | str] | Tensor, names: Sequence[str] | None, shape: torch.Size) -> Tensor:
+    given = [coordinates] if isinstance(coordinates, int | str) else coordinates
+    if any(isinstance(name, str) for name in given):
+        if names is None or len(names) != shape[-1]:
+            raise PMHError(f"names: named coordinates need the names of all {shape[-1]} entries, in order.")
+        for name in given:
+            require_choice("coordinates", name, names)  # type: ignore[arg-type]
+        given = [list(names).index(name) for name in given]  # type: ignore[arg-type]
+    chosen, mask = torch.as_tensor(given), torch.zeros(shape, dtype=torch.bool)
+    try:
+        mask = mask | chosen.expand(shape) if chosen.dtype == torch.bool else mask.index_fill(-1, chosen, True)
+    except (IndexError, RuntimeError):
+        mask = torch.tensor(False)
+    if not mask.any():
+        raise PMHError(
+            f"coordinates: they choose nothing, or do not fit rows of shape {tuple(shape)}. "
+            f"Give indices below {shape[-1]}, or a boolean mask of that shape."
+        )
+    return mask

@@ -1,0 +1,128 @@
+"""The top of a second moment, kept in O(rank · d) memory while its rows stream past."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pmh_lightning.errors import PMHError
+
+MOST_CHOSEN_RANK = 64
+#: Rows are dealt into folds, so that estimates from parts of them can be compared at no further cost.
+FOLDS = 4
+
+_SPARE_DIRECTIONS = 32
+#: Narrow rows can afford more directions: up to a width of 1,024, all of them.
+_SPARE_NUMBERS = 2**20
+_WIDEST_IN_DOUBLE = 2**14
+_COLUMNS_AT_ONCE = 2**13
+_ORDERS = torch.tensor(list(itertools.permutations(range(FOLDS))))
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The symmetric matrix Σᵢ weights[i] · rows[i] rows[i]ᵀ. ``trace`` includes what truncation has dropped."""
+
+    rows: Tensor
+    weights: Tensor
+    trace: float
+
+    @staticmethod
+    def of(rows: Tensor, weight: float = 1.0) -> "Moment":
+        rows = rows.flatten(1)
+        rows = rows.double() if rows.shape[1] <= _WIDEST_IN_DOUBLE else rows.float()
+        trace = weight * float(rows.norm(dim=1).double().square().sum())
+        return Moment(rows, torch.full((len(rows),), weight, dtype=torch.float64), trace)
+
+    @staticmethod
+    def sum(parts: Sequence["Moment"]) -> "Moment":
+        rows, weights = torch.cat([part.rows for part in parts]), torch.cat([part.weights for part in parts])
+        return Moment(rows, weights, sum(part.trace for part in parts))
+
+    def leading(self, most: int) -> "Moment":
+        """Up to ``most`` eigenvectors as ``rows``, with the eigenvalues of largest size, descending, as ``weights``."""
+        rows = self.rows
+        if len(rows) >= rows.shape[1]:
+            values, vectors = torch.linalg.eigh((rows.T * self.weights) @ rows.double())
+            kept = _largest(values, most)
+            return Moment(vectors.T[kept].to(rows.dtype), values[kept], self.trace)
+        # Solved in the rows' span. Scaled rows keep a light row of great length from drowning the others in rounding.
+        scale = self.weights.abs().sqrt()
+        gram = torch.zeros(len(rows), len(rows), dtype=torch.float64)
+        for block in rows.split(_COLUMNS_AT_ONCE, dim=1):
+            gram.addmm_(block := block.double(), block.T)
+        values, vectors = torch.linalg.eigh(gram * scale * scale[:, None])
+        spanned = values > 1e-13 * values[-1:]
+        lengths, vectors = values[spanned].sqrt(), vectors[:, spanned]
+        values, to_basis = lengths.square(), (vectors / lengths).T * scale
+        if (self.weights < 0).any():
+            values, rotation = torch.linalg.eigh(((vectors * lengths).T * self.weights.sign()) @ (vectors * lengths))
+            to_basis = rotation.T @ to_basis
+        kept = _largest(values, most)
+        return Moment(to_basis[kept].to(rows.dtype) @ rows, values[kept], self.trace)
+
+    def along(self, directions: Tensor) -> Tensor:
+        """uᵀMu for each row u."""
+        return self.weights @ (self.rows @ directions.T).double().square()
+
+
+class Sketch:
+    """Sums weighted rows, fold by fold. Exact while they span no more directions than are ``carried``."""
+
+    def __init__(self, rank: int | None) -> None:
+        if rank is not None and (isinstance(rank, bool) or not isinstance(rank, int) or rank < 1):
+            raise PMHError(
+                f"rank: got {rank!r}, but it must be a whole number of 1 or more, or None to have it chosen."
+            )
+        self.rank = rank
+        self.counts = [0] * FOLDS
+        self._parts: list[list[Moment]] = [[] for _ in range(FOLDS)]
+
+    def add(self, rows: Tensor, weight: float = 1.0, units: Tensor | None = None) -> None:
+        """Rows with the same number in ``units`` depend on each other, and stay in one fold."""
+        if not self._parts[0]:
+            self.shape, self.dtype, width = rows.shape[1:], rows.dtype, rows.shape[1:].numel()
+            self.carried = max((self.rank or MOST_CHOSEN_RANK) + _SPARE_DIRECTIONS, min(_SPARE_NUMBERS // width, width))
+            self._parts = [[Moment.of(rows[:0].clone())] for _ in range(FOLDS)]
+        elif rows.shape[1:] != self.shape:
+            raise PMHError(
+                f"Rows of shape {tuple(rows.shape[1:])} follow rows of {tuple(self.shape)}. "
+                "Give all the same shape, or features that pool them."
+            )
+        folds = fold_of(sum(self.counts) + torch.arange(len(rows)) if units is None else units)
+        for fold, parts in enumerate(self._parts):
+            for chosen in (folds == fold).nonzero().flatten().split(self.carried):
+                self.counts[fold] += len(chosen)
+                parts.append(Moment.of(rows[chosen], weight))
+                if sum(len(part.rows) for part in parts) >= 2 * self.carried:
+                    self._compress(parts)
+
+    def moment(self, folds: Sequence[int], scale: float, extra: Sequence[Moment] = ()) -> Moment:
+        """The top of ``scale`` times the sum over ``folds``, plus ``extra``."""
+        for parts in self._parts:
+            if len(parts) > 1:
+                self._compress(parts)
+        own = [self._parts[fold][0] for fold in folds]
+        scaled = [Moment(part.rows, scale * part.weights, scale * part.trace) for part in own]
+        return Moment.sum([*scaled, *extra]).leading(self.carried)
+
+    def mean(self, folds: Sequence[int]) -> Moment:
+        return self.moment(folds, 1 / max(sum(self.counts[fold] for fold in folds), 1))
+
+    def _compress(self, parts: list[Moment]) -> None:
+        joined = Moment.sum(parts)
+        parts.clear()  # before the work, which needs the room
+        parts.append(joined.leading(self.carried))
+
+
+def fold_of(index: Tensor) -> Tensor:
+    """Each run of four goes one to a fold, in a scrambled order, so that rows which take turns are still mixed."""
+    scrambled = (index // FOLDS * 2654435761 >> 11) % len(_ORDERS)
+    return _ORDERS[scrambled, index % FOLDS]
+
+
+def _largest(values: Tensor, most: int) -> Tensor:
+    kept = values.abs().argsort(descending=True)[:most]
+    return kept[values[kept].argsort(descending=True)]

@@ -1,0 +1,89 @@
+"""Nuisances that say where they act. Only a callback, which sees the model, can apply them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Generator, Tensor
+
+from pmh_lightning.errors import PMHError
+from pmh_lightning.nuisance.base import Nuisance, require_nuisance
+from pmh_lightning.nuisance.sum import Sum
+
+
+class ByLayer(Nuisance):
+    """A nuisance at each of several places, all added in one pass.
+
+    Args:
+        nuisances: By place, named as the callback's ``inject`` would name it.
+    """
+
+    def __init__(self, nuisances: Mapping[str, Nuisance]) -> None:
+        if not isinstance(nuisances, Mapping) or not nuisances:
+            raise PMHError("nuisances: give one or more by layer, as in ByLayer({'backbone.layer1': nuisance}).")
+        for layer, nuisance in nuisances.items():
+            require_nuisance(f"nuisances[{layer!r}]", nuisance)
+        self.nuisances = dict(nuisances)
+
+    def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
+        raise PMHError("ByLayer has no δ for one tensor. Give it to a callback as it is, or use one of its nuisances.")
+
+    def __repr__(self) -> str:
+        return f"ByLayer({self.nuisances!r})"
+
+
+class AtTokens(Nuisance):
+    """A nuisance that is added to an embedding's output only where it has looked up one of ``tokens``.
+
+    Args:
+        nuisance: What happens there.
+        tokens: The ids.
+    """
+
+    def __init__(self, nuisance: Nuisance, tokens: Sequence[int] | Tensor) -> None:
+        require_nuisance("nuisance", nuisance)
+        self.nuisance, self.tokens = nuisance, torch.as_tensor(tokens, dtype=torch.int64).unique()
+        if not len(self.tokens):
+            raise PMHError("tokens: the list is empty, so nothing would be perturbed. Give the ids.")
+
+    def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
+        raise PMHError(
+            "AtTokens needs the token ids. Give it to a callback as it is, or mask its nuisance's δ yourself."
+        )
+
+    def __repr__(self) -> str:
+        return f"AtTokens({self.nuisance!r}, {len(self.tokens)} tokens)"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A nuisance of one tensor: that at ``layer`` or, without one, where the callback adds δ."""
+
+    nuisance: Nuisance
+    layer: str | None = None
+    tokens: Tensor | None = None
+
+
+def placements(nuisance: Nuisance) -> list[Placement]:
+    if isinstance(nuisance, ByLayer):
+        return [replace(p, layer=p.layer or name) for name, n in nuisance.nuisances.items() for p in placements(n)]
+    if isinstance(nuisance, AtTokens):
+        return [replace(placement, tokens=nuisance.tokens) for placement in placements(nuisance.nuisance)]
+    if isinstance(nuisance, Sum):
+        parts = [placement for part in nuisance.parts for placement in placements(part)]
+        if any(part.layer or part.tokens is not None for part in parts):
+            return parts
+    return [Placement(nuisance)]
+
+
+def map_placements(nuisance: Nuisance, change: Callable[[Placement], Nuisance]) -> Nuisance:
+    """``nuisance`` with another in each of its places."""
+    parts = []
+    for placement in placements(nuisance):
+        part = change(placement)
+        part = part if placement.tokens is None else AtTokens(part, placement.tokens)
+        parts.append(ByLayer({placement.layer: part}) if placement.layer else part)
+    by_layer = {name: n for part in parts if isinstance(part, ByLayer) for name, n in part.nuisances.items()}
+    if len(by_layer) == len(parts):
+        return ByLayer(by_layer)
+    return parts[0] if len(parts) == 1 else Sum(parts)

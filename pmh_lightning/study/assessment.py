@@ -1,0 +1,129 @@
+"""What a study learns about its nuisance from inside ``fit``, where the data reaches the model."""
+
+import json
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from pmh_lightning.callbacks import Projection
+from pmh_lightning.callbacks.base import StepCallback
+from pmh_lightning.callbacks.estimation import Estimation
+from pmh_lightning.callbacks.labelled import NoLabelledRows, labelled_rows
+from pmh_lightning.callbacks.rehearsal import Rehearsal
+from pmh_lightning.callbacks.selection import Selection
+from pmh_lightning.callbacks.sources import Indexed, named_source
+from pmh_lightning.callbacks.watcher import EncoderWatcher
+from pmh_lightning.errors import PMHError
+from pmh_lightning.estimate import Outlook
+from pmh_lightning.estimate.checks import Labelled, joined, outlook_of
+from pmh_lightning.estimate.rows import items
+from pmh_lightning.estimate.signal import MOST_ROWS
+from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.nuisance.placed import Placement, placements
+from pmh_lightning.randomness import derive_seed, generator_for
+from pmh_lightning.study.callbacks import has_diverged
+
+
+class Assessment(StepCallback):
+    """Runs the preflight before the first step, if asked, and makes any estimate afresh from the final weights.
+
+    What it finds also goes to ``file``, since a spawned process's callbacks end with it.
+    """
+
+    def __init__(
+        self,
+        nuisance: Nuisance,
+        names: tuple[Any, Any, Any],
+        file: Path,
+        *,
+        runs_preflight: bool,
+        estimates_at_end: bool,
+    ) -> None:
+        super().__init__()
+        self._nuisance, self._names, self._file = nuisance, names, file
+        self._runs_preflight = runs_preflight
+        self._estimates_at_end = estimates_at_end and bool(Estimation(nuisance).wanted)
+        self._found: dict[str, Any] = {}
+
+    def findings(self) -> "Findings":
+        found = torch.load(self._file, weights_only=True) if not self._found and self._file.exists() else self._found
+        estimation = Estimation(self._nuisance)
+        estimation.load_state_dict(found.get("estimates", []))
+        outlook = Outlook.from_dict(json.loads(found["outlook"])) if "outlook" in found else None
+        return Findings(outlook, estimation.result, found.get("projection"), found.get("seconds", 0.0))
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._estimates_at_end:
+            self._batch = batch
+        if self._runs_preflight and "outlook" not in self._found:
+            self._keep(trainer, "outlook", json.dumps(asdict(self._preflight(trainer, batch))))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, Projection):
+                self._keep(trainer, "projection", callback.state_dict())
+        if self._estimates_at_end and not has_diverged(pl_module):
+            start = time.perf_counter()
+            self._keep(trainer, "estimates", self._estimated(trainer, self._batch).state_dict())
+            self._keep(trainer, "seconds", time.perf_counter() - start)
+
+    def _keep(self, trainer: Trainer, name: str, value: Any) -> None:
+        self._found[name] = value
+        if trainer.is_global_zero:
+            torch.save(self._found, self._file)
+
+    def _rehearsal(self, trainer: Trainer, batch: Any) -> Rehearsal:
+        selection = Selection(trainer.lightning_module, *self._names, self._nuisance)
+        watcher = EncoderWatcher(
+            selection, lambda plan, findings: findings.check(self._nuisance, plan), needs_gradient=True
+        )
+        return Rehearsal(trainer, watcher, batch)
+
+    def _estimated(self, trainer: Trainer, batch: Any) -> Estimation:
+        estimation = Estimation(self._nuisance)
+        if estimation.wanted:
+            estimation.update(self._rehearsal(trainer, batch), derive_seed(torch.initial_seed(), 0))
+        return estimation
+
+    def _preflight(self, trainer: Trainer, batch: Any) -> Outlook:
+        estimation = self._estimated(trainer, batch)
+        assert estimation.result is not None
+        outlooks = []
+        for place in placements(estimation.result):
+            clean, shifted, why_not = None, None, ""
+            try:
+                rehearsal = self._rehearsal(trainer, batch)
+                rows = labelled_rows(rehearsal, place, seed=0)
+                clean, shifted = (rows.x, rows.y), _labelled_target(rehearsal, estimation, place)
+                place.nuisance.check(rows.x)
+            except PMHError as error:  # advice that cannot be had is no reason to refuse a study
+                clean = None
+                why_not = f"It needs labelled rows, but {error}." if isinstance(error, NoLabelledRows) else str(error)
+            outlooks.append((place.layer, outlook_of(place.nuisance, clean, shifted, why_not)))
+        return joined(outlooks)
+
+
+@dataclass(frozen=True)
+class Findings:
+    outlook: Outlook | None
+    #: The nuisance with its estimates filled in.
+    nuisance: Nuisance | None
+    projection_state: dict[str, Any] | None
+    #: Spent on the last estimate, which is no part of the arm's cost.
+    seconds: float
+
+
+def _labelled_target(rehearsal: Rehearsal, estimation: Estimation, place: Placement) -> Labelled | None:
+    """The deployment rows of an estimate that goes by class."""
+    for layer, wanted in estimation.wanted:
+        if layer == place.layer and wanted.method in ("domains", "domain_gram") and wanted.options.get("by_class"):
+            source = named_source(rehearsal.trainer, "target", wanted.target)
+            indexed = Indexed.of("target", source)
+            batches = indexed.sample(MOST_ROWS, generator_for("cpu", "target")) if indexed else items("target", source)
+            rows = labelled_rows(rehearsal, place, 0, batches)
+            return rows.x, rows.y
+    return None

@@ -1,0 +1,91 @@
+import re
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import numpy as np
+import scipy.io
+import torch
+from pmh_tasks.splits import SplitDataModule
+from sklearn.model_selection import train_test_split
+from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset
+
+from pmh_lightning.errors import PMHError, require_choice, require_number
+
+Domain = Literal["amazon", "webcam", "dslr", "caltech"]
+
+_HELD_OUT = 0.15
+
+
+class OfficeData(SplitDataModule):
+    """Office-Caltech-10's SURF histograms (Saenko et al., 2010; Gong et al., 2012), in two domains.
+
+    The target domain is split into ``target_set``, which methods may estimate from, and validation and test rows.
+
+    Args:
+        root: A folder that holds the files ``DOMAIN_SURF_L10.mat``, at any depth.
+        source: The domain that is trained on.
+        target: The deployment domain.
+        pool_share: The share of the target's rows that goes into ``target_set``.
+        batch_size: Rows in a batch.
+    """
+
+    def __init__(
+        self,
+        root: str = "data/office",
+        source: Domain = "amazon",
+        target: Domain = "webcam",
+        pool_share: float = 0.35,
+        batch_size: int = 64,
+    ) -> None:
+        super().__init__(batch_size)
+        require_choice("source", source, get_args(Domain))
+        require_choice("target", target, [domain for domain in get_args(Domain) if domain != source])
+        require_number("pool_share", pool_share, positive=True, at_most=0.6)
+        self.save_hyperparameters(ignore="root")
+        self._root, self._source, self._target, self._pool_share = Path(root).expanduser(), source, target, pool_share
+
+    def setup(self, stage: str) -> None:
+        source, target = (_read(self._root, domain) for domain in (self._source, self._target))
+        source_rows, target_rows = _split(source[1], 1 - 2 * _HELD_OUT, 0.5), _split(target[1], self._pool_share, 0.25)
+        # By the training rows alone: scaling each domain by its own statistics would already be an adaptation.
+        training = source[0][source_rows[0]]
+        mean, std = training.mean(dim=0), training.std(dim=0).clamp_min(1e-6)
+        self.train_set, self.val_set, self.test_set, self.target_set, self._target_val, self._target_test = (
+            TensorDataset((x[rows] - mean) / std, y[rows])
+            for (x, y), split in ((source, source_rows), (target, target_rows))
+            for rows in split
+        )
+
+    def shifted(self, dataset: Dataset[Any]) -> dict[str, Dataset[Any]]:
+        return {self._target: self._target_test if dataset is self.test_set else self._target_val}
+
+
+def _read(root: Path, domain: str) -> tuple[Tensor, Tensor]:
+    """The root of each word's share of its image's words, and classes from 0."""
+    files = sorted(file for file in root.rglob("*") if re.fullmatch(rf"{domain}(10)?_surf_l10\.mat", file.name.lower()))
+    if not files:
+        raise PMHError(
+            f"data.root: {root} {'holds no' if root.exists() else 'does not exist, so there is no'} SURF features of "
+            f"{domain}. Give a folder with amazon_SURF_L10.mat, webcam_SURF_L10.mat, dslr_SURF_L10.mat and "
+            "Caltech10_SURF_L10.mat, which come with the geodesic flow kernel's code (Gong et al., 2012)."
+        )
+    try:
+        content = scipy.io.loadmat(files[0])
+        counts, labels = torch.tensor(content["fts"], dtype=torch.float32), content["labels"].flatten().astype(np.int64)
+    except Exception as error:  # a damaged file can fail in any way
+        raise PMHError(
+            f"{files[0]} is not a whole MATLAB file with fts and labels ({error!r}). Fetch it again."
+        ) from error
+    return (counts / counts.sum(dim=1, keepdim=True).clamp_min(1)).sqrt(), torch.from_numpy(labels) - 1
+
+
+def _split(labels: Tensor, first_share: float, val_share_of_rest: float) -> list[Any]:
+    """Stratified, and the same whatever the run's seed."""
+    try:
+        first, rest = train_test_split(np.arange(len(labels)), train_size=first_share, stratify=labels, random_state=0)
+        return [first, *train_test_split(rest, train_size=val_share_of_rest, stratify=labels[rest], random_state=0)]
+    except ValueError as error:
+        raise PMHError(
+            f"pool_share: some split would lack a class ({error}). Choose a share nearer to 0.35."
+        ) from error
