@@ -1,14 +1,14 @@
 """The penalty as plain functions, for any training loop."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from pmh_lightning.forward_mode import forward_mode, with_tangent
 
 __all__ = ["capped", "cosine_ramp", "drift_penalty", "jacobian_penalty"]
 
@@ -40,18 +40,6 @@ def jacobian_penalty(
     """
     with forward_mode():
         return torch.stack([tangent_energy(encoder(with_tangent(x, d)), normalize) for d in directions]).sum()
-
-
-@contextmanager
-def forward_mode() -> Iterator[None]:
-    """The fused attention kernels have no forward-mode derivative."""
-    with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
-        yield
-
-
-def with_tangent(x: Tensor, direction: Tensor) -> Tensor:
-    """``x``, moving along ``direction`` as well as along any that it moves already."""
-    return x + forward_ad.make_dual(torch.zeros_like(x), direction.to(x).expand_as(x).clone())
 
 
 def tangent_energy(features: Tensor, normalize: bool) -> Tensor:

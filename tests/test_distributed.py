@@ -15,10 +15,13 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from pmh_lightning import GeometryMonitor, PMHCallback
+from pmh_lightning.callbacks import VAT, AdversarialTraining, DeepCORAL, GroupDRO
+from pmh_lightning.estimate import PGD, Estimated
 from pmh_lightning.metrics import TDI, Drift, LayoutTDI, functional
 from pmh_lightning.nuisance import Isotropic, Subspace, Transform
 from pmh_lightning.study import study
 from tests.callbacks.oracle import shared_batch_norm
+from tests.callbacks.test_baselines import InParts, with_sites
 from tests.callbacks.test_schemes import schemes
 from tests.callbacks.test_steps import Adversarial
 from tests.support import ByHand, Net, assert_same_training, exact, fit, loader, rows, trainer, wobble
@@ -126,7 +129,9 @@ def test_ranks_share_one_estimate_of_the_signal():
     fit(net, PMHCallback(Isotropic(0.1), arm="signal"), **two_processes())
     x, y = rows()
     for seen in from_each_rank("seen"):
-        torch.testing.assert_close(seen["signal"], torch.stack([x[y == c].mean(0) - x[y == 0].mean(0) for c in (1, 2)]))
+        basis = seen["signal"][""]["basis"]
+        differences = torch.stack([x[y == c].mean(0) - x[y == 0].mean(0) for c in (1, 2)])
+        torch.testing.assert_close(basis.T @ basis, torch.linalg.pinv(differences) @ differences)
 
 
 class KeepsState(Net):
@@ -226,3 +231,47 @@ def test_pmh_study_runs_under_ddp_and_only_rank_0_writes_and_prints(tmp_path):
     assert runs[0]["metrics"]["clean"] > 0.6
     assert len(list(Path("out/runs/matched-0").glob("events.*"))) == 1
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+class KeepsEstimate(L.Callback):
+    def on_train_end(self, trainer, module):
+        torch.save(trainer.callbacks[0].estimate.basis, f"estimate-{trainer.global_rank}.pt")
+
+
+@pytest.mark.filterwarnings("ignore:Preflight")
+def test_every_rank_takes_the_first_ones_estimate():
+    class Data(Net):
+        def target(self):
+            return rows()[0] + 3 * torch.eye(6)[self.global_rank]
+
+    fit(Data(), PMHCallback(Estimated("pairs", target="target", refresh=1)), KeepsEstimate(), **two_processes())
+    for basis in from_each_rank("estimate"):
+        torch.testing.assert_close(basis.abs(), torch.eye(6)[:1])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: GroupDRO(2, 3, step_size=0.3),
+        lambda: AdversarialTraining(PGD(0.1, 2, random_start=False)),
+        lambda: exact(penalty="jvp"),
+    ],
+    ids=["GroupDRO", "PGD", "jvp"],
+)
+def test_baselines_and_products_in_two_processes_equal_one_on_the_joined_batch(make):
+    joined = with_sites(sampler=torch.utils.data.DistributedSampler(range(32), 1, 0))
+    assert_same_training(
+        fit(InParts(), make(), data=with_sites(4), **two_processes()), fit(InParts(), make(), data=joined)
+    )
+
+
+def test_a_study_with_an_estimate_and_baselines_runs_in_two_processes():
+    x = rows()[0]
+    nuisance = Estimated("pairs", target=x + torch.eye(6)[5])
+    baselines = {"vat": VAT(0.5), "coral": DeepCORAL(2 * x)}
+    options = {"arms": ["projection", *baselines], "baselines": baselines, "seeds": 1}
+    found = study(
+        Net, lambda: (loader(), loader(50)), nuisance, out="out", trainer={"max_epochs": 1} | two_processes(), **options
+    )
+    assert found.preflight["coverage"].value == pytest.approx(1)
+    assert [run.metrics["drift"] < 1e-5 for run in found.runs] == [True, False, False]

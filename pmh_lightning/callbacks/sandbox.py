@@ -3,7 +3,7 @@
 import copy
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -46,8 +46,8 @@ def attributes_kept(modules: Iterable[nn.Module]) -> Iterator[None]:
             (container.extend if isinstance(container, list) else container.update)(contents)
 
 
-def muted(model: nn.Module) -> Patch:
-    return Patch(model, "log", _drop_log)
+def muted(model: nn.Module) -> AbstractContextManager[None]:
+    return Patch(model, "log", _drop_log) if hasattr(model, "log") else nullcontext()
 
 
 def contents_of(module: nn.Module) -> list[Any]:

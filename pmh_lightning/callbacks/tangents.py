@@ -8,10 +8,11 @@ from torch import Generator, Tensor
 from pmh_lightning.callbacks.injection import Change, changes
 from pmh_lightning.callbacks.passes import Passes
 from pmh_lightning.errors import PMHError
+from pmh_lightning.forward_mode import forward_mode, with_tangent
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.nuisance.factor import MOST_COORDINATES, factor
 from pmh_lightning.nuisance.placed import placements
-from pmh_lightning.penalty import forward_mode, tangent_energy, with_tangent
+from pmh_lightning.penalty import tangent_energy
 
 
 def sampled_penalty(passes: Passes, nuisance: Nuisance, generator: Generator, normalize: bool) -> Tensor:

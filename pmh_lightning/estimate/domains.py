@@ -80,6 +80,7 @@ def from_environments(
         sketch,
         lambda folds: sketch.moment(folds, 0, means.between_groups(folds, unbiased=True)),
         samples=sum(cells) - max(cells),
+        most_directions=sum(cells),
     )
 
 

@@ -45,7 +45,9 @@ def from_coordinates(
     tensor([[0., 1., 0.]])
     """
     batches = read("data", data, features)
-    return _scatter(((b.values * _mask(coordinates, names, b.values.shape[1:]), None) for b in batches), rank)
+    return _scatter(
+        ((b.values * _mask(coordinates, names, b.values.shape[1:]), None) for b in batches), rank, keeps_range=True
+    )
 
 
 def from_tokens(
@@ -74,14 +76,14 @@ def from_tokens(
     return AtTokens(PerPosition(swaps), ids)
 
 
-def _scatter(batches: Iterable[tuple[Tensor, Tensor | None]], rank: int | None) -> Subspace:
+def _scatter(batches: Iterable[tuple[Tensor, Tensor | None]], rank: int | None, keeps_range: bool = False) -> Subspace:
     sketch, residuals = Sketch(rank), Residuals()
     for rows, classes in batches:
         sketch.add(rows[:0])  # refuses another shape
         sketch.add(residuals(rows, classes))
     if not any(sketch.counts):
         raise PMHError("data: no two rows can be compared, as there is one row, or one of each class. Give more.")
-    return principal_subspace(sketch)
+    return principal_subspace(sketch, keeps_range=keeps_range)
 
 
 def _mask(coordinates: Sequence[int | str] | Tensor, names: Sequence[str] | None, shape: torch.Size) -> Tensor:

@@ -15,6 +15,8 @@ ROUNDING = 1e-10
 
 _HALVES = (((0, 1), (2, 3)), ((0, 2), (1, 3)), ((0, 3), (1, 2)))
 _EIGENVALUES_BEYOND_RANK = 32
+#: What lies beyond such a gap is noise, even if it ends in zeros, as it does where some coordinates never change.
+_GAP_TO_NOISE = 1000
 
 MomentOf = Callable[[Sequence[int]], Moment]
 
@@ -25,6 +27,7 @@ def principal_subspace(
     *,
     samples: int | None = None,
     most_directions: int | None = None,
+    keeps_range: bool = False,
     relabelled: float | None = None,
 ) -> Subspace:
     """The top eigenvectors, with σ the root of each eigenvalue.
@@ -34,6 +37,7 @@ def principal_subspace(
         moment_of: The moment that some of the folds give. By default, the mean over their rows.
         samples: How many independent units there were. By default, rows.
         most_directions: How many directions that many rows could have spanned.
+        keeps_range: Choose every direction that is not zero, however faint, if there are few enough.
         relabelled: See ``Evidence``.
     """
     moment_of, rows = moment_of or sketch.mean, sum(sketch.counts)
@@ -45,7 +49,7 @@ def principal_subspace(
         raise PMHError(f"rank: got {sketch.rank}, but the differences span {found} directions. Give at most {found}.")
     most_directions = rows if most_directions is None else most_directions
     gaps = _gaps(whole.weights, found, ends_in_zero=found < min(most_directions, sketch.carried) or found == width)
-    rank = sketch.rank or _rank_at_widest_gap(gaps, width, most_directions)
+    rank = sketch.rank or _rank_at_widest_gap(gaps, width, most_directions, keeps_range)
     basis = whole.rows[:rank].unflatten(1, sketch.shape).to(sketch.dtype, copy=True)
     eigenvalues = whole.weights[:found]
     del whole
@@ -72,11 +76,12 @@ def _gaps(values: Tensor, found: int, ends_in_zero: bool) -> list[float]:
     return [max(a / b, 1) if (b := max(after, floor)) else math.inf for a, after in zip(kept, following, strict=True)]
 
 
-def _rank_at_widest_gap(gaps: list[float], width: int, rows: int) -> int:
-    if gaps[-1] == math.inf and len(gaps) < width and len(gaps) <= MOST_CHOSEN_RANK:
+def _rank_at_widest_gap(gaps: list[float], width: int, rows: int, keeps_range: bool) -> int:
+    has_exact_range = gaps[-1] == math.inf and len(gaps) < width and len(gaps) <= MOST_CHOSEN_RANK
+    if has_exact_range and (keeps_range or max(gaps[:-1], default=1) < _GAP_TO_NOISE):
         return len(gaps)
     # Sampling alone opens wide gaps at the low end of a spectrum that has few rows for its directions.
-    candidates = gaps[: max(min(MOST_CHOSEN_RANK, rows // 2, width - 1), 1)]
+    candidates = gaps[: max(min(MOST_CHOSEN_RANK, rows // 2, width - 1, len(gaps) - has_exact_range), 1)]
     return candidates.index(max(candidates)) + 1
 
 

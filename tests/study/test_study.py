@@ -233,7 +233,10 @@ def test_a_loss_is_known_to_be_better_when_lower():
         ({"shift": Subspace(torch.ones(1, 5), 1)}, r"Valid shapes: \(1, 6\)"),
         ({"trainer": {}}, "how long"),
         ({"module": KeepsPath, "trainer": TWO_EPOCHS | {"callbacks": [ModelCheckpoint(monitor="accuracy")]}}, "'home'"),
-        ({"trainer": TWO_EPOCHS | {"callbacks": [PMHCallback(Isotropic(1))]}}, "adds each arm's PMHCallback or baseline itself"),
+        (
+            {"trainer": TWO_EPOCHS | {"callbacks": [PMHCallback(Isotropic(1))]}},
+            "adds each arm's PMHCallback or baseline itself",
+        ),
     ],
 )
 def test_mistakes_are_found_before_any_run(options, message):

@@ -9,7 +9,8 @@ from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 from pmh_lightning.errors import PMHError, require_number
-from pmh_lightning.penalty import as_rows, forward_mode, with_tangent
+from pmh_lightning.forward_mode import forward_mode, with_tangent
+from pmh_lightning.penalty import as_rows
 from pmh_lightning.randomness import generator_for
 
 Encoder = Callable[[Tensor], Tensor]
