@@ -39,7 +39,7 @@ class _NormsWrittenOut(TorchFunctionMode):
         return _WRITTEN_OUT.get(func, func)(*args, **kwargs or {})
 
 
-def _standardised(x: Tensor, dims: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+def _standardised(x: Tensor, dims: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     precise = x.to(torch.promote_types(x.dtype, torch.float32))
     centred = precise - precise.mean(dims, keepdim=True)
     result = centred * (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
@@ -63,9 +63,9 @@ def _instance_norm(x: Tensor, **options: Any) -> Tensor:
     return _standardised(x, list(range(2, x.ndim)), weight, bias, options["eps"])
 
 
-def _batch_norm(x: Tensor, *running: Tensor | None, **options: Any) -> Tensor:
+def _batch_norm(x: Tensor, mean: Tensor | None, var: Tensor | None, **options: Any) -> Tensor:
     if not options["training"]:
-        return F.batch_norm(x, *running, **options)
+        return F.batch_norm(x, mean, var, **options)
     weight, bias = (_by_channel(x, options[name]) for name in ("weight", "bias"))
     return _standardised(x, [0, *range(2, x.ndim)], weight, bias, options["eps"])
 

@@ -85,12 +85,12 @@ def test_a_small_difference_trains_as_the_product_does(layer):
     def train(size, **options):
         nuisance = Transform(lambda x: x + size * torch.cos(x))
         callback = PMHCallback(
-            nuisance, scheme="paired", **EXACT | {"weight": 0.1 / size**2, "fraction": 0.5} | options
+            nuisance, scheme="paired", **EXACT | {"weight": 0.02 / size**2, "fraction": 0.5} | options
         )
         return fit(Net(copy.deepcopy(layer)), callback, precision="64-true", max_epochs=1)
 
     found = train(1.0, penalty="jvp")
-    assert_same_training(found, train(1e-6), 1e-5)
+    assert_same_training(found, train(1e-7), 1e-5)
     assert (weights(found) - weights(train(1.0, weight=0))).abs().max() > 1e-3
 
 
