@@ -1,0 +1,91 @@
+"""Delimited tables, as publishers ship them and as spreadsheets save them again."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from pmh_lightning.errors import PMHError
+
+_SEPARATORS = "\t,;|"
+_MOST_LINES_ABOVE_HEADER = 50
+
+
+def read_table(path: Path, columns: Sequence[str], optional: Sequence[str] = (), quoted: bool = True) -> pd.DataFrame:
+    """The named columns as stripped text, without empty rows, indexed by the row's number in the file (from 1).
+
+    The header is the first line that names all of ``columns``, whatever their letter case, spaces and punctuation.
+    It also settles the separator.
+
+    Args:
+        path: A UTF-8 file.
+        columns: Those that must be there. The result spells them as given here.
+        optional: Those that are returned only if they are there.
+        quoted: False where a quotation mark is an ordinary character, as in GLUE's files. A table whose header has
+            another separator than a tab, or is quoted itself, was saved by a program that quotes, and is read so.
+    """
+    lines = read_text(path).split("\n")
+    start, separator, header = _find_header(path, lines, columns)
+    is_quoted = quoted or separator != "\t" or '"' in lines[start]
+    try:
+        cells = pd.read_csv(
+            io.StringIO("\n".join(lines[start:])),
+            sep=separator,
+            names=range(max(line.count(separator) for line in lines[start:]) + 1),
+            dtype=str,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        )
+    except pd.errors.ParserError as error:
+        raise PMHError(f"{path} is not a whole table ({error}). Look for an unclosed quotation mark.") from error
+    cells.index += start + 1
+    cells = cells.iloc[1:].apply(lambda column: column.str.strip())
+    is_filled = cells != ""
+    if (overflows := is_filled.iloc[:, len(header) :].any(axis=1)).any():
+        raise PMHError(
+            f"{path}, row {overflows.idxmax()}: there are more values than the header's {len(header)}. "
+            f"Look for a stray {separator!r}."
+        )
+    wanted = [name for name in (*columns, *optional) if _key(name) in header]
+    if repeated := [name for name in wanted if header.count(_key(name)) > 1]:
+        raise PMHError(f"{path} has more than one column {repeated[0]!r}. Remove or rename the others.")
+    return cells.loc[is_filled.any(axis=1), [header.index(_key(name)) for name in wanted]].set_axis(wanted, axis=1)
+
+
+def require_values(path: Path, column: pd.Series, is_valid: pd.Series, expected: str) -> None:
+    """Names the first row of a column of ``read_table`` whose value is not valid."""
+    if not is_valid.all():
+        row = is_valid.idxmin()
+        raise PMHError(f"{path}, row {row}: {column.name} is {column[row]!r}, but it must be {expected}.")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise PMHError(f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, as 'CSV UTF-8').") from error
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def _find_header(path: Path, lines: list[str], columns: Sequence[str]) -> tuple[int, str, list[str]]:
+    """Its line's index, its separator, and its names as keys."""
+    for index, line in enumerate(lines[:_MOST_LINES_ABOVE_HEADER]):
+        for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
+            names = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
+            header = [_key(name) for name in names]
+            if all(_key(name) in header for name in columns):
+                return index, separator, header
+    first = next((line for line in lines if line.strip()), None)
+    found = "It is empty." if first is None else f"It starts with {first[:120]!r}."
+    raise PMHError(
+        f"{path} needs a header that names {', '.join(map(repr, columns))}, separated by tabs, commas, semicolons or "
+        f"bars. {found}"
+    )
