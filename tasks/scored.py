@@ -32,7 +32,8 @@ class ScoredModule(LightningModule, ABC):
         for suffix, metrics in self._scores:
             # The metrics have joined the ranks already; the mean only keeps Lightning from advising a sync.
             values = {f"{stage}/{name}{suffix}": value for name, value in metrics.compute().items()}
-            self.log_dict(values, prog_bar=not suffix, sync_dist=True)
+            for position, (name, value) in enumerate(values.items()):
+                self.log(name, value, prog_bar=not suffix and (position == 0 or len(values) <= 3), sync_dist=True)
         self._scores = []
 
     on_test_epoch_start = on_validation_epoch_start

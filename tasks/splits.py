@@ -48,11 +48,12 @@ class SplitDataModule(LightningDataModule):
         shifts = {name: self._loader(shifted) for name, shifted in self.shifted(dataset).items()}
         return {"clean": self._loader(dataset), **shifts} if shifts else self._loader(dataset)
 
-    def _loader(self, dataset: Dataset[Any], shuffle: bool = False) -> DataLoader[Any]:
+    def _loader(self, dataset: Dataset[Any], shuffle: bool = False, drop_last: bool = False) -> DataLoader[Any]:
         return DataLoader(
             dataset,
             batch_size=self.batch_size,
             shuffle=shuffle,
+            drop_last=drop_last,
             collate_fn=self.collate,
             num_workers=self.num_workers,
             persistent_workers=shuffle and self.num_workers > 0,

@@ -1,0 +1,65 @@
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+import torch
+from pmh_tasks.chestxray import files
+from pmh_tasks.chestxray.shifts import SHIFTS
+from pmh_tasks.vision.data import ImageDataModule, held_out
+from pmh_tasks.vision.images import LabelledImages
+from torchvision.transforms import v2
+
+from pmh_lightning.errors import require_number
+
+
+class ChestXrayData(ImageDataModule):
+    """NIH ChestX-ray14 (Wang et al., 2017), in which no patient is in two splits. Batches are (pixels, findings, row).
+
+    Args:
+        root: A folder that holds the table of findings, the lists of the official split, and the images.
+        batch_size: Images in a batch.
+        num_workers: Processes that load data.
+        size: The side of an image, in pixels.
+        val_share: The share of the training patients that is set aside for validation.
+        shifts: The names of the deployment shifts to score under. By default, all.
+        partial: Whether to go on if only some of the listed images are in the table or under ``root``.
+    """
+
+    all_shifts = SHIFTS
+
+    def __init__(
+        self,
+        root: str = "data/chestxray",
+        batch_size: int = 32,
+        num_workers: int = 0,
+        size: int = 224,
+        val_share: float = 0.1,
+        shifts: list[str] | None = None,
+        partial: bool = False,
+    ) -> None:
+        super().__init__(root, batch_size, num_workers, val_share, shifts)
+        require_number("size", size, positive=True)
+        self.save_hyperparameters(ignore=["root", "num_workers"])
+        self._partial = partial
+        self._resize = v2.Resize((size, size))
+        self._augment = v2.Compose([v2.RandomResizedCrop(size, (0.8, 1), (0.9, 1.1)), v2.RandomHorizontalFlip()])
+
+    def prepare_data(self) -> None:
+        files.unpack(self.root)
+
+    def read_test_set(self) -> LabelledImages:
+        return _images(self._index[self._index["is_test"]], self._resize)
+
+    def read_training_sets(self) -> tuple[LabelledImages, LabelledImages]:
+        rows = self._index[~self._index["is_test"]]
+        is_val = held_out(rows["patient"], self.val_share)
+        return _images(rows[~is_val], self._augment), _images(rows[is_val], self._resize)
+
+    @cached_property
+    def _index(self) -> pd.DataFrame:
+        return files.read_index(self.root, self._partial)
+
+
+def _images(rows: pd.DataFrame, transform: Callable[[Any], Any]) -> LabelledImages:
+    return LabelledImages(rows["path"], transform, torch.tensor(rows[list(files.FINDINGS)].to_numpy("float32")))

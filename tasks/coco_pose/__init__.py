@@ -1,0 +1,1 @@
+"""COCO 2017 keypoints under noise and occlusion."""

@@ -1,0 +1,32 @@
+from dataclasses import dataclass
+
+from pmh_tasks.vision.shifts import levels, noise, occlusion
+from torch import Tensor
+
+from pmh_lightning.errors import require_number
+from pmh_lightning.nuisance import InPixels, Transform
+
+SHIFTS = {**levels(noise, 0.05, 0.1), **levels(occlusion, 0.1, 0.2, 0.3, 0.4)}
+
+
+def occlusion_and_noise(area: float = 0.3, sigma: float = 0.05) -> InPixels:
+    """A black rectangle at a random place in each crop, and then Gaussian noise. Neither moves a keypoint.
+
+    Args:
+        area: The share of the crop that is hidden.
+        sigma: The noise's standard deviation, for pixels that run from 0 to 1.
+    """
+    require_number("area", area, at_most=1)
+    require_number("sigma", sigma)
+    return InPixels(Transform(_OcclusionAndNoise(area, sigma), per_row=True), clamp=(0, 1))
+
+
+@dataclass(frozen=True)
+class _OcclusionAndNoise:
+    """Its repr holds the settings, by which a study knows that it is resumed with the same ones."""
+
+    area: float
+    sigma: float
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        return noise(self.sigma, occlusion(self.area, pixels))

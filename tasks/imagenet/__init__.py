@@ -1,0 +1,1 @@
+"""A pretrained ViT-B/16 on ImageNet under Gaussian noise."""

@@ -1,0 +1,101 @@
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from pmh_tasks.imagenet import files, labels, packed
+from pmh_tasks.imagenet.shifts import SHIFTS
+from pmh_tasks.vision.data import ImageDataModule, in_fixed_order
+from pmh_tasks.vision.images import LabelledImages
+from torchvision.transforms import v2
+
+from pmh_lightning.errors import PMHError, require_number
+
+_CROPPED_SHARE = 0.875
+
+
+class ImageNetData(ImageDataModule):
+    """ILSVRC 2012 (Russakovsky et al., 2015), whose validation images are the test set. Batches are (pixels, class,
+    row), and a class keeps its number among the 1,000 in any subset.
+
+    Args:
+        root: A folder that holds the data as its makers, Kaggle or Hugging Face ship it.
+        batch_size: Images in a batch.
+        num_workers: Processes that load data.
+        size: The side of a crop, in pixels.
+        classes: Use at most this many classes, the same ones for every seed. By default, all.
+        train_per_class: Use at most this many of each class's training images, validation's included.
+        test_per_class: Use at most this many of each class's test images, of which there are 50.
+        val_share: The share of each class's training images that is set aside for validation.
+        shifts: The names of the deployment shifts to score under. By default, all.
+    """
+
+    all_shifts = SHIFTS
+
+    def __init__(
+        self,
+        root: str = "data/imagenet",
+        batch_size: int = 128,
+        num_workers: int = 0,
+        size: int = 224,
+        classes: int | None = None,
+        train_per_class: int | None = None,
+        test_per_class: int | None = None,
+        val_share: float = 0.02,
+        shifts: list[str] | None = None,
+    ) -> None:
+        super().__init__(root, batch_size, num_workers, val_share, shifts)
+        counts = {
+            "size": size,
+            "classes": classes,
+            "train_per_class": train_per_class,
+            "test_per_class": test_per_class,
+        }
+        for name, count in counts.items():
+            if count is not None:
+                require_number(name, count, positive=True)
+        if train_per_class == 1:
+            raise PMHError("train_per_class: got 1, but it must be at least 2, since one is kept for validation.")
+        self.save_hyperparameters(ignore=["root", "num_workers"])
+        self._classes, self._train_per_class, self._test_per_class = classes, train_per_class, test_per_class
+        self._crop = v2.Compose([v2.Resize(round(size / _CROPPED_SHARE)), v2.CenterCrop(size)])
+        self._augment = v2.Compose([v2.RandomResizedCrop(size), v2.RandomHorizontalFlip()])
+
+    def prepare_data(self) -> None:
+        packed.unpack(self.root, "val")
+        tested = self._tested  # reading it may unpack the devkit, which one process must do
+        if self.needs_training_data:
+            packed.unpack(self.root, "train", tested)
+
+    def read_test_set(self) -> LabelledImages:
+        return _images({synset: paths[: self._test_per_class] for synset, paths in self._tested.items()}, self._crop)
+
+    def read_training_sets(self) -> tuple[LabelledImages, LabelledImages]:
+        found = files.read(self.root, "train", self._tested)
+        if absent := self._tested.keys() - found.keys():
+            raise PMHError(
+                f"data.root: {self.root} has test images but no training images of {len(absent)} classes, such as "
+                f"{min(absent)}. Download or unpack the rest of the training set."
+            )
+        train, val = {}, {}
+        for synset, paths in found.items():
+            # By place and not by path, so that the choice does not depend on where the data lies.
+            chosen = [
+                paths[place] for place in in_fixed_order(list(range(len(paths))), synset)[: self._train_per_class]
+            ]
+            held = min(math.ceil(self.val_share * len(chosen)), len(chosen) - 1)
+            val[synset], train[synset] = chosen[:held], chosen[held:]
+        return _images(train, self._augment), _images(val, self._crop)
+
+    @cached_property
+    def _tested(self) -> dict[str, list[str]]:
+        paths = files.read(self.root, "val")
+        return {synset: paths[synset] for synset in in_fixed_order(list(paths), "classes")[: self._classes]}
+
+
+def _images(paths: dict[str, list[str]], transform: Callable[[Any], Any]) -> LabelledImages:
+    synsets = sorted(paths)
+    classes = torch.tensor([labels.synsets().index(synset) for synset in synsets])
+    counts = torch.tensor([len(paths[synset]) for synset in synsets])
+    return LabelledImages((path for s in synsets for path in paths[s]), transform, classes.repeat_interleave(counts))

@@ -1,0 +1,3 @@
+from pmh_tasks.vision.shifts import levels, noise
+
+SHIFTS = levels(noise, 0.01, 0.05, 0.1)

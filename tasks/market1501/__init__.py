@@ -1,0 +1,1 @@
+"""Market-1501 re-identification with shifted queries."""

@@ -1,0 +1,1 @@
+"""What the tasks that stream photographs from disk share."""

@@ -1,0 +1,65 @@
+"""Changes to pixels ``(..., 3, height, width)`` that run from 0 to 1. Random ones draw from the global generator."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torchvision.transforms import v2
+
+from pmh_lightning.nuisance import InPixels, Isotropic
+
+Shift = Callable[[Tensor], Tensor]
+
+
+def pixel_noise(sigma: float = 0.1) -> InPixels:
+    """Gaussian noise on the pixels, which are then clamped to [0, 1].
+
+    Args:
+        sigma: Its standard deviation.
+    """
+    return InPixels(Isotropic(sigma), clamp=(0, 1))
+
+
+def levels(change: Callable[[float, Tensor], Tensor], *amounts: float) -> dict[str, Shift]:
+    """The change at each amount, under names such as ``noise_0.05``."""
+    return {f"{change.__name__}_{amount:g}": partial(change, amount) for amount in amounts}
+
+
+def noise(sigma: float, pixels: Tensor) -> Tensor:
+    return (pixels + sigma * torch.randn_like(pixels)).clamp(0, 1)
+
+
+def brightness(factor: float, pixels: Tensor) -> Tensor:
+    return v2.functional.adjust_brightness(pixels, factor)
+
+
+def contrast(factor: float, pixels: Tensor) -> Tensor:
+    return v2.functional.adjust_contrast(pixels, factor)
+
+
+def gamma(power: float, pixels: Tensor) -> Tensor:
+    return v2.functional.adjust_gamma(pixels, power)
+
+
+def blur(side: float, pixels: Tensor) -> Tensor:
+    """The mean over a square of an odd ``side``."""
+    return F.avg_pool2d(pixels, int(side), stride=1, padding=int(side) // 2, count_include_pad=False)
+
+
+def occlusion(area: float, pixels: Tensor) -> Tensor:
+    """A black rectangle of the image's own proportions hides this share of it."""
+    height, width = (round(side * math.sqrt(area)) for side in pixels.shape[-2:])
+    top = int(torch.randint(pixels.shape[-2] - height + 1, ()))
+    left = int(torch.randint(pixels.shape[-1] - width + 1, ()))
+    return v2.functional.erase(pixels, top, left, height, width, pixels.new_zeros(1))
+
+
+def rotation(degrees: float, pixels: Tensor) -> Tensor:
+    return v2.functional.rotate(pixels, degrees, v2.InterpolationMode.BILINEAR)
+
+
+def zoom(factor: float, pixels: Tensor) -> Tensor:
+    return v2.functional.affine(pixels, 0, [0, 0], factor, [0, 0], v2.InterpolationMode.BILINEAR)
