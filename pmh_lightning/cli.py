@@ -16,6 +16,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from pmh_lightning.callbacks import Baseline, GeometryMonitor, PMHCallback
+from pmh_lightning.catalogue import print_tasks
 from pmh_lightning.errors import PMHError, choices_hint
 from pmh_lightning.estimate import Outlook, preflight
 from pmh_lightning.nuisance import Nuisance
@@ -31,12 +32,16 @@ _COMMANDS = {
     "predict": "run a checkpoint on the prediction data",
     "preflight": "say, before any training, whether PMH can work with a task's nuisance or a saved estimate",
     "study": "train every arm on several seeds, and say whether PMH helped",
+    "tasks": "list the built-in tasks, with the data that each needs",
 }
 _SPECTRUM = "spectrum.png"
 _PLOT_HELP = "Where the plot of the spectrum goes: a .png, .pdf or .svg file."
 _EXTRAS = {
     "torchvision": "vision",
     "timm": "vision",
+    "pandas": "vision",
+    "pyarrow": "vision",
+    "pycocotools": "vision",
     "torch_geometric": "graph",
     "transformers": "text",
     "peft": "text",
@@ -86,6 +91,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             _preflight_of_file(arguments[1:])
         elif command == "preflight":
             _PreflightCLI(_with_config(arguments[1:])).run_preflight()
+        elif command == "tasks":
+            print_tasks(_built_in_configs(), arguments[1:])
         elif command == "study":
             _StudyCLI(_with_config(arguments[1:])).run_study()
         else:

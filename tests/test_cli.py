@@ -66,7 +66,7 @@ ISOTROPIC = "--pmh.nuisance pmh_lightning.nuisance.Isotropic --pmh.nuisance.sigm
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("digit", "Did you mean 'digits'. Valid choices: 'cifar10', 'digits'"),
+        ("digit", "Did you mean 'digits'. Valid choices: .*'digits'"),
         ("digits --pmh.layers backbon", "Did you mean 'backbone'. Valid choices: 'backbone', 'head'"),
         (f"digits {ISOTROPIC} -0.1", "sigma: got -0.1, but it must be a finite number of 0 or more"),
         (
