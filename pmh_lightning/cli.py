@@ -20,6 +20,7 @@ from pmh_lightning.catalogue import print_tasks
 from pmh_lightning.errors import PMHError, choices_hint
 from pmh_lightning.estimate import Outlook, preflight
 from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.score_table import print_scores
 from pmh_lightning.study import study
 from pmh_lightning.study.experiment import Split
 from pmh_lightning.study.runner import preflight_of_task
@@ -217,6 +218,13 @@ class _CLI(LightningCLI):
         if path is not None and Path(path).exists():
             _require_checkpoint(path)
         super()._parse_ckpt_path()
+
+    def test(self, verbose: bool, **kwargs: Any) -> None:
+        results = getattr(self.trainer, str(self.subcommand))(verbose=False, **kwargs)
+        if verbose:
+            print_scores(results)
+
+    validate = test
 
     def predict(self, **kwargs: Any) -> None:
         predictions = self.trainer.predict(**kwargs)
