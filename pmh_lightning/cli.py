@@ -144,7 +144,8 @@ def _plain_message(error: BaseException | None) -> str | None:
     """jsonargparse wraps what a constructor raises, so the causes are searched too."""
     while error is not None:
         if isinstance(error, PMHError | OSError | MisconfigurationException) or _is_lightnings_complaint(error):
-            return str(error)
+            # From a loader's worker, the message comes at the end of a traceback.
+            return str(error).rpartition(f"{PMHError.__module__}.PMHError: ")[2].strip()
         if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
             return _missing_extra(error.name)
         error = error.__cause__
