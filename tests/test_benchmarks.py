@@ -1,5 +1,7 @@
 """That the benchmark runs and measures what it says. Its targets are not tests."""
 
+import sys
+
 import pytest
 import torch
 
@@ -47,3 +49,12 @@ def test_the_command_prints_its_tables(capsys):
     )
     printed = capsys.readouterr().out
     assert all(row in printed for row in ("| default |", "| paired / paired by hand |", "| 64 | 3×224×224 | 38.5 |"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads memory from /proc")
+def test_the_generated_indexes_are_read_and_scored(capsys):
+    indexes = pytest.importorskip("benchmarks.indexes")
+    indexes.main(["--scale", "0.01"])
+    printed = capsys.readouterr().out
+    assert all(f"| {task} |" in printed for task in indexes.TASKS)
+    assert "| imagenet | 12,552 / 260 / 500 |" in printed
