@@ -163,9 +163,11 @@ def _missing_extra(module: str) -> str:
     return f'this task needs {module}. In the checkout, run: pip install ".[{_EXTRAS[module]}]"'
 
 
-def _require_checkpoint(path: str | Path) -> None:
+def _hyperparameters(path: str | Path) -> dict[str, Any]:
     try:
-        torch.load(path, map_location="meta", weights_only=True)["state_dict"]
+        checkpoint = torch.load(path, map_location="meta", weights_only=True)
+        checkpoint["state_dict"]
+        return checkpoint.get("hyper_parameters", {})
     except Exception as error:  # a file of another kind can fail in any way
         raise PMHError(
             f"ckpt_path: {path} is not a Lightning checkpoint that loads with weights_only=True "
@@ -215,10 +217,14 @@ class _CLI(LightningCLI):
         return super().instantiate_trainer(**kwargs)
 
     def _parse_ckpt_path(self) -> None:
-        path = self.config.get(f"{self.config.get('subcommand')}.ckpt_path")
-        if path is not None and Path(path).exists():
-            _require_checkpoint(path)
-        super()._parse_ckpt_path()
+        command = self.config.get("subcommand")
+        path = self.config.get(f"{command}.ckpt_path")
+        saved = _hyperparameters(path) if path is not None and Path(path).exists() else {}
+        if saved and "_class_path" not in saved:  # as a study's, which are those of the config's class
+            model = {"class_path": self.config.get(f"{command}.model.class_path"), "dict_kwargs": saved}
+            self.config = self.parser.parse_object({command: {"model": model}}, self.config)
+        else:
+            super()._parse_ckpt_path()
 
     def test(self, verbose: bool, **kwargs: Any) -> None:
         results = getattr(self.trainer, str(self.subcommand))(verbose=False, **kwargs)

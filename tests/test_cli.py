@@ -49,6 +49,13 @@ def test_fit_then_validate_test_and_predict_from_its_checkpoint(capsys):
     assert torch.cat(labels).shape == (450,)
 
 
+def test_a_studys_checkpoint_is_tested_with_the_settings_that_it_was_trained_with():
+    main(["study", "digits", "--out=out", "--seeds=1", "--arms=erm", "--model.width=8", "--trainer.max_epochs=1"])
+    main(["test", "digits", "--ckpt_path", "out/runs/erm-0/last.ckpt"])
+    tested = EventAccumulator("lightning_logs/version_0").Reload().Scalars("test/accuracy")[-1].value
+    assert tested == pytest.approx(StudyResult.load("out").runs[0].metrics["clean"])
+
+
 def test_a_config_of_ones_own_with_a_saved_estimate_runs_as_a_study():
     Subspace(torch.ones(1, 64), 0.2).save("light.safetensors")
     Path("my config.yaml").write_bytes(OWN_CONFIG.replace("\n", "\r\n").encode())
