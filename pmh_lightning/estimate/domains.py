@@ -110,9 +110,7 @@ def _between_domains(
 
     def moment_of(folds: Sequence[int]) -> Moment:
         # The covariance of two means is half the outer product of their difference.
-        shift = [
-            Moment(m.rows, 2 * m.weights, 2 * m.trace) for m in means.between_groups(folds, unbiased=is_difference)
-        ]
+        shift = [part.scaled(2) for part in means.between_groups(folds, unbiased=is_difference)]
         return sketch.moment(folds, FOLDS / len(folds), shift)
 
     most = sum(counts.values()) - len(shared)

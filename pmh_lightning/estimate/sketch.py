@@ -1,7 +1,7 @@
 """The top of a second moment, kept in O(rank · d) memory while its rows stream past."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +18,7 @@ _SPARE_DIRECTIONS = 32
 _SPARE_NUMBERS = 2**20
 _WIDEST_IN_DOUBLE = 2**14
 _COLUMNS_AT_ONCE = 2**13
+_MOST_WAITING = 1024
 _ORDERS = torch.tensor(list(itertools.permutations(range(FOLDS))))
 
 
@@ -36,36 +37,46 @@ class Moment:
         trace = weight * float(rows.norm(dim=1).double().square().sum())
         return Moment(rows, torch.full((len(rows),), weight, dtype=torch.float64), trace)
 
-    @staticmethod
-    def sum(parts: Sequence["Moment"]) -> "Moment":
-        rows, weights = torch.cat([part.rows for part in parts]), torch.cat([part.weights for part in parts])
-        return Moment(rows, weights, sum(part.trace for part in parts))
+    def scaled(self, factor: float) -> "Moment":
+        return Moment(self.rows, factor * self.weights, factor * self.trace)
 
     def leading(self, most: int) -> "Moment":
-        """Up to ``most`` eigenvectors as ``rows``, with the eigenvalues of largest size, descending, as ``weights``."""
-        rows = self.rows
-        if len(rows) >= rows.shape[1]:
-            values, vectors = torch.linalg.eigh((rows.T * self.weights) @ rows.double())
-            kept = _largest(values, most)
-            return Moment(vectors.T[kept].to(rows.dtype), values[kept], self.trace)
-        # Solved in the rows' span. Scaled rows keep a light row of great length from drowning the others in rounding.
-        scale = self.weights.abs().sqrt()
-        gram = torch.zeros(len(rows), len(rows), dtype=torch.float64)
-        for block in rows.split(_COLUMNS_AT_ONCE, dim=1):
-            gram.addmm_(block := block.double(), block.T)
-        values, vectors = torch.linalg.eigh(gram * scale * scale[:, None])
-        spanned = values > 1e-13 * values[-1:]
-        lengths, vectors = values[spanned].sqrt(), vectors[:, spanned]
-        values, to_basis = lengths.square(), (vectors / lengths).T * scale
-        if (self.weights < 0).any():
-            values, rotation = torch.linalg.eigh(((vectors * lengths).T * self.weights.sign()) @ (vectors * lengths))
-            to_basis = rotation.T @ to_basis
-        kept = _largest(values, most)
-        return Moment(to_basis[kept].to(rows.dtype) @ rows, values[kept], self.trace)
+        return leading_of_sum([self], most)
 
     def along(self, directions: Tensor) -> Tensor:
         """uᵀMu for each row u."""
         return self.weights @ (self.rows @ directions.T).double().square()
+
+
+def leading_of_sum(parts: Sequence[Moment], most: int) -> Moment:
+    """Up to ``most`` eigenvectors as ``rows``, with the eigenvalues of largest size, descending, as ``weights``."""
+    weights, trace, like = torch.cat([part.weights for part in parts]), sum(part.trace for part in parts), parts[0].rows
+
+    def blocks() -> Iterator[Tensor]:
+        """Wide rows are never copied whole."""
+        return map(torch.cat, zip(*(part.rows.split(_COLUMNS_AT_ONCE, dim=1) for part in parts), strict=True))
+
+    if len(weights) >= like.shape[1]:
+        rows = torch.cat([part.rows for part in parts]).double()
+        values, vectors = torch.linalg.eigh((rows.T * weights) @ rows)
+        kept = _largest(values, most)
+        return Moment(vectors.T[kept].to(like.dtype), values[kept], trace)
+    # Solved in the rows' span. Scaled rows keep a light row of great length from drowning the others in rounding.
+    scale, gram = weights.abs().sqrt(), weights.new_zeros(len(weights), len(weights))
+    for block in map(Tensor.double, blocks()):
+        gram.addmm_(block, block.T)
+    values, vectors = torch.linalg.eigh(gram * scale * scale[:, None])
+    spanned = values > 1e-13 * values[-1:]
+    lengths, vectors = values[spanned].sqrt(), vectors[:, spanned]
+    values, to_basis = lengths.square(), (vectors / lengths).T * scale
+    if (weights < 0).any():
+        values, rotation = torch.linalg.eigh(((vectors * lengths).T * weights.sign()) @ (vectors * lengths))
+        to_basis = rotation.T @ to_basis
+    kept = _largest(values, most)
+    to_basis, basis = to_basis[kept].to(like.dtype), like.new_empty(len(kept), like.shape[1])
+    for block, columns in zip(blocks(), basis.split(_COLUMNS_AT_ONCE, dim=1), strict=True):
+        columns.copy_(to_basis @ block)
+    return Moment(basis, values[kept], trace)
 
 
 class Sketch:
@@ -85,6 +96,7 @@ class Sketch:
         if not self._parts[0]:
             self.shape, self.dtype, width = rows.shape[1:], rows.dtype, rows.shape[1:].numel()
             self.carried = max((self.rank or MOST_CHOSEN_RANK) + _SPARE_DIRECTIONS, min(_SPARE_NUMBERS // width, width))
+            self._spare = min(_SPARE_NUMBERS // width, _MOST_WAITING)
             self._parts = [[Moment.of(rows[:0].clone())] for _ in range(FOLDS)]
         elif rows.shape[1:] != self.shape:
             raise PMHError(
@@ -93,10 +105,10 @@ class Sketch:
             )
         folds = fold_of(sum(self.counts) + torch.arange(len(rows)) if units is None else units)
         for fold, parts in enumerate(self._parts):
-            for chosen in (folds == fold).nonzero().flatten().split(self.carried):
+            for chosen in (folds == fold).nonzero().flatten().split(self.carried // 2):
                 self.counts[fold] += len(chosen)
                 parts.append(Moment.of(rows[chosen], weight))
-                if sum(len(part.rows) for part in parts) >= 2 * self.carried:
+                if sum(len(part.rows) for part in parts) >= self.carried + max(self.carried // 2, self._spare):
                     self._compress(parts)
 
     def moment(self, folds: Sequence[int], scale: float, extra: Sequence[Moment] = ()) -> Moment:
@@ -104,17 +116,13 @@ class Sketch:
         for parts in self._parts:
             if len(parts) > 1:
                 self._compress(parts)
-        own = [self._parts[fold][0] for fold in folds]
-        scaled = [Moment(part.rows, scale * part.weights, scale * part.trace) for part in own]
-        return Moment.sum([*scaled, *extra]).leading(self.carried)
+        return leading_of_sum([*(self._parts[fold][0].scaled(scale) for fold in folds), *extra], self.carried)
 
     def mean(self, folds: Sequence[int]) -> Moment:
         return self.moment(folds, 1 / max(sum(self.counts[fold] for fold in folds), 1))
 
     def _compress(self, parts: list[Moment]) -> None:
-        joined = Moment.sum(parts)
-        parts.clear()  # before the work, which needs the room
-        parts.append(joined.leading(self.carried))
+        parts[:] = [leading_of_sum(parts, self.carried)]
 
 
 def fold_of(index: Tensor) -> Tensor:

@@ -87,19 +87,21 @@ def _rank_at_widest_gap(gaps: list[float], width: int, rows: int, keeps_range: b
 
 def _across_halves(moment_of: MomentOf, rank: int, width: int) -> tuple[float | None, float | None]:
     """Stability and coverage, over the three ways to halve the folds."""
-    overlaps, covered, total = [], 0.0, 0.0
-    for halves in _HALVES:
-        first, second = map(moment_of, halves)
-        bases = [half.rows[: _positive(half)] for half in (first, second)]
-        overlaps.append(float((bases[0][:rank] @ bases[1][:rank].T).square().sum()) / rank)
-        for basis, held_out in zip(bases, (second, first), strict=True):
-            energy = held_out.along(basis)
-            covered += float(energy[:rank].sum())
-            # The trace of a difference can be less than the energy that some directions gained.
-            total += max([held_out.trace, 0.0, *energy.cumsum(0).tolist()])
+    overlaps, covered, total = zip(*(_compared(moment_of(a), moment_of(b), rank) for a, b in _HALVES), strict=True)
     chance = rank / width
     stability = (statistics.fmean(overlaps) - chance) / (1 - chance) if chance < 1 else statistics.fmean(overlaps)
-    return _share(stability), _share(covered / total) if total > 0 else None
+    return _share(stability), _share(sum(covered) / sum(total)) if sum(total) > 0 else None
+
+
+def _compared(first: Moment, second: Moment, rank: int) -> tuple[float, float, float]:
+    """The mean squared cosine between their subspaces, the energy of each in the other's, and their whole energy."""
+    bases, covered, total = [half.rows[: _positive(half)] for half in (first, second)], 0.0, 0.0
+    for basis, held_out in zip(bases, (second, first), strict=True):
+        energy = held_out.along(basis)
+        covered += float(energy[:rank].sum())
+        # The trace of a difference can be less than the energy that some directions gained.
+        total += max([held_out.trace, 0.0, *energy.cumsum(0).tolist()])
+    return float((bases[0][:rank] @ bases[1][:rank].T).square().sum()) / rank, covered, total
 
 
 def _share(value: float) -> float:

@@ -1,14 +1,16 @@
 """``pmh tasks``. It reads the comments that open each config, and so imports no task and needs no extra."""
 
 import argparse
-from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+from pmh_lightning.cli.configs import built_in_configs
 
 _DATA = "# data:"
 
 
-def print_tasks(configs: Mapping[str, str], arguments: Sequence[str]) -> None:
+def run(command: str, arguments: list[str]) -> None:
     argparse.ArgumentParser("pmh tasks", description="Lists the built-in tasks.").parse_args(arguments)
+    configs = built_in_configs()
     width = max(map(len, configs)) + 2
     for name, path in configs.items():
         purpose, data = Path(path).read_text(encoding="utf-8").splitlines()[:2]

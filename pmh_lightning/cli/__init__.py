@@ -1,0 +1,49 @@
+"""The ``pmh`` command. Each subcommand's module has a ``run(command, arguments)``."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from pmh_lightning.cli.configs import built_in_configs
+from pmh_lightning.cli.messages import plain_message
+
+__all__ = ["main"]
+
+#: The module of each, and what it does.
+_COMMANDS = {
+    "fit": ("base", "train a task, with PMH if its config has a pmh section"),
+    "validate": ("base", "score a checkpoint on the validation data"),
+    "test": ("base", "score a checkpoint on the test data"),
+    "predict": ("base", "run a checkpoint on the prediction data"),
+    "preflight": ("preflight", "say, before training, whether PMH can work with a task's nuisance or a saved estimate"),
+    "study": ("study", "train every arm on several seeds, and say whether PMH helped"),
+    "tasks": ("tasks", "list the built-in tasks, with the data that each needs"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """A mistake in the arguments, the config or the data ends the command with one message and no traceback."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        command = _command_parser().parse_args(arguments[:1]).command
+        importlib.import_module(f"{__name__}.{_COMMANDS[command][0]}").run(command, arguments[1:])
+    except Exception as error:
+        message = plain_message(error)
+        if message is None:
+            raise
+        print(f"pmh: error: {message}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+def _command_parser() -> argparse.ArgumentParser:
+    commands = "\n".join(f"  {name:<11}{purpose}" for name, (_, purpose) in _COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        "pmh",
+        usage="pmh COMMAND TASK_OR_CONFIG [options]",
+        description=f"commands:\n{commands}\n\ntasks: {', '.join(built_in_configs())}",
+        epilog="example: pmh study digits --out runs/digits\nA command's options: pmh COMMAND --help",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of the commands above")
+    return parser

@@ -1,0 +1,145 @@
+"""LightningCLI with this package's config sections, which runs fit, validate, test and predict."""
+
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from pmh_lightning.callbacks import Baseline, GeometryMonitor, PMHCallback
+from pmh_lightning.cli.configs import with_config
+from pmh_lightning.cli.messages import EXTRAS, missing_extra
+from pmh_lightning.cli.score_table import print_scores
+from pmh_lightning.errors import PMHError
+from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.study.experiment import Split
+from pmh_lightning.study.scores import OverShifts
+
+# What jsonargparse says at each level of a nested value, around the one line that names the cause.
+_PARSER_BOILERPLATE = (
+    "Does not validate against",
+    "Errors:",
+    "Expected a <class 'NoneType'>",
+    "Given value",
+    "Problem with given class_path",
+    "Subtypes:",
+)
+
+
+@dataclass
+class StudySection:
+    """How ``pmh study`` judges this task.
+
+    Args:
+        shift: The deployment shift. By default, the data's own shifts, or else the nuisance that is trained against.
+        over_shifts: Whether the mean or the worst score over the data's own shifts is the shifted score.
+        score: The name under which the module logs the task's score.
+        higher_is_better: Of the score. By default it follows from a usual name, such as accuracy or loss.
+        baselines: Other methods to train as arms, by name.
+        margin: The smallest gain in the score that counts, in the score's units.
+        drift_margin: The smallest fall in drift that counts, as a share of the augment arm's drift.
+        split: The data that is scored. Choose settings on val, with its score's name.
+    """
+
+    shift: Nuisance | None = None
+    over_shifts: OverShifts = "mean"
+    score: str | None = None
+    higher_is_better: bool | None = None
+    baselines: dict[str, Baseline] | None = None
+    margin: float = 0.01
+    drift_margin: float = 0.1
+    split: Split = "test"
+
+
+def run(command: str, arguments: list[str]) -> None:
+    TaskCLI([command, *with_config(arguments)])
+
+
+def _hyperparameters(path: str | Path) -> dict[str, Any]:
+    try:
+        checkpoint = torch.load(path, map_location="meta", weights_only=True)
+        checkpoint["state_dict"]
+        return checkpoint.get("hyper_parameters", {})
+    except Exception as error:  # a file of another kind can fail in any way
+        raise PMHError(
+            f"ckpt_path: {path} is not a Lightning checkpoint that loads with weights_only=True "
+            f"({type(error).__name__}). Give a .ckpt file that pmh fit wrote."
+        ) from None
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """Without the usage, which lists a hundred options above the one line that matters."""
+        if not self.exit_on_error:
+            super().error(message, ex)
+        missing = next((module for module in EXTRAS if re.search(rf"No module named '{module}\b", message)), None)
+        lines = [line.strip(" -") for line in message.splitlines()]
+        cause = " ".join(dict.fromkeys(line for line in lines if not line.startswith(_PARSER_BOILERPLATE)))
+        raise PMHError(cause if missing is None else missing_extra(missing)) from None
+
+
+class TaskCLI(LightningCLI):
+    _prog = "pmh"
+
+    def __init__(self, arguments: list[str], **options: Any) -> None:
+        self._arguments = arguments
+        super().__init__(
+            parser_class=_Parser,
+            parser_kwargs={"prog": self._prog},
+            seed_everything_default=options.pop("seed_everything_default", 0),
+            save_config_kwargs={"overwrite": True},
+            auto_configure_optimizers=False,
+            **options,
+        )
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(self._arguments)  # passed as `args`, they would be warned of beside sys.argv
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--pmh", type=PMHCallback | None, help="The arguments of PMHCallback; null to do without.")
+        parser.add_argument("--monitor", type=GeometryMonitor | None, help="The arguments of GeometryMonitor, or null.")
+        parser.add_class_arguments(StudySection, "study")
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        given = self._get(self.config_init, "trainer.callbacks") or []
+        ours = [callback for key in ("pmh", "monitor") if (callback := self._get(self.config_init, key)) is not None]
+        kwargs["callbacks"] = (given if isinstance(given, list) else [given]) + ours
+        if self.subcommand == "predict":  # so that the predictions are whole and in the data's order
+            kwargs |= {"devices": 1, "num_nodes": 1, "strategy": "auto"}
+        return super().instantiate_trainer(**kwargs)
+
+    def _parse_ckpt_path(self) -> None:
+        command = self.config.get("subcommand")
+        path = self.config.get(f"{command}.ckpt_path")
+        saved = _hyperparameters(path) if path is not None and Path(path).exists() else {}
+        if saved and "_class_path" not in saved:  # as a study's, which are those of the config's class
+            model = {"class_path": self.config.get(f"{command}.model.class_path"), "dict_kwargs": saved}
+            self.config = self.parser.parse_object({command: {"model": model}}, self.config)
+        else:
+            super()._parse_ckpt_path()
+
+    def test(self, verbose: bool, **kwargs: Any) -> None:
+        results = getattr(self.trainer, str(self.subcommand))(verbose=False, **kwargs)
+        if verbose:
+            print_scores(results)
+
+    validate = test
+
+    def predict(self, **kwargs: Any) -> None:
+        predictions = self.trainer.predict(**kwargs)
+        if predictions is not None:
+            path = Path(self.trainer.log_dir or ".", "predictions.pt")
+            torch.save(predictions, path)
+            print(f"Wrote {path}")
+
+    def before_test(self) -> None:
+        if self._get(self.config, "ckpt_path") is None:
+            print(
+                "pmh: no --ckpt_path was given, so the weights are those that the model starts with.", file=sys.stderr
+            )
+
+    before_validate = before_predict = before_test

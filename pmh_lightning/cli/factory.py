@@ -1,0 +1,55 @@
+"""For commands that make a new model and new data for each run."""
+
+from typing import Any
+
+from pmh_lightning.cli.base import TaskCLI
+from pmh_lightning.errors import PMHError
+
+
+class FactoryCLI(TaskCLI):
+    def __init__(self, arguments: list[str]) -> None:
+        super().__init__(arguments, run=False, seed_everything_default=False, load_from_checkpoint_support=False)
+
+    def _set_seed(self) -> None:
+        """Each run sets its own."""
+
+    def instantiate_classes(self) -> None:
+        """Each run makes its own."""
+
+    def _task(self) -> dict[str, Any]:
+        if self.config.pmh is None:
+            raise PMHError(f"pmh: {self._prog} needs a pmh section in its config, with at least a nuisance.")
+        callback = self._make("pmh")
+        pmh = {
+            name: value
+            for name, value in self.config.pmh.init_args.items()
+            if name.partition(".")[0] not in ("nuisance", "arm", "signal")
+        }
+        if self.config.pmh.init_args.signal is not None:
+            pmh["signal"] = callback._arm.given_signal
+        defaults = self.parser.get_defaults().trainer
+        return {
+            "module": lambda: self._make("model"),
+            "data": lambda: self._make("data"),
+            "nuisance": callback.nuisance,
+            "pmh": pmh,
+            "trainer": {
+                name: value for name, value in vars(self._make("trainer")).items() if value != defaults.get(name)
+            },
+        }
+
+    def _make(self, section: str) -> Any:
+        config = self.config.clone()
+        for other in (
+            "model",
+            "data",
+            "pmh",
+            "monitor",
+            "study.shift",
+            "study.baselines",
+            "trainer.callbacks",
+            "trainer.logger",
+        ):
+            if other.partition(".")[0] != section:
+                config[other] = None
+        return self.parser.instantiate_classes(config).get(section)

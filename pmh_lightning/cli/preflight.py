@@ -1,0 +1,55 @@
+"""``pmh preflight``."""
+
+import argparse
+from pathlib import Path
+
+from lightning.pytorch.cli import LightningArgumentParser
+
+from pmh_lightning.cli.configs import with_config
+from pmh_lightning.cli.factory import FactoryCLI
+from pmh_lightning.errors import PMHError
+from pmh_lightning.estimate import Outlook, preflight
+from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.study.runner import preflight_of_task
+
+_SPECTRUM = "spectrum.png"
+_PLOT_HELP = "Where the plot of the spectrum goes: a .png, .pdf or .svg file."
+
+
+def run(command: str, arguments: list[str]) -> None:
+    if arguments and arguments[0].lower().endswith(".safetensors"):
+        _preflight_of_file(arguments)
+    else:
+        _PreflightCLI(with_config(arguments)).run_preflight()
+
+
+class _PreflightCLI(FactoryCLI):
+    _prog = "pmh preflight"
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
+        parser.add_argument("--plot", type=str, default=_SPECTRUM, help=_PLOT_HELP)
+
+    def run_preflight(self) -> None:
+        _show(preflight_of_task(**self._task()), self.config.plot)
+
+
+def _preflight_of_file(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("pmh preflight")
+    parser.add_argument("estimate", help="A file that a nuisance's save wrote.")
+    parser.add_argument("--data", help="Training rows with their labels: a .npz file of x and y.")
+    parser.add_argument("--shifted", help="Deployment rows with their labels, likewise.")
+    parser.add_argument("--plot", default=_SPECTRUM, help=_PLOT_HELP)
+    given = parser.parse_args(arguments)
+    _show(preflight(Nuisance.load(given.estimate), given.data, shifted=given.shifted), given.plot)
+
+
+def _show(outlook: Outlook, plot: str) -> None:
+    print(outlook)
+    if outlook.spectra:
+        (path := Path(plot).expanduser()).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            outlook.plot().savefig(path, dpi=150)
+        except ValueError as error:
+            raise PMHError(f"plot: {error}") from None
+        print(f"Wrote {path}")
