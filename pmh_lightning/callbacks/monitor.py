@@ -1,24 +1,21 @@
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Generator, Tensor
 from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
-from pmh_lightning.callbacks.base import StepCallback
 from pmh_lightning.callbacks.call import Call
+from pmh_lightning.callbacks.evaluation import EvaluationCallback
 from pmh_lightning.callbacks.injection import perturbing
 from pmh_lightning.callbacks.passes import Passes
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.probe import Findings
 from pmh_lightning.callbacks.repeats import repeat_state
-from pmh_lightning.callbacks.selection import Selection
-from pmh_lightning.callbacks.watcher import EncoderWatcher
+from pmh_lightning.callbacks.watcher import Handler
 from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.labels import Labels, find_labels
 from pmh_lightning.metrics import TDI, Drift, LayoutTDI
@@ -27,7 +24,7 @@ from pmh_lightning.nuisance.base import require_nuisance
 from pmh_lightning.randomness import generator_for
 
 
-class GeometryMonitor(StepCallback):
+class GeometryMonitor(EvaluationCallback):
     """Logs ``tdi``, ``drift`` and ``layout_tdi`` under ``val/`` and ``test/``, for any module, with or without PMH.
 
     Args:
@@ -56,36 +53,21 @@ class GeometryMonitor(StepCallback):
         labels: bool | Labels = True,
         seed: int = 0,
     ) -> None:
-        super().__init__()
-        self.nuisance = Isotropic(0.1) if nuisance is None else nuisance
+        super().__init__(Isotropic(0.1) if nuisance is None else nuisance, (encoder, layers, inject))
         require_nuisance("nuisance", self.nuisance)
         require_number("tdi_sigma", tdi_sigma, positive=True)
-        self._names = encoder, layers, inject
         self._tdi_noise, self._labels, self._seed = Isotropic(tdi_sigma), labels, seed
-        self._watcher: EncoderWatcher | None = None
         self._metrics: list[dict[str, Any]] = []
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._prepare(pl_module)  # so that a misspelt name is not found only after an epoch
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._watcher = None
+        self._watcher_of(pl_module)  # so that a misspelt name is not found only after an epoch
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._start_epoch(pl_module, trainer.num_val_batches)
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._start_epoch(pl_module, trainer.num_test_batches)
-
-    def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        name = "test_step" if trainer.testing else "validation_step"
-        if dataloader_idx < len(self._metrics):
-            self._wrap_step(trainer, name, partial(self._step, trainer, name, batch, batch_idx, dataloader_idx))
-
-    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._unwrap_step()
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         position = self._position(trainer)
@@ -100,18 +82,9 @@ class GeometryMonitor(StepCallback):
                     pl_module.log(key, value, sync_dist=self._is_sharded, add_dataloader_idx=False)
         self._metrics = []
 
-    on_test_batch_start = on_validation_batch_start
-    on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
 
-    def _prepare(self, module: LightningModule) -> None:
-        self._watcher = EncoderWatcher(
-            Selection(module, *self._names, self.nuisance), self._approve, needs_gradient=False
-        )
-
     def _start_epoch(self, module: LightningModule, batch_counts: Any) -> None:
-        if self._watcher is None:
-            self._prepare(module)
         kinds: dict[str, type[Metric]] = {"tdi": TDI, "drift": Drift, "layout_tdi": LayoutTDI}
         self._metrics = [
             {name: kind(sync_on_compute=self._is_sharded).to(module.device) for name, kind in kinds.items()}
@@ -119,22 +92,20 @@ class GeometryMonitor(StepCallback):
         ]
 
     def _approve(self, plan: Plan, findings: Findings) -> None:
-        findings.check(self.nuisance, plan)
+        super()._approve(plan, findings)
         plan.take_whole_batches("every row is measured")
         rank_zero_info(f"GeometryMonitor: {plan}; drift is under {self.nuisance!r}.")
 
-    def _step(
-        self, trainer: Trainer, name: str, batch: Any, batch_idx: int, index: int, step: Callable[..., Any], *args: Any
-    ) -> Any:
-        assert self._watcher is not None
+    def _handler(self, trainer: Trainer, batch: Any, batch_idx: int, dataloader_idx: int) -> Handler | None:
+        if dataloader_idx >= len(self._metrics):
+            return None
         rank = trainer.global_rank if self._is_sharded else 0
-        generator = generator_for(trainer.lightning_module.device, self._seed, "monitor", rank, index, batch_idx)
+        generator = generator_for(
+            trainer.lightning_module.device, self._seed, "monitor", rank, dataloader_idx, batch_idx
+        )
         labels = None if self._labels is False else find_labels(batch, None if self._labels is True else self._labels)
-        measure = _Measurement(self, self._metrics[index], generator, labels, _repeated_row(trainer, index, batch_idx))
-        with _without_fused_transformers(), self._watcher.watching(measure.handle):
-            output = step(*args)
-        self._watcher.require_found(name)
-        return output
+        padded_batch_size = _repeated_row(trainer, dataloader_idx, batch_idx)
+        return _Measurement(self, self._metrics[dataloader_idx], generator, labels, padded_batch_size).handle
 
 
 class _Measurement:
@@ -201,14 +172,3 @@ def _repeated_row(trainer: Trainer, index: int, batch_idx: int) -> int | None:
     last_is_repeated = sampler.rank + (len(sampler) - 1) * sampler.num_replicas >= len(sampler.dataset)  # type: ignore[arg-type]
     last_batch, last_row = divmod(len(sampler) - 1, batch_size)
     return last_row + 1 if last_is_repeated and batch_idx == last_batch else None
-
-
-@contextmanager
-def _without_fused_transformers() -> Iterator[None]:
-    """In eval mode, torch's transformer layers would skip their submodules, and drop padding in nested tensors."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)

@@ -17,6 +17,10 @@ class Tap:
     #: Heads that other batches may run in its place.
     alternatives: tuple[nn.Module, ...] = ()
 
+    @property
+    def label(self) -> str:
+        return f"into {self.name}" if self.reads_input else self.name or "output"
+
     def __str__(self) -> str:
         return f"the {'input' if self.reads_input else 'output'} of {repr(self.name) if self.name else 'the module'}"
 

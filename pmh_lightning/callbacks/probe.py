@@ -19,7 +19,7 @@ from pmh_lightning.callbacks.plan import Plan, Tap
 from pmh_lightning.callbacks.repeats import repeating
 from pmh_lightning.callbacks.sandbox import sandboxed
 from pmh_lightning.callbacks.selection import Encoder, Selection
-from pmh_lightning.callbacks.trace import Trace
+from pmh_lightning.callbacks.trace import Trace, Visit
 from pmh_lightning.errors import PMHError, PMHWarning
 from pmh_lightning.nested import last_name
 from pmh_lightning.nuisance import Nuisance
@@ -36,6 +36,7 @@ class Findings:
     injected: dict[str | None, Tensor]
     shapes: dict[Tap, torch.Size]
     checkpointed: set[nn.Module]
+    visits: list[Visit]
 
     def check(self, nuisance: Nuisance, plan: Plan) -> None:
         """Raise if ``nuisance`` does not suit the places where it is added."""
@@ -86,7 +87,7 @@ def probe(selection: Selection, encoder: Encoder, call: Call, trainable: set[nn.
         upstream={tap: feeding | trace.parameters_before(tap) for tap in taps},
     )
     with trial() as copy:
-        findings = _try_whole_batch(plan, copy, checkpointed)
+        findings = _try_whole_batch(plan, copy, checkpointed, trace.visits)
     approve(plan, findings)
     if plan.why_whole is None:
         with trial() as copy:
@@ -96,7 +97,7 @@ def probe(selection: Selection, encoder: Encoder, call: Call, trainable: set[nn.
     return plan
 
 
-def _try_whole_batch(plan: Plan, call: Call, checkpointed: set[nn.Module]) -> Findings:
+def _try_whole_batch(plan: Plan, call: Call, checkpointed: set[nn.Module], visits: list[Visit]) -> Findings:
     injected: dict[str | None, Tensor] = {}
 
     def note(layer: str | None, value: Tensor) -> Tensor:
@@ -115,7 +116,7 @@ def _try_whole_batch(plan: Plan, call: Call, checkpointed: set[nn.Module]) -> Fi
             "Name the part of it that does neither as encoder."
         )
     shapes = {tap: layer.shape for tap, layer in zip(plan.taps, features, strict=True)}
-    return Findings(injected, shapes, checkpointed)
+    return Findings(injected, shapes, checkpointed, visits)
 
 
 def _try_rows(plan: Plan, call: Call, findings: Findings) -> None:

@@ -31,6 +31,7 @@ class Visit:
     is_checkpointed: bool
     #: Of an embedding, which of the encoder's inputs it looks up.
     embedded_inputs: list[str]
+    gives_features: bool = False
 
 
 class Trace:
@@ -85,6 +86,7 @@ class Trace:
         output = forward(*args, **kwargs)
         self._clock += 1
         visit.end = self._clock
+        visit.gives_features = any(x.is_floating_point() and x.ndim > 1 for _, x in tensors_in(output))
         return output
 
 

@@ -16,8 +16,9 @@ from pmh_lightning.cli.messages import EXTRAS, missing_extra
 from pmh_lightning.cli.score_table import print_scores
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Nuisance
-from pmh_lightning.study.experiment import Split
-from pmh_lightning.study.scores import OverShifts
+from pmh_lightning.scores import OverShifts
+from pmh_lightning.study.evaluation import Split
+from pmh_lightning.trainers import ONE_DEVICE
 
 # What jsonargparse says at each level of a nested value, around the one line that names the cause.
 _PARSER_BOILERPLATE = (
@@ -109,7 +110,7 @@ class TaskCLI(LightningCLI):
         ours = [callback for key in ("pmh", "monitor") if (callback := self._get(self.config_init, key)) is not None]
         kwargs["callbacks"] = (given if isinstance(given, list) else [given]) + ours
         if self.subcommand == "predict":  # so that the predictions are whole and in the data's order
-            kwargs |= {"devices": 1, "num_nodes": 1, "strategy": "auto"}
+            kwargs |= ONE_DEVICE
         return super().instantiate_trainer(**kwargs)
 
     def _parse_ckpt_path(self) -> None:

@@ -41,6 +41,11 @@ class TableMetric(Metric):
         self.width = torch.full_like(self.width, rows.shape[1])
         self.cells.append(rows.detach().flatten().to(self.dtype))
 
+    def _add(self, sums: Tensor) -> None:
+        """Keep one row, the sum of all that are given."""
+        self._append(sums.reshape(1, -1))
+        self.cells = [torch.stack(self.cells).sum(dim=0)]
+
     def _table(self) -> Tensor:
         if self.width == 0:
             return torch.empty(0, 2, dtype=self.dtype, device=self.device)
@@ -54,9 +59,8 @@ class TableMetric(Metric):
 class LayerRatioMetric(TableMetric):
     """The mean over layers of a ratio of two sums, in constant memory."""
 
-    def _add(self, sums: Tensor) -> None:
-        self._append(sums.view(1, -1))
-        self.cells = [torch.stack(self.cells).sum(dim=0)]
+    def _sums(self) -> Tensor:
+        return self._table().sum(dim=0).view(-1, 2)
 
     def compute(self) -> Tensor:
-        return _mean_ratio(self._table().sum(dim=0).view(-1, 2))
+        return _mean_ratio(self._sums())

@@ -9,23 +9,26 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from pmh_lightning.callbacks import Projection
+from pmh_lightning.callbacks import PMHCallback, Projection
 from pmh_lightning.callbacks.base import StepCallback
 from pmh_lightning.callbacks.estimation import Estimation
 from pmh_lightning.callbacks.labelled import NoLabelledRows, labelled_rows
 from pmh_lightning.callbacks.rehearsal import Rehearsal
 from pmh_lightning.callbacks.selection import Selection
-from pmh_lightning.callbacks.sources import Indexed, named_source
+from pmh_lightning.callbacks.sources import Indexed, named_source, training_rows
 from pmh_lightning.callbacks.watcher import EncoderWatcher
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import Outlook
 from pmh_lightning.estimate.checks import Labelled, joined, outlook_of
 from pmh_lightning.estimate.rows import items
 from pmh_lightning.estimate.signal import MOST_ROWS
-from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.nested import map_tensors
+from pmh_lightning.nuisance import InPixels, Nuisance
 from pmh_lightning.nuisance.placed import Placement, placements
 from pmh_lightning.randomness import derive_seed, generator_for
 from pmh_lightning.study.callbacks import has_diverged
+
+_ROWS_SHOWN = 2
 
 
 class Assessment(StepCallback):
@@ -41,11 +44,12 @@ class Assessment(StepCallback):
         file: Path,
         *,
         runs_preflight: bool,
+        keeps_sample: bool,
         estimates_at_end: bool,
     ) -> None:
         super().__init__()
         self._nuisance, self._names, self._file = nuisance, names, file
-        self._runs_preflight = runs_preflight
+        self._runs_preflight, self._keeps_sample = runs_preflight, keeps_sample
         self._estimates_at_end = estimates_at_end and bool(Estimation(nuisance).wanted)
         self._found: dict[str, Any] = {}
 
@@ -54,13 +58,30 @@ class Assessment(StepCallback):
         estimation = Estimation(self._nuisance)
         estimation.load_state_dict(found.get("estimates", []))
         outlook = Outlook.from_dict(json.loads(found["outlook"])) if "outlook" in found else None
-        return Findings(outlook, estimation.result, found.get("projection"), found.get("seconds", 0.0))
+        return Findings(
+            outlook,
+            estimation.result,
+            found.get("projection"),
+            found.get("seconds", 0.0),
+            found.get("sample"),
+            found.get("train_rows"),
+        )
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._estimates_at_end:
             self._batch = batch
+        if self._keeps_sample:
+            self._first_batch = map_tensors(batch, lambda path, tensor: tensor.clone())  # the step may change it
         if self._runs_preflight and "outlook" not in self._found:
+            rows = training_rows(trainer)
+            self._keep(trainer, "train_rows", rows and len(rows.dataset))
             self._keep(trainer, "outlook", json.dumps(asdict(self._preflight(trainer, batch))))
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._keeps_sample and "sample" not in self._found:
+            self._keep(trainer, "sample", self._sample(trainer, self._first_batch))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
@@ -89,6 +110,16 @@ class Assessment(StepCallback):
             estimation.update(self._rehearsal(trainer, batch), derive_seed(torch.initial_seed(), 0))
         return estimation
 
+    def _sample(self, trainer: Trainer, batch: Any) -> torch.Tensor | None:
+        arm = next(c for c in trainer.callbacks if isinstance(c, PMHCallback))  # type: ignore[attr-defined]
+        place = placements(arm._arm_nuisance or self._nuisance)[0]
+        try:
+            x = self._rehearsal(trainer, batch).read(batch, place.layer)[0][:_ROWS_SHOWN].float().cpu()
+        except PMHError:  # a picture that cannot be had is no reason to refuse a study
+            return None
+        x = x if arm._arm_nuisance is None else x + place.nuisance.sample(x, generator_for("cpu", "sample"))
+        return place.nuisance.to_pixels(x) if isinstance(place.nuisance, InPixels) else x
+
     def _preflight(self, trainer: Trainer, batch: Any) -> Outlook:
         estimation = self._estimated(trainer, batch)
         assert estimation.result is not None
@@ -115,6 +146,9 @@ class Findings:
     projection_state: dict[str, Any] | None
     #: Spent on the last estimate, which is no part of the arm's cost.
     seconds: float
+    #: A few training inputs under the arm's perturbation.
+    sample: torch.Tensor | None
+    train_rows: int | None
 
 
 def _labelled_target(rehearsal: Rehearsal, estimation: Estimation, place: Placement) -> Labelled | None:

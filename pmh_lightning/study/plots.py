@@ -1,15 +1,17 @@
 """The report's figures."""
 
+import re
 from collections.abc import Mapping
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from pmh_lightning.report import figures
 from pmh_lightning.study.result import StudyResult
 from pmh_lightning.study.statistics import Interval
 from pmh_lightning.study.verdict import Verdict
 
-_MATCHED, _CONTROL, _MARGIN = "#0b6bcb", "#555f6b", "#e3e7ec"
+_CONTROL, _MARGIN = "#555f6b", "#e3e7ec"
 
 
 def by_arm(result: StudyResult, metric: str, label: str) -> Figure:
@@ -30,21 +32,60 @@ def differences(verdict: Verdict, higher_is_better: bool, label: str) -> Figure:
     return figure
 
 
+def robustness(result: StudyResult) -> dict[str, Figure]:
+    """The score by the shift's strength or, for the data's own shifts, by each level of one such as ``noise_0.1``."""
+    if strengths := result.metrics_under("strength/"):
+        steps = dict(sorted(({0.0: "clean", 1.0: "shifted"} | {float(s): f"strength/{s}" for s in strengths}).items()))
+        by_step = {f"{strength:g}": metric for strength, metric in steps.items()}
+        return {"strength": _curves(result, by_step, "the shift's strength", result.score, list(steps))}
+    families: dict[str, dict[str, str]] = {}
+    for name in result.metrics_under("shifted/"):
+        if match := re.fullmatch(r"(.+)_(\d+\.?\d*)", name):
+            families.setdefault(match[1], {})[match[2]] = f"shifted/{name}"
+    return {
+        family: _curves(
+            result, {"clean": "clean"} | {k: levels[k] for k in sorted(levels, key=float)}, family, result.score
+        )
+        for family, levels in families.items()
+        if len(levels) > 1
+    }
+
+
+def geometry(result: StudyResult) -> dict[str, Figure]:
+    """TDI against the Jacobian's norm, and drift by layer, where they were measured."""
+    found = {}
+    tdi, label = ("layout_tdi", "layout TDI") if any(result.values("layout_tdi").values()) else ("tdi", "TDI")
+    norms, tdis = result.values("jacobian_norm"), result.values(tdi)
+    points = {arm: [(norms[arm][s], tdis[arm][s]) for s in norms[arm] if s in tdis[arm]] for arm in result.arms}
+    if any(points.values()):
+        found["tdi_against_jacobian_norm"] = figures.scatter(points, "the features' Jacobian norm", label)
+    if layers := result.metrics_under("drift/"):
+        found["drift_by_layer"] = _curves(result, {layer: f"drift/{layer}" for layer in layers}, "", "drift")
+    return found
+
+
+def _curves(
+    result: StudyResult, metrics: Mapping[str, str], x_label: str, y_label: str, positions: list[float] | None = None
+) -> Figure:
+    means = [result.means(metric) for metric in metrics.values()]
+    series = {arm: [(m.mean, m.half_width) if (m := step[arm]) else None for step in means] for arm in result.arms}
+    return figures.curves(series, list(metrics), x_label, y_label, positions)
+
+
 def _intervals(rows: Mapping[str, Interval], label: str) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(4.4, 0.9 + 0.36 * len(rows)), layout="constrained")
-    axes = figure.subplots()
+    figure, axes = figures.new_figure(0.9 + 0.3 * len(rows))
     for row, (arm, value) in enumerate(rows.items()):
-        half = value.high - value.mean if value.count > 1 else None
-        axes.errorbar(value.mean, row, xerr=half, fmt="o", color=_colour(arm), markersize=4, capsize=3)
+        axes.errorbar(
+            value.mean, row, xerr=value.half_width or None, fmt="o", color=_colour(arm), markersize=4, capsize=3
+        )
     axes.set_yticks(range(len(rows)), list(rows))
     axes.set_ylim(max(len(rows), 1) - 0.4, -0.5)
     axes.set_xlabel(label, parse_math=False)
     axes.locator_params(axis="x", nbins=5)
     axes.ticklabel_format(axis="x", scilimits=(-3, 4))
     axes.grid(axis="x", alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
 
 def _colour(arm: str) -> str:
-    return _MATCHED if arm == "matched" else _CONTROL
+    return figures.MATCHED if arm == "matched" else _CONTROL

@@ -1,15 +1,13 @@
 """A study's runs, what follows from them, and ``study.json``."""
 
-import json
-import math
 import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import Outlook
 from pmh_lightning.nuisance.controls import ARMS
+from pmh_lightning.report.stored import read_json, write_json
 from pmh_lightning.study.statistics import Interval, interval, paired_difference
 from pmh_lightning.study.verdict import Verdict, judge
 
@@ -40,6 +38,8 @@ class StudyResult:
         skipped: Why an arm was left out.
         fingerprint: Geometry and scores after one step, which tell apart data and models that ``settings`` does not.
         preflight: What was predicted before any run.
+        train_rows: The size of the training set, where it has one.
+        recipe: For a study of a built-in ``task`` from the command line, the config keys that were ``changed``.
     """
 
     settings: dict[str, Any]
@@ -52,6 +52,8 @@ class StudyResult:
     skipped: dict[str, str] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
     preflight: Outlook | None = None
+    train_rows: int | None = None
+    recipe: dict[str, Any] | None = None
 
     @property
     def arms(self) -> list[str]:
@@ -84,12 +86,17 @@ class StudyResult:
             for arm in self.arms
         }
 
+    def metrics_under(self, prefix: str) -> list[str]:
+        """The names that follow ``prefix`` in any run's metrics, such as the layers under ``"drift/"``."""
+        names = dict.fromkeys(name for run in self.runs for name in run.metrics)
+        return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
     def means(self, metric: str) -> dict[str, Interval | None]:
         """By arm, over seeds."""
         return {arm: interval(list(by_seed.values())) for arm, by_seed in self.values(metric).items()}
 
     def save(self, folder: str | Path) -> None:
-        """Write ``study.json``. A process that is killed meanwhile leaves the previous one whole."""
+        """Write ``study.json``."""
         change = self.clean_change
         content = {
             "format": _FORMAT,
@@ -97,30 +104,16 @@ class StudyResult:
             "verdicts": {name: asdict(verdict) for name, verdict in self.verdicts.items()},
             "clean_change": change and asdict(change),
         }
-        unfinished = Path(folder, f"{FILE_NAME}.partial")
-        unfinished.write_text(json.dumps(_finite(content), indent=2, ensure_ascii=False), encoding="utf-8")
-        unfinished.replace(Path(folder, FILE_NAME))
+        write_json(Path(folder, FILE_NAME).expanduser(), content)
 
     @classmethod
     def load(cls, folder: str | Path) -> "StudyResult":
         """Read the ``study.json`` in ``folder``."""
-        path = Path(folder, FILE_NAME).expanduser()
-        try:
-            content = json.loads(path.read_bytes())
-            if content["format"] <= _FORMAT:
-                stored = {name: content[name] for name in cls.__dataclass_fields__ if name in content}
-                stored["runs"] = [Run(**run) for run in content["runs"]]
-                stored["preflight"] = content.get("preflight") and Outlook.from_dict(content["preflight"])
-                return cls(**stored)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise PMHError(f"{path} is not a study's result ({error!r}). Choose another folder.") from error
-        raise PMHError(f"{path} has format {content['format']}, which needs a newer pmh-lightning.")
 
+        def build(content: dict[str, Any]) -> "StudyResult":
+            stored = {name: content[name] for name in cls.__dataclass_fields__ if name in content}
+            stored["runs"] = [Run(**run) for run in content["runs"]]
+            stored["preflight"] = content.get("preflight") and Outlook.from_dict(content["preflight"])
+            return cls(**stored)
 
-def _finite(value: Any) -> Any:
-    """JSON has no infinity."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return read_json(Path(folder, FILE_NAME).expanduser(), _FORMAT, "a study's result", build)

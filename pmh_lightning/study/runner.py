@@ -1,9 +1,5 @@
-import logging
 import shutil
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from importlib.metadata import version
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -15,13 +11,17 @@ from pmh_lightning.errors import PMHError, require_choice, require_number
 from pmh_lightning.estimate import Outlook
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.nuisance.base import require_nuisance
+from pmh_lightning.report.stored import made
+from pmh_lightning.scores import OverShifts
 from pmh_lightning.study.arms import Arms
-from pmh_lightning.study.experiment import Data, Experiment, Split
+from pmh_lightning.study.data import Data
+from pmh_lightning.study.evaluation import Evaluation, Split
+from pmh_lightning.study.experiment import Experiment
 from pmh_lightning.study.identity import require_same_study
-from pmh_lightning.study.report import write_report
+from pmh_lightning.study.report import keep_samples, page_of
 from pmh_lightning.study.result import FILE_NAME, StudyResult
-from pmh_lightning.study.scores import OverShifts
 from pmh_lightning.study.terminal import Terminal
+from pmh_lightning.trainers import ONE_DEVICE, lightning_hushed, versions
 
 
 def study(
@@ -43,6 +43,7 @@ def study(
     margin: float = 0.01,
     drift_margin: float = 0.1,
     split: Split = "test",
+    _recipe: Mapping[str, Any] | None = None,
 ) -> StudyResult:
     """Train every arm on every seed, print a table and a verdict, and write ``study.json`` and ``report.html``.
 
@@ -78,9 +79,11 @@ def study(
     require_choice("split", split, get_args(Split))
     chosen_arms, skipped = all_arms.choose(arms)
     chosen_seeds = _choose_seeds(seeds)
-    experiment = Experiment(module, data, all_arms, shift, over_shifts, shifted_data, trainer, split)
+    experiment = Experiment(
+        module, data, all_arms, trainer, Evaluation(all_arms, shift, over_shifts, shifted_data, split)
+    )
 
-    with _lightning_hushed() as announcements:
+    with lightning_hushed() as announcements:
         trial = experiment.try_out(chosen_arms, score, higher_is_better)
         result = StudyResult(
             trial.settings,
@@ -88,10 +91,12 @@ def study(
             trial.higher_is_better,
             margin,
             drift_margin,
-            {name: version(name) for name in ("pmh-lightning", "lightning", "torch")},
+            versions(),
             trial.fingerprint,
             skipped,
-            preflight=trial.outlook,
+            preflight=trial.findings.outlook,
+            recipe=None if _recipe is None else dict(_recipe),
+            train_rows=trial.findings.train_rows,
         )
         is_writer = trial.trainer.is_global_zero
         stored = StudyResult.load(folder) if is_writer and (folder / FILE_NAME).exists() else None
@@ -109,13 +114,14 @@ def study(
             for arm, seed in pending:
                 run_folder = folder / "runs" / f"{arm}-{seed}"
                 if is_writer:
-                    result.save(_made(folder))
+                    result.save(made(folder))
                     shutil.rmtree(run_folder, ignore_errors=True)  # what a killed run left
                 result.runs.append(experiment.run(arm, seed, trial, run_folder, terminal.start_run(arm, seed)))
                 terminal.finish_run(result.runs[-1])
     if is_writer:
         result.save(folder)
-        write_report(result, folder / "report.html")
+        keep_samples(trial.samples, folder)
+        page_of(result, folder).write_html(folder / "report.html")
         terminal.conclude(result, folder)
     return result
 
@@ -128,9 +134,11 @@ def preflight_of_task(
     trainer: Mapping[str, Any],
 ) -> Outlook:
     """The preflight that a study of this task would run, on one device."""
-    options = {**trainer, "devices": 1, "num_nodes": 1, "strategy": "auto"}
-    with _lightning_hushed():
-        return Experiment(module, data, Arms(nuisance, pmh, {}), nuisance, "mean", None, options, "val").preflight()
+    arms = Arms(nuisance, pmh, {})
+    with lightning_hushed():
+        return Experiment(
+            module, data, arms, {**trainer, **ONE_DEVICE}, Evaluation(arms, nuisance, "mean", None, "val")
+        ).preflight()
 
 
 def _check_arguments(module: object, data: object, trainer: dict[str, Any], folder: Path) -> None:
@@ -158,34 +166,3 @@ def _choose_seeds(given: int | Sequence[int]) -> list[int]:
     if not seeds or not all(isinstance(seed, int) and 0 <= seed < 2**32 for seed in seeds):
         raise PMHError(f"seeds: got {given!r}. Give how many, 1 or more, or a list of whole numbers from 0 up.")
     return seeds
-
-
-def _made(folder: Path) -> Path:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise PMHError(f"out: {folder} cannot be made ({error.strerror}). Choose another folder.") from error
-    return folder
-
-
-@contextmanager
-def _lightning_hushed() -> Iterator[list[str]]:
-    """Each of many Trainers would print its banner and advice. Yields what the PMH callbacks said meanwhile."""
-    announcements: list[str] = []
-
-    def keep(record: logging.LogRecord) -> bool:
-        if record.getMessage().startswith("PMH ("):
-            announcements.append(record.getMessage())
-        return record.levelno > logging.INFO
-
-    prefixes = ("lightning.", "lightning_", "pytorch_lightning")
-    loggers = [logging.getLogger(name) for name in list(logging.root.manager.loggerDict) if name.startswith(prefixes)]
-    for logger in loggers:
-        logger.addFilter(keep)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=r"(lightning|pytorch_lightning)\.")
-            yield announcements
-    finally:
-        for logger in loggers:
-            logger.removeFilter(keep)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from scipy import stats
 
+from pmh_lightning.report.tables import number
+
 CONFIDENCE = 0.95
 
 
@@ -20,12 +22,17 @@ class Interval:
     def __neg__(self) -> "Interval":
         return Interval(-self.mean, -self.high, -self.low, self.count)
 
+    @property
+    def half_width(self) -> float:
+        """0 for one seed, whose interval cannot be drawn."""
+        return self.high - self.mean if self.count > 1 else 0.0
+
     def as_spread(self) -> str:
-        return _number(self.mean) + (f" ± {_number(self.high - self.mean)}" if self.count > 1 else "")
+        return number(self.mean) + (f" ± {number(self.high - self.mean)}" if self.count > 1 else "")
 
     def as_change(self) -> str:
-        bounds = f" ({_number(self.low, '+')} to {_number(self.high, '+')})" if self.count > 1 else ""
-        return _number(self.mean, "+") + bounds
+        bounds = f" ({number(self.low, '+')} to {number(self.high, '+')})" if self.count > 1 else ""
+        return number(self.mean, "+") + bounds
 
 
 def interval(values: Sequence[float]) -> Interval | None:
@@ -41,7 +48,3 @@ def interval(values: Sequence[float]) -> Interval | None:
 def paired_difference(first: Mapping[int, float], second: Mapping[int, float]) -> Interval | None:
     """``first - second`` seed by seed, which takes out what a seed's weights and data order do to both."""
     return interval([value - second[seed] for seed, value in first.items() if seed in second])
-
-
-def _number(value: float, sign: str = "") -> str:
-    return format(value, sign + (".1e" if 0 < abs(value) < 1e-3 else ".3f")).replace("-", "−")

@@ -1,6 +1,7 @@
 """A study in words and rows, as the terminal and the report both show it."""
 
 from pmh_lightning.nuisance.controls import ARMS
+from pmh_lightning.report.tables import Table
 from pmh_lightning.study.arms import PROJECTION
 from pmh_lightning.study.result import METRICS, StudyResult
 from pmh_lightning.study.statistics import CONFIDENCE, Interval, interval
@@ -14,8 +15,8 @@ def titles(result: StudyResult) -> dict[str, str]:
     return {"score": f"{result.score} under the shift", "drift": "Feature drift under the shift"}
 
 
-def table(result: StudyResult) -> tuple[list[str], list[list[str]]]:
-    """The header and a row for each arm."""
+def table(result: StudyResult) -> Table:
+    """A row for each arm."""
     means = [result.means(metric) for metric in METRICS]
     rows = []
     for arm in result.arms:
@@ -26,14 +27,27 @@ def table(result: StudyResult) -> tuple[list[str], list[list[str]]]:
         rows.append(
             [arm, count, *(_spread(by_arm[arm]) for by_arm in means), f"{seconds.mean:.1f}" if seconds else "–"]
         )
-    return ["arm", "seeds", "clean", "shifted", "drift", "TDI", "fit, s"], rows
+    return Table("arms", ["arm", "seeds", "clean", "shifted", "drift", "TDI", "fit, s"], rows)
 
 
-def table_by_shift(result: StudyResult) -> tuple[list[str], list[list[str]]]:
-    """The header and a row for each of the data's own shifts, of which there may be none."""
-    names = dict.fromkeys(name for run in result.runs for name in run.metrics if name.startswith("shifted/"))
-    rows = [[name.removeprefix("shifted/"), *map(_spread, result.means(name).values())] for name in names]
-    return ["shift", *result.arms], rows
+def table_by_shift(result: StudyResult) -> Table:
+    """A row for each of the data's own shifts, of which there may be none."""
+    rows = [
+        [name, *map(_spread, result.means(f"shifted/{name}").values())] for name in result.metrics_under("shifted/")
+    ]
+    return Table("shifts", ["shift", *result.arms], rows)
+
+
+def table_of_geometry(result: StudyResult) -> Table:
+    names = {
+        "layout_tdi": "layout TDI",
+        "jacobian_norm": "Jacobian norm, features",
+        "output_jacobian_norm": "Jacobian norm, output",
+    }
+    means = {title: found for name, title in names.items() if any((found := result.means(name)).values())}
+    return Table(
+        "geometry", ["arm", *means], [[arm, *(_spread(m[arm]) for m in means.values())] for arm in result.arms]
+    )
 
 
 def clean_cost(result: StudyResult) -> str:

@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-from rich.table import Table
 from rich.text import Text
 
 from pmh_lightning.estimate import Outlook
@@ -52,13 +50,7 @@ class Terminal:
         self._console.print(f"{count:>7}  {run.arm:<10} seed {run.seed}  {shown or 'diverged'}")
 
     def conclude(self, result: StudyResult, folder: Path) -> None:
-        header, rows = summary.table(result)
-        table = Table(box=box.SIMPLE_HEAD, caption=summary.INTERVALS, collapse_padding=True, pad_edge=False)
-        for name in header:
-            table.add_column(name, justify="left" if name == "arm" else "right", overflow="fold")
-        for row in rows:
-            table.add_row(*row)
-        self._console.print(table, "")
+        self._console.print(summary.table(result).for_terminal(summary.INTERVALS), "")
         for name, verdict in result.verdicts.items():
             self._console.print(Text(f"{summary.titles(result)[name]}: {verdict.label}.", "bold"), verdict.reason)
             for arm, difference in verdict.differences.items():

@@ -89,7 +89,7 @@ def test_the_folder_holds_the_runs_and_a_report_that_needs_no_network_and_keeps_
     assert stored["verdicts"]["drift"]["label"] == result.verdicts["drift"].label
     assert StudyResult.load("out") == result
     page, printed = Path("out/report.html").read_text(), capsys.readouterr().out
-    assert [address[:18] for address in re.findall(r'(?:src|href)="([^"]*)', page)] == ["data:image/svg+xml"] * 6
+    assert [address[:18] for address in re.findall(r'(?:src|href)="([^"]*)', page)] == ["data:image/svg+xml"] * 10
     assert "&lt;b&gt;[red]$accuracy^$" in page
     assert "<b>[red]" not in page
     for text in (page, printed):

@@ -1,10 +1,9 @@
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pmh_lightning.callbacks.baselines.base import Step, TrainingBaseline
@@ -12,6 +11,7 @@ from pmh_lightning.callbacks.baselines.predictions import Predictions
 from pmh_lightning.callbacks.injection import injected
 from pmh_lightning.callbacks.rehearsal import Rehearsal
 from pmh_lightning.callbacks.repeats import repeat_state
+from pmh_lightning.callbacks.sensitivity import without_fused_recurrence
 from pmh_lightning.callbacks.watcher import first_call_only
 from pmh_lightning.errors import PMHError, require_number
 
@@ -60,7 +60,7 @@ class JacobianRegularization(TrainingBaseline):
             self._predictions.caught(rehearsal) as predictions,
             self._watcher.watching(first_call_only(partial(injected, edit=tracked))),
             sdpa_kernel(SDPBackend.MATH),  # the fused kernels have no second derivative
-            torch.backends.cudnn.flags(enabled=False) if _is_recurrent(rehearsal.module) else nullcontext(),
+            without_fused_recurrence(rehearsal.module),
         ):
             output = step()
         return self._penalised(output, lambda loss: self._squared_norm(predictions(), offsets, generator), self.weight)
@@ -77,7 +77,3 @@ class JacobianRegularization(TrainingBaseline):
                 )
             total = total + slopes[0].to(total.dtype).square().sum()
         return total / (self.projections * len(predictions))
-
-
-def _is_recurrent(model: nn.Module) -> bool:
-    return any(isinstance(module, nn.RNNBase) for module in model.modules())

@@ -1,0 +1,1 @@
+"""One kind of page for studies, diagnoses and audits: as HTML, as figures, and as Markdown or LaTeX tables."""

@@ -1,0 +1,91 @@
+import base64
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import yaml
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
+
+from pmh_lightning.errors import require_choice
+from pmh_lightning.report.tables import Table
+
+FigureFormat = Literal["png", "pdf"]
+TableFormat = Literal["markdown", "latex"]
+
+
+@dataclass(frozen=True)
+class Card:
+    label: str
+    headline: str
+    text: str
+    tone: Literal["good", "bad", "neutral"] = "neutral"
+
+
+@dataclass(frozen=True)
+class Plot:
+    """``name`` is that of its file, and ``description`` is for those who cannot see it."""
+
+    name: str
+    description: str
+    figure: Figure
+    is_wide: bool = False
+
+
+@dataclass(frozen=True)
+class Section:
+    """Its parts are shown in the order in which they stand here."""
+
+    title: str
+    cards: Sequence[Card] = ()
+    text: Sequence[str] = ()
+    tables: Sequence[Table] = ()
+    plots: Sequence[Plot] = ()
+    notes: Sequence[str] = ()
+    is_folded: bool = False
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    sections: Sequence[Section]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def write_html(self, path: Path) -> None:
+        """One file that needs no network."""
+        environment = Environment(
+            loader=PackageLoader("pmh_lightning", "report"), autoescape=True, undefined=StrictUndefined
+        )
+        settings = yaml.safe_dump(dict(self.settings), sort_keys=False, allow_unicode=True) if self.settings else ""
+        html = environment.get_template("page.html.jinja").render(page=self, settings=settings, embedded=_embedded)
+        path.write_text(html, encoding="utf-8")
+
+    def export(self, folder: Path, figures: FigureFormat | None, tables: TableFormat | None) -> list[Path]:
+        """Write each figure into ``folder/figures`` and each table into ``folder/tables``."""
+        for argument, given, valid in (("figures", figures, FigureFormat), ("tables", tables, TableFormat)):
+            if given is not None:
+                require_choice(argument, given, get_args(valid))
+        return list(self._exported(folder, figures, tables))
+
+    def _exported(self, folder: Path, figures: FigureFormat | None, tables: TableFormat | None) -> Iterator[Path]:
+        for section in self.sections:
+            for plot in section.plots if figures else ():
+                yield (path := _file(folder / "figures", plot.name, f"{figures}"))
+                plot.figure.savefig(path, dpi=300)
+            for table in section.tables if tables else ():
+                yield (path := _file(folder / "tables", table.name, "md" if tables == "markdown" else "tex"))
+                path.write_text(table.markdown() if tables == "markdown" else table.latex(), encoding="utf-8")
+
+
+def _file(folder: Path, name: str, suffix: str) -> Path:
+    """A name may hold that of a user's shift."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / f"{''.join(c if c.isalnum() else '_' for c in name)}.{suffix}"
+
+
+def _embedded(figure: Figure) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
