@@ -1,7 +1,9 @@
 """Jacobian-vector products that can be differentiated in turn, which torch's own cannot for some common layers."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 @contextmanager
 def forward_mode() -> Iterator[None]:
     """The fused attention kernels have no forward-mode derivative, so the plain one is used."""
+    _load_derivatives()
     with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH), _NormsWrittenOut(), _OutOfPlace():
         yield
 
@@ -23,6 +26,13 @@ def forward_mode() -> Iterator[None]:
 def with_tangent(x: Tensor, direction: Tensor) -> Tensor:
     """``x``, moving along ``direction`` as well as along any that it moves already."""
     return x + forward_ad.make_dual(torch.zeros_like(x), direction.to(x).expand_as(x).clone())
+
+
+@cache
+def _load_derivatives() -> None:
+    """torch scripts some of them on first use, and warns the user that scripting is deprecated."""
+    with warnings.catch_warnings(action="ignore"), forward_ad.dual_level():
+        forward_ad.make_dual(torch.zeros(1), torch.zeros(1))
 
 
 class _OutOfPlace(TorchDispatchMode):

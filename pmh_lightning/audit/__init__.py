@@ -1,0 +1,1 @@
+"""Finished studies beside the published figures and orderings."""

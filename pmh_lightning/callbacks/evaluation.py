@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from torch import nn
 
 from pmh_lightning.callbacks.base import StepCallback
 from pmh_lightning.callbacks.injection import injected, perturbing
@@ -53,7 +54,7 @@ class EvaluationCallback(StepCallback, ABC):
     def _approve(self, plan: Plan, findings: Findings) -> None:
         findings.check(self.nuisance, plan)
 
-    def _watcher_of(self, module: LightningModule) -> EncoderWatcher:
+    def _watcher_of(self, module: nn.Module) -> EncoderWatcher:
         if self._watcher is None:
             selection = Selection(module, *self._names, self.nuisance)
             self._watcher = EncoderWatcher(selection, self._approve, needs_gradient=False)

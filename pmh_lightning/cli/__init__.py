@@ -18,6 +18,13 @@ _COMMANDS = {
     "predict": ("base", "run a checkpoint on the prediction data"),
     "preflight": ("preflight", "say, before training, whether PMH can work with a task's nuisance or a saved estimate"),
     "study": ("study", "train every arm on several seeds, and say whether PMH helped"),
+    "diagnose": ("diagnose", "find where trained checkpoints are fragile, with no training"),
+    "report": (
+        "report",
+        "save the figures of a study or a diagnosis as PNG or PDF, and its tables as Markdown or LaTeX",
+    ),
+    "audit": ("audit", "set finished studies beside the published figures and orderings"),
+    "reproduce": ("reproduce", "run every task whose data is present, then the audit"),
     "tasks": ("tasks", "list the built-in tasks, with the data that each needs"),
 }
 

@@ -60,7 +60,7 @@ def run(command: str, arguments: list[str]) -> None:
     TaskCLI([command, *with_config(arguments)])
 
 
-def _hyperparameters(path: str | Path) -> dict[str, Any]:
+def hyperparameters(path: str | Path) -> dict[str, Any]:
     try:
         checkpoint = torch.load(path, map_location="meta", weights_only=True)
         checkpoint["state_dict"]
@@ -116,7 +116,7 @@ class TaskCLI(LightningCLI):
     def _parse_ckpt_path(self) -> None:
         command = self.config.get("subcommand")
         path = self.config.get(f"{command}.ckpt_path")
-        saved = _hyperparameters(path) if path is not None and Path(path).exists() else {}
+        saved = hyperparameters(path) if path is not None and Path(path).exists() else {}
         if saved and "_class_path" not in saved:  # as a study's, which are those of the config's class
             model = {"class_path": self.config.get(f"{command}.model.class_path"), "dict_kwargs": saved}
             self.config = self.parser.parse_object({command: {"model": model}}, self.config)

@@ -4,6 +4,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from pmh_lightning.cli.configs import with_config
 from pmh_lightning.cli.factory import FactoryCLI
+from pmh_lightning.cli.recipe import recipe_of
 from pmh_lightning.study import study
 
 
@@ -24,4 +25,11 @@ class _StudyCLI(FactoryCLI):
         arms = self.config.arms and [
             a.strip().lower() for given in self.config.arms for a in given.split(",") if a.strip()
         ]
-        study(**self._task(), out=self.config.out, seeds=self.config.seeds, arms=arms, **vars(self._make("study")))
+        study(
+            **self._task(),
+            out=self.config.out,
+            seeds=self.config.seeds,
+            arms=arms,
+            _recipe=recipe_of(self.parser, self.config),
+            **vars(self._make("study")),
+        )

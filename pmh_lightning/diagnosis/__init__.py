@@ -1,0 +1,6 @@
+"""Where a trained model is fragile, found with no training."""
+
+from pmh_lightning.diagnosis.result import Diagnosis, Measurement
+from pmh_lightning.diagnosis.runner import diagnose
+
+__all__ = ["Diagnosis", "Measurement", "diagnose"]

@@ -48,8 +48,11 @@ class Moment:
         return self.weights @ (self.rows @ directions.T).double().square()
 
 
-def leading_of_sum(parts: Sequence[Moment], most: int) -> Moment:
-    """Up to ``most`` eigenvectors as ``rows``, with the eigenvalues of largest size, descending, as ``weights``."""
+def leading_of_sum(parts: Sequence[Moment], most: int, out: Tensor | None = None) -> Moment:
+    """Up to ``most`` eigenvectors as ``rows``, with the eigenvalues of largest size, descending, as ``weights``.
+
+    The rows are written to the start of ``out``, which may hold those of ``parts``.
+    """
     weights, trace, like = torch.cat([part.weights for part in parts]), sum(part.trace for part in parts), parts[0].rows
 
     def blocks() -> Iterator[Tensor]:
@@ -60,7 +63,8 @@ def leading_of_sum(parts: Sequence[Moment], most: int) -> Moment:
         rows = torch.cat([part.rows for part in parts]).double()
         values, vectors = torch.linalg.eigh((rows.T * weights) @ rows)
         kept = _largest(values, most)
-        return Moment(vectors.T[kept].to(like.dtype), values[kept], trace)
+        basis = vectors.T[kept].to(like.dtype)
+        return Moment(basis if out is None else out[: len(kept)].copy_(basis), values[kept], trace)
     # Solved in the rows' span. Scaled rows keep a light row of great length from drowning the others in rounding.
     scale, gram = weights.abs().sqrt(), weights.new_zeros(len(weights), len(weights))
     for block in map(Tensor.double, blocks()):
@@ -73,7 +77,8 @@ def leading_of_sum(parts: Sequence[Moment], most: int) -> Moment:
         values, rotation = torch.linalg.eigh(((vectors * lengths).T * weights.sign()) @ (vectors * lengths))
         to_basis = rotation.T @ to_basis
     kept = _largest(values, most)
-    to_basis, basis = to_basis[kept].to(like.dtype), like.new_empty(len(kept), like.shape[1])
+    to_basis = to_basis[kept].to(like.dtype)
+    basis = like.new_empty(len(kept), like.shape[1]) if out is None else out[: len(kept)]
     for block, columns in zip(blocks(), basis.split(_COLUMNS_AT_ONCE, dim=1), strict=True):
         columns.copy_(to_basis @ block)
     return Moment(basis, values[kept], trace)
@@ -89,40 +94,55 @@ class Sketch:
             )
         self.rank = rank
         self.counts = [0] * FOLDS
-        self._parts: list[list[Moment]] = [[] for _ in range(FOLDS)]
+        self._folds: list[_Fold] = []
 
     def add(self, rows: Tensor, weight: float = 1.0, units: Tensor | None = None) -> None:
         """Rows with the same number in ``units`` depend on each other, and stay in one fold."""
-        if not self._parts[0]:
+        if not self._folds:
             self.shape, self.dtype, width = rows.shape[1:], rows.dtype, rows.shape[1:].numel()
-            self.carried = max((self.rank or MOST_CHOSEN_RANK) + _SPARE_DIRECTIONS, min(_SPARE_NUMBERS // width, width))
-            self._spare = min(_SPARE_NUMBERS // width, _MOST_WAITING)
-            self._parts = [[Moment.of(rows[:0].clone())] for _ in range(FOLDS)]
+            spare = _SPARE_NUMBERS // width
+            self.carried = max((self.rank or MOST_CHOSEN_RANK) + _SPARE_DIRECTIONS, min(spare, width))
+            waiting = max(self.carried // 2, min(spare, _MOST_WAITING))
+            self._folds = [_Fold(Moment.of(rows[:0]).rows, self.carried, waiting) for _ in range(FOLDS)]
         elif rows.shape[1:] != self.shape:
             raise PMHError(
                 f"Rows of shape {tuple(rows.shape[1:])} follow rows of {tuple(self.shape)}. "
                 "Give all the same shape, or features that pool them."
             )
         folds = fold_of(sum(self.counts) + torch.arange(len(rows)) if units is None else units)
-        for fold, parts in enumerate(self._parts):
-            for chosen in (folds == fold).nonzero().flatten().split(self.carried // 2):
-                self.counts[fold] += len(chosen)
-                parts.append(Moment.of(rows[chosen], weight))
-                if sum(len(part.rows) for part in parts) >= self.carried + max(self.carried // 2, self._spare):
-                    self._compress(parts)
+        for index, fold in enumerate(self._folds):
+            self.counts[index] += int((folds == index).sum())
+            fold.add(Moment.of(rows[folds == index], weight))
 
     def moment(self, folds: Sequence[int], scale: float, extra: Sequence[Moment] = ()) -> Moment:
         """The top of ``scale`` times the sum over ``folds``, plus ``extra``."""
-        for parts in self._parts:
-            if len(parts) > 1:
-                self._compress(parts)
-        return leading_of_sum([*(self._parts[fold][0].scaled(scale) for fold in folds), *extra], self.carried)
+        return leading_of_sum([*(self._folds[fold].compressed().scaled(scale) for fold in folds), *extra], self.carried)
 
     def mean(self, folds: Sequence[int]) -> Moment:
         return self.moment(folds, 1 / max(sum(self.counts[fold] for fold in folds), 1))
 
-    def _compress(self, parts: list[Moment]) -> None:
-        parts[:] = [leading_of_sum(parts, self.carried)]
+
+class _Fold:
+    """Its rows live in one buffer: many large tensors of changing size would fragment the heap."""
+
+    def __init__(self, like: Tensor, carried: int, waiting: int) -> None:
+        self._buffer, self._carried = like.new_empty(carried + waiting, like.shape[1]), carried
+        self._moment = Moment.of(self._buffer[:0])
+
+    def add(self, new: Moment) -> None:
+        added = 0
+        while added < len(new.rows):
+            held = self._moment if len(self._moment.rows) < len(self._buffer) else self.compressed()
+            taken = slice(added, added + len(self._buffer) - len(held.rows))
+            weights = torch.cat([held.weights, new.weights[taken]])
+            self._buffer[len(held.rows) : len(weights)] = new.rows[taken]
+            self._moment = Moment(self._buffer[: len(weights)], weights, held.trace + (added == 0) * new.trace)
+            added = taken.stop
+
+    def compressed(self) -> Moment:
+        if len(self._moment.rows) > self._carried:
+            self._moment = leading_of_sum([self._moment], self._carried, out=self._buffer)
+        return self._moment
 
 
 def fold_of(index: Tensor) -> Tensor:

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,15 +22,25 @@ class TableMetric(Metric):
     full_state_update = False
     plot_lower_bound = 0.0
 
+    _least_dtype = torch.float32
+
     cells: list[Tensor]
     width: Tensor
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self.set_dtype(torch.promote_types(self.dtype, self._least_dtype))
         self.add_state("cells", [], dist_reduce_fx="cat")
         self.add_state("width", torch.tensor(0), dist_reduce_fx="max")
-        self.set_dtype(torch.promote_types(self.dtype, torch.float32))
         self._first_width = 0  # kept on the host, so that an update never waits for the device
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        """The sums follow a module to its device, but not into half precision."""
+        like = fn(torch.zeros(1, dtype=self.dtype, device=self.device))
+        dtype = torch.promote_types(like.dtype, self._least_dtype)
+        super()._apply(lambda x: x.to(like.device, dtype if x.is_floating_point() else None), *args, **kwargs)
+        self._dtype = dtype
+        return self
 
     def _append(self, rows: Tensor) -> None:
         if self.cells and self._first_width not in (0, rows.shape[1]):

@@ -22,12 +22,13 @@ class LinearCKA(TableMetric):
     higher_is_better = True
     plot_upper_bound = 1.0
 
+    _least_dtype = torch.float64
+
     split: Tensor
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.add_state("split", torch.tensor(0), dist_reduce_fx="max")
-        self.set_dtype(torch.float64)
 
     def update(self, clean: Tensor, perturbed: Tensor) -> None:
         a, b = _cka_rows(clean, perturbed)

@@ -14,7 +14,7 @@ from pmh_lightning.estimate import PGD
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.study.result import StudyResult
 
-_WITHOUT_EFFECT_ON_RESULTS = {
+WITHOUT_EFFECT_ON_RESULTS = {
     "accelerator",
     "default_root_dir",
     "enable_checkpointing",
@@ -47,14 +47,16 @@ def describe(value: Any) -> Any:
 
 
 def describe_trainer(options: Mapping[str, Any]) -> dict[str, Any]:
-    return describe({name: value for name, value in options.items() if name not in _WITHOUT_EFFECT_ON_RESULTS})
+    return describe({name: value for name, value in options.items() if name not in WITHOUT_EFFECT_ON_RESULTS})
 
 
 def require_same_study(stored: StudyResult, new: StudyResult, folder: Path) -> None:
     # A baseline may be added later, or left out, but one that has runs may not change.
     shared = stored.settings.get("baselines", {}).keys() & new.settings["baselines"].keys() & set(stored.arms)
     before, now = (
-        _flat(r.settings | {"score": r.score, "baselines": {name: r.settings["baselines"][name] for name in shared}})
+        flattened(
+            r.settings | {"score": r.score, "baselines": {name: r.settings["baselines"][name] for name in shared}}
+        )
         for r in (stored, new)
     )
     changes = [
@@ -69,8 +71,8 @@ def require_same_study(stored: StudyResult, new: StudyResult, folder: Path) -> N
         raise PMHError(f"out: {folder} holds a different study: {'; '.join(changes[:3])}. Choose another folder.")
 
 
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for key, value in settings.items():
-        flat.update(_flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value})
+        flat.update(flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value})
     return flat

@@ -148,7 +148,9 @@ def _samples(result: StudyResult, folder: Path) -> Iterator[Section]:
     }
     if "clean" in shown and len(shown) > 1:
         plot = Plot("samples", "Training inputs under each arm's perturbation", figures.samples(shown), is_wide=True)
-        note = "One draw, where δ is added. Other inputs than images show their first numbers, with the clean ones grey."
+        note = (
+            "One draw, where δ is added. Other inputs than images show their first numbers, with the clean ones grey."
+        )
         yield Section("What each arm trains on", plots=[plot], notes=[note])
 
 

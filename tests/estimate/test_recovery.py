@@ -194,7 +194,7 @@ def test_sequences_of_any_length_and_layout_leave_their_padding_out():
 @pytest.mark.parametrize("estimator", ["pairs", "domains"])
 def test_wide_rows_are_estimated_from_a_sketch_that_drops_most_directions(estimator):
     basis = torch.linalg.qr(torch.randn(20_000, 2)).Q.T
-    clean, other = torch.randn(2, 900, 20_000).mul_(0.05)
+    clean, other = torch.randn(2, 700, 20_000).mul_(0.05)
     shifted = other + Subspace(basis, [3.0, 2.0]).sample(clean)
     found = getattr(estimate, f"from_{estimator}")(clean, shifted)
     assert len(found.basis) == 2

@@ -1,0 +1,94 @@
+"""Whether a study bears a claim out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+from pmh_lightning.audit.claims import Claim, Published, PublishedTask
+from pmh_lightning.report.tables import number
+from pmh_lightning.study import StudyResult
+from pmh_lightning.study.statistics import interval, paired_difference
+from pmh_lightning.study.verdict import FEWEST_SEEDS
+
+Mark = Literal["reproduced", "not reproduced", "not run"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    task: str
+    measure: str
+    published: str
+    mark: Mark
+    ours: str = ""
+    note: str = ""
+    study: str | None = None
+
+
+def audit(published: Published, studies: Mapping[str, StudyResult]) -> list[Finding]:
+    """Each claim once for every study that tests it in full or, if none does, for the nearest that there is."""
+    findings = []
+    for name, task in published.tasks.items():
+        own = {folder: result for folder, result in studies.items() if (result.recipe or {}).get("task") == name}
+        for claim in task.claims:
+            tested = [_judged(name, task, claim, folder, result) for folder, result in own.items()]
+            tested.sort(key=lambda finding: not finding.ours)
+            unrun = Finding(name, claim.measure, claim.as_published, "not run", note="no study of this task")
+            findings += [finding for finding in tested if finding.mark != "not run"] or tested[:1] or [unrun]
+    return findings
+
+
+def _judged(name: str, task: PublishedTask, claim: Claim, folder: str, result: StudyResult) -> Finding:
+    def finding(mark: Mark, ours: str, note: str) -> Finding:
+        return Finding(name, claim.measure, claim.as_published, mark, ours, note, folder)
+
+    values = result.values(claim.metric)
+    if missing := [arm for arm in claim.arms if not values.get(arm)]:
+        return finding("not run", "", f"the study has no {claim.measure} for {', '.join(missing)}")
+    holds, ours, why = (_ordering if claim.arm is None else _figure)(claim, values)
+    seeds = len(set.intersection(*(set(values[arm]) for arm in claim.arms)))
+    if shortfall := claim.differs or _reduction(task, claim, result, seeds):
+        return finding("not run", ours, f"{shortfall}; as it stands, {why}")
+    if diverged := {run.arm for run in result.runs if run.diverged and run.arm in claim.arms}:
+        return finding("not reproduced", ours, f"{', '.join(sorted(diverged))} diverged on some seeds")
+    return finding("reproduced" if holds else "not reproduced", ours, why)
+
+
+def _figure(claim: Claim, values: Mapping[str, Mapping[int, float]]) -> tuple[bool, str, str]:
+    mean = interval(list(values[claim.arms[0]].values()))
+    assert mean is not None
+    low, high = min(claim.published.values()), max(claim.published.values())
+    miss = max(low - mean.mean, mean.mean - high, 0)
+    if miss <= claim.tolerance:
+        return True, mean.as_spread(), f"it is within {claim.tolerance:g}"
+    return False, mean.as_spread(), f"it is {number(miss)} {'lower' if mean.mean < low else 'higher'}"
+
+
+def _ordering(claim: Claim, values: Mapping[str, Mapping[int, float]]) -> tuple[bool, str, str]:
+    """Each step down must hold seed by seed, with an interval that excludes zero."""
+    means = {arm: mean.mean for arm in claim.arms if (mean := interval(list(values[arm].values())))}
+    ours = " > ".join(f"{arm} {number(means[arm])}" for arm in sorted(means, key=means.__getitem__, reverse=True))
+    steps = {(a, b): paired_difference(values[a], values[b]) for a, b in pairwise(claim.arms)}
+    if reversed_steps := [f"{b} is above {a}" for (a, b), step in steps.items() if step and step.high < 0]:
+        return False, ours, " and ".join(reversed_steps)
+    if unsettled := [f"{a} from {b}" for (a, b), step in steps.items() if step is None or step.low <= 0]:
+        return False, ours, f"the seeds do not tell {' or '.join(unsettled)}"
+    return True, ours, "each step holds over seeds"
+
+
+def _reduction(task: PublishedTask, claim: Claim, result: StudyResult, seeds: int) -> str | None:
+    """Why the study is not the full recipe, if it is not."""
+    recipe, reasons = result.recipe or {}, []
+    changed = [key for key in recipe["changed"] if _bears_on(key, claim)]
+    if changed:
+        reasons.append(f"changed {', '.join(changed)}")
+    if (result.train_rows or 0) < task.train_rows:
+        reasons.append(f"{result.train_rows or 0:,} of {task.train_rows:,} training rows")
+    if seeds < FEWEST_SEEDS:
+        reasons.append(f"{seeds} of {FEWEST_SEEDS} seeds")
+    return f"a reduced run ({'; '.join(reasons)})" if reasons else None
+
+
+def _bears_on(key: str, claim: Claim) -> bool:
+    """A baseline of the user's own does not change the other arms."""
+    return not key.startswith("study.baselines.") or key.removeprefix("study.baselines.") in claim.arms

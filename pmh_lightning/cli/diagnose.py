@@ -1,0 +1,72 @@
+"""``pmh diagnose``."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import seed_everything
+from lightning.pytorch.cli import LightningArgumentParser
+
+from pmh_lightning.cli.base import hyperparameters
+from pmh_lightning.cli.configs import with_config
+from pmh_lightning.cli.factory import FactoryCLI
+from pmh_lightning.diagnosis import diagnose
+from pmh_lightning.diagnosis.checkpoints import named
+from pmh_lightning.nuisance import InPixels
+
+_OPTIONS: dict[str, tuple[Any, str]] = {
+    "layers": (str, "The layers to measure. By default, a few stages."),
+    "mean": (float, "What images were normalised with. By default, that of the config's nuisance."),
+    "std": (float, "Likewise."),
+    "noise": (float, "The levels of σ."),
+    "corruptions": (str, "Any of noise, blur, brightness, contrast, jpeg, occlusion and rotation. By default, all."),
+    "radii": (float, "Of FGSM and PGD."),
+}
+
+
+def run(command: str, arguments: list[str]) -> None:
+    _DiagnoseCLI(with_config(arguments)).run_diagnosis()
+
+
+class _DiagnoseCLI(FactoryCLI):
+    _prog = "pmh diagnose"
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
+        parser.add_argument("--out", type=str, required=True, help="The diagnosis's folder.")
+        parser.add_argument("--ckpt_path", type=str, nargs="+", help="One checkpoint, or several to set side by side.")
+        parser.add_argument("--rows", type=int | None, default=1000, help="How many test rows are drawn; null is all.")
+        parser.add_argument("--attack_steps", type=int, default=10, help="PGD's.")
+        for name, (kind, purpose) in _OPTIONS.items():
+            parser.add_argument(f"--{name}", type=kind, nargs="*", help=purpose)
+
+    def run_diagnosis(self) -> None:
+        config, checkpoints = self.config, named(self.config.ckpt_path or [])
+        if not checkpoints:
+            print(
+                "pmh: no --ckpt_path was given, so the weights are those that the model starts with.", file=sys.stderr
+            )
+        self._adopt_hyperparameters(list(checkpoints.values()))
+        options = {name: config[name] for name in (*_OPTIONS, "rows", "attack_steps", "out")}
+        if config.pmh is not None:
+            options |= {name: config.pmh.init_args[name] for name in ("encoder", "inject")}
+            units = self._make("pmh").nuisance
+            if isinstance(units, InPixels) and units.clamp == (0, 1) and config.mean is None and config.std is None:
+                options |= {"mean": units.mean, "std": units.std}
+        seed_everything(0, verbose=False)
+        diagnose(
+            self._make("model"),
+            self._make("data"),
+            checkpoints=checkpoints,
+            score=config.study.score,
+            higher_is_better=config.study.higher_is_better,
+            trainer={name: config.trainer[name] for name in ("accelerator", "precision")},
+            **options,
+        )
+
+    def _adopt_hyperparameters(self, paths: list[Path]) -> None:
+        """As ``pmh test`` does, so that a model that was trained with other arguments need not have them again."""
+        if paths and paths[0].suffix == ".ckpt" and paths[0].exists():
+            known = self.config.model.get("init_args", {}).keys()
+            saved = {name: value for name, value in hyperparameters(paths[0]).items() if name in known}
+            self.config = self.parser.parse_object({"model": {"init_args": saved}}, self.config)

@@ -1,0 +1,70 @@
+"""Weights from files, by a name that tells them apart."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from pmh_lightning.errors import PMHError
+
+Checkpoints = str | Path | Sequence[str | Path] | Mapping[str, str | Path]
+
+
+def named(checkpoints: Checkpoints) -> dict[str, Path]:
+    """A file's own name or, where two share it, as those of a study do, the part of their paths that differs."""
+    if isinstance(checkpoints, Mapping):
+        return {str(name): Path(path).expanduser() for name, path in checkpoints.items()}
+    given = [checkpoints] if isinstance(checkpoints, str | Path) else checkpoints
+    paths = list(dict.fromkeys(Path(path).expanduser().absolute() for path in given))
+    parts = [(path.stem, *reversed(path.parent.parts)) for path in paths]
+    for names in zip(*parts, strict=False):
+        if len(set(names)) == len(paths):
+            return dict(zip(names, paths, strict=True))
+    return {str(path): path for path in paths}
+
+
+def weights_for(model: nn.Module, path: Path) -> dict[str, Tensor]:
+    """A prefix that all keys share, as a LightningModule gives those of the network inside it, is dropped."""
+    try:
+        content = (
+            load_file(path) if path.suffix.lower() == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        )
+        weights = dict(content.get("state_dict", content))
+    except Exception as error:  # a file of another kind can fail in any way
+        problem = f"holds no weights that load with weights_only=True ({type(error).__name__})"
+        raise PMHError(
+            f"checkpoints: {path} {problem if path.exists() else 'does not exist'}. "
+            "Give a .ckpt, .pt or .safetensors file."
+        ) from None
+    own = model.state_dict()
+    first = next(iter(own), "")
+    for prefix in sorted((name.removesuffix(first) for name in weights if name.endswith(first)), key=len):
+        if all(
+            getattr(weights.get(prefix + name), "shape", None) == getattr(x, "shape", None) for name, x in own.items()
+        ):
+            if not prefix and weights.keys() - own.keys():
+                break
+            return {name: weights[prefix + name] for name in own}
+    misfits = [
+        name
+        for name in {**own, **weights}
+        if getattr(weights.get(name), "shape", 0) != getattr(own.get(name), "shape", 0)
+    ]
+    raise PMHError(
+        f"checkpoints: {path} does not fit the model, first at {misfits[:1]}. Build the model as it was trained."
+    )
+
+
+@contextmanager
+def weights_kept(model: nn.Module) -> Iterator[None]:
+    before = {
+        name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+        for name, value in model.state_dict().items()
+    }
+    try:
+        yield
+    finally:
+        model.load_state_dict(before)

@@ -1,0 +1,205 @@
+"""A diagnosis in words, tables and figures."""
+
+import statistics
+from collections.abc import Iterator
+from itertools import pairwise
+
+from rich.console import Console
+from rich.text import Text
+
+from pmh_lightning.diagnosis.result import ATTACKS, Diagnosis, Measurement
+from pmh_lightning.report import figures
+from pmh_lightning.report.page import Card, Page, Plot, Section
+from pmh_lightning.report.tables import Table, number
+
+_GEOMETRY = {
+    "layout_tdi": "layout TDI",
+    "jacobian_norm": "Jacobian norm",
+    "jacobian_anisotropy": "anisotropy",
+    "path_length_ratio": "path-length ratio",
+}
+
+
+def page_of(result: Diagnosis) -> Page:
+    summary = Section(
+        "",
+        [_card(result, model) for model in result.models],
+        tables=[_summary(result)],
+        notes=[_method(result), *result.notes],
+    )
+    sections = [summary, *_robustness(result), *_by_layer(result), *_geometry(result)]
+    subject = result.models[0] if len(result.models) == 1 else "each model"
+    return Page(f"Where is {subject} fragile?", sections, result.settings)
+
+
+def print_summary(result: Diagnosis, console: Console) -> None:
+    console.print(_summary(result).for_terminal())
+    for model in result.models:
+        card = _card(result, model)
+        console.print(Text(f"{card.label}: {card.headline}.", "bold"), card.text)
+    for note in result.notes:
+        console.print(note)
+
+
+def _card(result: Diagnosis, model: str) -> Card:
+    scored, sentences = result.find(model=model, measure="score"), []
+    pick = min if result.higher_is_better else max
+    clean = result.value(model=model, measure="score", test="clean")
+    natural = [m for m in scored if m.test not in ("clean", *ATTACKS)]
+    headline = "No score under shift"
+    if natural and clean is not None:
+        worst = pick(natural, key=lambda m: m.value)
+        is_harmed = pick(clean, worst.value) != clean
+        headline = f"Weakest under {_test_name(worst)}" if is_harmed else "No shift lowered the score"
+        sentences += [
+            f"{result.score} goes from {number(clean)} to {number(worst.value)} at {_level(result, worst)}."
+        ] * is_harmed
+    if attacked := [m for m in scored if m.test in ATTACKS]:
+        worst = pick(attacked, key=lambda m: m.value)
+        sentences.append(f"{worst.test.upper()} takes it to {number(worst.value)} at {_level(result, worst)}.")
+    if drifts := result.find(model=model, measure="drift", level=_middle_noise(result)):
+        drifts = drifts[: 1 + next((i for i, m in enumerate(drifts) if m.layer == result.features[model]), len(drifts))]
+        rises = [b - a for a, b in pairwise([0.0, *(m.value for m in drifts)])]
+        steepest = drifts[rises.index(max(rises))]
+        sentences.append(
+            f"At {_level(result, steepest)} the features drift by {number(drifts[-1].value)}, "
+            f"and drift rises most at '{steepest.layer}'."
+        )
+    return Card(model, headline, " ".join(sentences))
+
+
+def _summary(result: Diagnosis) -> Table:
+    """A row for each test, and a column for each model."""
+    rows = []
+    for test in dict.fromkeys(m.test for m in result.find(measure="score")):
+        found = result.find(test=test, measure="score")
+        if test.startswith("corruption/"):
+            means = [[m.value for m in found if m.model == model] for model in result.models]
+            rows.append(
+                [
+                    f"{_test_name(found[0])}, mean of 5 severities",
+                    *(number(statistics.fmean(v) if v else None) for v in means),
+                ]
+            )
+            continue
+        for first in {m.level: m for m in found}.values():
+            values = (
+                result.value(model=model, test=test, level=first.level, measure="score") for model in result.models
+            )
+            rows.append(
+                [_test_name(first) + (f", {_level(result, first)}" if first.level else ""), *map(number, values)]
+            )
+    for sigma in result.settings["noise"] if result.score is None else ():
+        values = (
+            result.value(model=model, layer=layer, level=sigma, measure="drift")
+            for model, layer in result.features.items()
+        )
+        rows.append([f"noise, σ = {sigma:g}", *map(number, values)])
+    return Table("summary", [result.score or "drift", *result.models], rows)
+
+
+def _robustness(result: Diagnosis) -> Iterator[Section]:
+    plots = []
+    for test in dict.fromkeys(m.test for m in result.find(measure="score") if m.test != "clean"):
+        found = result.find(test=test, measure="score")
+        levels = [0, *dict.fromkeys(m.level for m in found)]
+        series = {
+            model: [
+                _point(result.value(model=model, test=test if level else "clean", level=level, measure="score"))
+                for level in levels
+            ]
+            for model in result.models
+        }
+        axis = {"noise": "noise, σ", "fgsm": "FGSM, radius", "pgd": "PGD, radius"}.get(
+            test, f"{_test_name(found[0])}, severity"
+        )
+        steps = [_radius(result, level) if test in ATTACKS else f"{level:g}" for level in levels]
+        plots.append(Plot(test, f"{result.score} under {axis}", figures.curves(series, steps, axis, str(result.score))))
+    is_corruption = [plot.name.startswith("corruption/") for plot in plots]
+    if not all(is_corruption):
+        yield Section("Noise and attacks", plots=[p for p, flag in zip(plots, is_corruption, strict=True) if not flag])
+    if any(is_corruption):
+        yield Section("Corruptions", plots=[p for p, flag in zip(plots, is_corruption, strict=True) if flag])
+
+
+def _by_layer(result: Diagnosis) -> Iterator[Section]:
+    sigma, plots = _middle_noise(result), []
+    shown = {
+        "drift_by_layer": ("drift", sigma, f"drift at σ = {sigma:g}"),
+        "cka_by_layer": ("cka", sigma, f"CKA with clean, at σ = {sigma:g}"),
+        "probe_by_layer": ("probe", 0, "linear probe, clean"),
+        "noisy_probe_by_layer": ("probe", sigma or None, f"linear probe at σ = {sigma:g}"),
+    }
+    for name, (measure, level, label) in shown.items():
+        if layers := list(dict.fromkeys(str(m.layer) for m in result.find(measure=measure, level=level))):
+            series = {
+                model: [
+                    _point(result.value(model=model, layer=layer, level=level, measure=measure)) for layer in layers
+                ]
+                for model in result.models
+            }
+            plots.append(Plot(name, f"By layer: {label}", figures.curves(series, layers, "", label)))
+    note = (
+        "Drift is how far a layer's normalised features move, from 0 to 2. CKA is 1 if they keep their arrangement. A "
+        "probe is fitted to the clean features of half the rows and scored on the others, by accuracy or R²."
+    )
+    if plots:
+        yield Section("Layer by layer", plots=plots, notes=[note])
+
+
+def _geometry(result: Diagnosis) -> Iterator[Section]:
+    def of_features(model: str, measure: str) -> float | None:
+        return result.value(model=model, layer=result.features[model], measure=measure)
+
+    values = {title: [of_features(model, measure) for model in result.models] for measure, title in _GEOMETRY.items()}
+    values["saliency stability"] = [result.value(model=model, measure="saliency_stability") for model in result.models]
+    rows = [[title, *map(number, row)] for title, row in values.items() if any(value is not None for value in row)]
+    pairs = zip(result.models, values["Jacobian norm"], values["layout TDI"], strict=True)
+    points = {model: [(norm, tdi)] for model, norm, tdi in pairs if norm is not None and tdi is not None}
+    plots = []
+    if len(points) > 1:
+        label = "TDI against the Jacobian's norm"
+        plots.append(
+            Plot(
+                "tdi_against_jacobian_norm", label, figures.scatter(points, "the features' Jacobian norm", "layout TDI")
+            )
+        )
+    note = (
+        "Layout TDI is of clean data. The others are of the first 32 rows, and the last two at the middle noise level."
+    )
+    if rows:
+        yield Section(
+            "The features' geometry",
+            tables=[Table("geometry", ["measure", *result.models], rows)],
+            plots=plots,
+            notes=[note],
+        )
+
+
+def _method(result: Diagnosis) -> str:
+    units = "pixels from 0 to 1" if result.settings["in_pixels"] else "the encoder's input"
+    return f"Measured once, on {result.settings['rows']:,} rows. σ and radii are in the units of {units}."
+
+
+def _middle_noise(result: Diagnosis) -> float:
+    levels = result.settings["noise"]
+    return levels[len(levels) // 2] if levels else 0.0
+
+
+def _point(value: float | None) -> figures.Point | None:
+    return None if value is None else (value, 0.0)
+
+
+def _test_name(measurement: Measurement) -> str:
+    name = measurement.test.removeprefix("corruption/")
+    return name.upper() if name in (*ATTACKS, "jpeg") else name
+
+
+def _level(result: Diagnosis, measurement: Measurement) -> str:
+    if measurement.test in ATTACKS:
+        return f"radius {_radius(result, measurement.level)}"
+    return f"σ = {measurement.level:g}" if measurement.test == "noise" else f"severity {measurement.level:g}"
+
+
+def _radius(result: Diagnosis, radius: float) -> str:
+    return f"{radius * 255:.3g}/255" if result.settings["in_pixels"] and radius else f"{radius:g}"

@@ -1,0 +1,134 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from pmh_lightning.audit.claims import published
+from pmh_lightning.audit.marks import audit
+from pmh_lightning.cli import main
+from pmh_lightning.cli.configs import built_in_configs
+from pmh_lightning.study import Run, StudyResult
+from tests.tasks.test_office import write
+
+AS_PUBLISHED = {"erm": (0.40, 1.1), "vat": (0.65, 1.0), "matched": (0.80, 0.9)}
+
+
+def study_of_cifar(values=AS_PUBLISHED, seeds=3, changed=(), train_rows=45_000, task="cifar10"):
+    runs = [
+        Run(
+            arm,
+            seed,
+            {"clean": 0.85, "shifted/noise_0.1": noisy + seed / 1000, "layout_tdi": tdi * (1 + seed / 100)},
+            1.0,
+        )
+        for arm, (noisy, tdi) in values.items()
+        for seed in range(seeds)
+    ]
+    recipe = task and {"task": task, "changed": list(changed)}
+    return StudyResult({}, "accuracy", True, 0.01, 0.1, {}, [], runs=runs, train_rows=train_rows, recipe=recipe)
+
+
+def findings(*studies):
+    return [f for f in audit(published(), dict(enumerate(studies))) if f.task == "cifar10"]
+
+
+def marks(*studies):
+    """Of PMH's noisy accuracy, ERM's (which is not comparable), the clean accuracy, and the two orderings."""
+    return [finding.mark for finding in findings(*studies)]
+
+
+def test_a_full_run_is_marked_claim_by_claim():
+    assert marks(study_of_cifar()) == ["reproduced", "not run", "not reproduced", "reproduced", "reproduced"]
+    assert findings(study_of_cifar())[2].note == "it is 0.084 lower"
+
+
+def test_an_ordering_needs_every_step():
+    for tdi, note in ((1.3, "vat is above erm"), (1.1, "the seeds do not tell erm from vat")):
+        ordering = findings(study_of_cifar(AS_PUBLISHED | {"vat": (0.65, tdi)}))[-1]
+        assert (ordering.mark, ordering.note) == ("not reproduced", note)
+    assert marks(study_of_cifar({"erm": (0.4, 1.1), "matched": (0.8, 0.9)}))[-2:] == ["not run"] * 2
+
+
+@pytest.mark.parametrize(
+    ("reduction", "note"),
+    [
+        ({"changed": ["trainer.max_epochs"]}, "changed trainer.max_epochs"),
+        ({"train_rows": 27_000}, "27,000 of 45,000 training rows"),
+        ({"seeds": 2}, "2 of 3 seeds"),
+        ({"task": None}, "no study of this task"),
+    ],
+)
+def test_a_reduced_run_is_never_marked_reproduced(reduction, note):
+    assert marks(study_of_cifar(**reduction)) == ["not run"] * 5
+    assert note in findings(study_of_cifar(**reduction))[0].note
+    assert marks(study_of_cifar(**reduction), study_of_cifar()) == marks(study_of_cifar())
+
+
+def test_another_baseline_bears_only_on_the_claims_that_name_it():
+    assert marks(study_of_cifar(changed=["study.baselines.vat"]))[::3] == ["reproduced", "not run"]
+
+
+def test_every_claim_is_of_a_built_in_task_and_has_its_source_and_its_arms():
+    claims = published()
+    for name, task in claims.tasks.items():
+        config = Path(built_in_configs()[name]).read_text()
+        for claim in task.claims:
+            assert set(claim.published or [claim.source]) <= claims.sources.keys()
+            assert all(
+                arm in ("erm", "augment", "matched", *task.baselines) or f"{arm}:" in config for arm in claim.arms
+            )
+
+
+def test_the_command_writes_a_page_and_leaves_out_what_is_no_study(capsys):
+    for folder in ("runs/full", "runs/damaged"):
+        Path(folder).mkdir(parents=True)
+    study_of_cifar().save("runs/full")
+    Path("runs/damaged/study.json").write_text("{")
+    main(["audit", "runs"])
+    assert "Left out: runs/damaged" in capsys.readouterr().out
+    assert "3 reproduced, 1 not reproduced" in Path("runs/audit.html").read_text()
+    assert json.loads(Path("runs/audit.json").read_text())["findings"][0]["study"] == "full"
+
+
+def test_only_what_changes_the_result_counts_as_a_departure_from_the_recipe():
+    options = [
+        "--trainer.max_epochs",
+        "1",
+        "--model.width",
+        "8",
+        "--trainer.log_every_n_steps",
+        "3",
+        "--pmh.weight",
+        "1",
+    ]
+    main(["study", "digits", "--out", "out", "--seeds", "1", "--arms", "erm", *options])
+    result = StudyResult.load("out")
+    assert (result.recipe, result.train_rows) == (
+        {"task": "digits", "changed": ["model.width", "trainer.max_epochs"]},
+        1077,
+    )
+
+
+def test_reproduce_runs_the_tasks_whose_data_is_present_and_then_the_audit(capfd):
+    write("data/Office/amazon_SURF_L10.mat", 100, 0), write("data/Office/webcam_SURF_L10.mat", 100, 1)
+    Path("data/cifar10").mkdir()
+    main(["reproduce", "--out", "out", "--seeds", "1", "--trainer.max_epochs", "1", "--model.width", "4"])
+    assert StudyResult.load("out/office").arms == ["erm", "augment", "matched", "coral"]
+    assert "cifar10: skipped" in capfd.readouterr().out
+    (ours,) = (finding for finding in json.loads(Path("out/audit.json").read_text())["findings"] if finding["ours"])
+    assert (ours["task"], ours["mark"]) == ("office", "not run")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["audit", "nowhere"], "holds no study.json"),
+        (["report", "."], "holds neither"),
+        (["reproduce", "--out", "out"], "holds none of the folders"),
+        (["reproduce", "--out", "out", "--tasks", "cifar"], "Did you mean 'cifar10'"),
+    ],
+)
+def test_mistakes_get_one_line(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert message in capsys.readouterr().err
