@@ -67,6 +67,6 @@ class _DiagnoseCLI(FactoryCLI):
     def _adopt_hyperparameters(self, paths: list[Path]) -> None:
         """As ``pmh test`` does, so that a model that was trained with other arguments need not have them again."""
         if paths and paths[0].suffix == ".ckpt" and paths[0].exists():
-            known = self.config.model.get("init_args", {}).keys()
+            known = set(self.config.model.get("init_args", {}).keys())
             saved = {name: value for name, value in hyperparameters(paths[0]).items() if name in known}
             self.config = self.parser.parse_object({"model": {"init_args": saved}}, self.config)
