@@ -115,11 +115,14 @@ def _robustness(result: Diagnosis) -> Iterator[Section]:
         )
         steps = [_radius(result, level) if test in ATTACKS else f"{level:g}" for level in levels]
         plots.append(Plot(test, f"{result.score} under {axis}", figures.curves(series, steps, axis, str(result.score))))
-    is_corruption = [plot.name.startswith("corruption/") for plot in plots]
-    if not all(is_corruption):
-        yield Section("Noise and attacks", plots=[p for p, flag in zip(plots, is_corruption, strict=True) if not flag])
-    if any(is_corruption):
-        yield Section("Corruptions", plots=[p for p, flag in zip(plots, is_corruption, strict=True) if flag])
+    corrupted = [plot for plot in plots if plot.name.startswith("corruption/")]
+    if others := [plot for plot in plots if plot not in corrupted]:
+        yield Section("Noise and attacks", plots=others)
+    if corrupted:
+        limits = [limit for plot in corrupted for limit in plot.figure.axes[0].get_ylim()]
+        for plot in corrupted:  # on one scale, so that a small fall does not look like a large one
+            plot.figure.axes[0].set_ylim(min(limits), max(limits))
+        yield Section("Corruptions", plots=corrupted)
 
 
 def _by_layer(result: Diagnosis) -> Iterator[Section]:
