@@ -1,0 +1,1 @@
+"""PROTEINS: enzymes or not, under feature noise and dropped edges."""

@@ -1,0 +1,68 @@
+from pathlib import Path
+from typing import Any
+
+from pmh_tasks.graphs import GraphDataModule
+from pmh_tasks.proteins import files
+from pmh_tasks.proteins.shifts import SHIFTS
+from pmh_tasks.splits import Shifted
+from sklearn.model_selection import StratifiedKFold
+from sklearn.utils import shuffle
+from torch.utils.data import Dataset, Subset
+
+from pmh_lightning.errors import PMHError, require_number
+
+_FOLDS = 10
+
+
+class ProteinsData(GraphDataModule):
+    """PROTEINS (Borgwardt et al., 2005) in ten stratified folds: one to test, the next to validate, eight to train.
+
+    Args:
+        root: A folder that holds TU Dortmund's files, unpacked or as the archive, or Hugging Face's.
+        download: Whether to fetch the data if ``root`` lacks it. By default, only into the default ``root``.
+        batch_size: Graphs in a batch.
+        num_workers: Processes that load data.
+        fold: The one to test on, from 0 to 9. The folds are the same whatever the run's seed.
+    """
+
+    def __init__(
+        self,
+        root: str = files.PROTEINS.default_root,
+        download: bool | None = None,
+        batch_size: int = 32,
+        num_workers: int = 0,
+        fold: int = 0,
+    ) -> None:
+        super().__init__(batch_size, num_workers)
+        require_number("fold", fold, at_most=_FOLDS - 1)
+        self.save_hyperparameters(ignore=["root", "download", "num_workers"])
+        self._root, self._download, self._fold = Path(root).expanduser(), download, fold
+
+    def prepare_data(self) -> None:
+        files.PROTEINS.prepare(self._root, self._download)
+
+    def setup(self, stage: str) -> None:
+        if hasattr(self, "test_set"):
+            return
+        items: Any = files.read(self._root)
+        labels = [int(label) for _, label in items]
+        if (fewest := min(map(labels.count, (0, 1)))) < _FOLDS:
+            raise PMHError(f"data.root: a class has {fewest} graphs in {self._root}, and {_FOLDS} folds need {_FOLDS}.")
+        splits = StratifiedKFold(_FOLDS, shuffle=True, random_state=0).split(labels, labels)
+        # The files are sorted by class, and the first few batches alone should hold both.
+        folds = [shuffle(fold, random_state=0).tolist() for _, fold in splits]
+        test, val, *train = folds[self._fold :] + folds[: self._fold]
+        self.train_set = Subset(items, [row for fold in train for row in fold])
+        self.val_set, self.test_set = Subset(items, val), Subset(items, test)
+
+    def shifted(self, dataset: Dataset[Any]) -> dict[str, Dataset[Any]]:
+        return {name: Shifted(dataset, change) for name, change in SHIFTS.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"fold": self._fold}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if (fold := state_dict["fold"]) != self._fold:
+            raise PMHError(
+                f"data.fold: the checkpoint has seen the test graphs of fold {self._fold}. Pass {fold}, its own."
+            )

@@ -1,0 +1,59 @@
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pmh_tasks.graphs import GraphDataModule
+from pmh_tasks.qm9 import files
+from pmh_tasks.qm9.shifts import SHIFTS
+from pmh_tasks.splits import Shifted
+from torch.utils.data import Dataset, Subset
+
+from pmh_lightning.errors import PMHError, require_number
+
+_TEST, _VAL, _ALL = 10_831, 10_000, 130_831
+
+
+class QM9Data(GraphDataModule):
+    """QM9 (Ramakrishnan et al., 2014), split 110,000 / 10,000 / 10,831, or in those shares if there are fewer.
+
+    Args:
+        root: A folder that holds its makers' files or MoleculeNet's, unpacked or as the archive, or PyG's or
+            Hugging Face's.
+        download: Whether to fetch the data if ``root`` lacks it. By default, only into the default ``root``.
+        batch_size: Molecules in a batch.
+        num_workers: Processes that load data.
+        train_molecules: Train on this many, for a reduced run.
+    """
+
+    def __init__(
+        self,
+        root: str = files.QM9.default_root,
+        download: bool | None = None,
+        batch_size: int = 128,
+        num_workers: int = 0,
+        train_molecules: int | None = None,
+    ) -> None:
+        super().__init__(batch_size, num_workers)
+        self.save_hyperparameters(ignore=["root", "download", "num_workers"])
+        self._root, self._download, self._train_molecules = Path(root).expanduser(), download, train_molecules
+
+    def prepare_data(self) -> None:
+        files.QM9.prepare(self._root, self._download)
+
+    def setup(self, stage: str) -> None:
+        if hasattr(self, "test_set"):
+            return
+        molecules = files.read(self._root)
+        if (count := len(molecules)) < 3:
+            raise PMHError(f"data.root: {self._root} holds {count} molecules, which is too few to split in three.")
+        # A place in the order follows from the molecule's number, so a lost molecule does not deal all others anew.
+        order = np.random.default_rng(0).random(molecules.numbers.max() + 1)[molecules.numbers].argsort()
+        test, val, train = np.split(order, np.cumsum([max(1, round(count * size / _ALL)) for size in (_TEST, _VAL)]))
+        if self._train_molecules is not None:
+            require_number("train_molecules", self._train_molecules, positive=True, at_most=len(train))
+            train = train[: self._train_molecules]
+        self.train_set, self.val_set, self.test_set = (Subset(molecules, rows.tolist()) for rows in (train, val, test))
+        self.train_element_counts, self.train_properties = molecules.element_counts[train], molecules.properties[train]
+
+    def shifted(self, dataset: Dataset[Any]) -> dict[str, Dataset[Any]]:
+        return {name: Shifted(dataset, change) for name, change in SHIFTS.items()}

@@ -1,0 +1,79 @@
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from pmh_tasks.classifier import Classifier
+from pmh_tasks.sst2.files import Sentence
+from torch import Tensor, nn
+from transformers import AutoModel, AutoTokenizer, get_linear_schedule_with_warmup
+
+_WARMUP_SHARE = 0.06
+
+
+class SentimentClassifier(Classifier):
+    """A pretrained text encoder and a linear head on its first token, fine-tuned with AdamW on a linear schedule.
+
+    Args:
+        pretrained: The name on Hugging Face, or the folder, of an encoder such as BERT and its tokeniser.
+        max_tokens: Longer sentences are cut.
+        learning_rate: The schedule's peak.
+        weight_decay: AdamW's.
+    """
+
+    def __init__(
+        self,
+        pretrained: str = "google-bert/bert-base-uncased",
+        max_tokens: int = 128,
+        learning_rate: float = 2e-5,
+        weight_decay: float = 0.01,
+    ) -> None:
+        transformer = AutoModel.from_pretrained(pretrained)
+        super().__init__(_FirstToken(transformer), transformer.config.hidden_size, classes=2)
+        self.save_hyperparameters()
+        self.tokenizer = AutoTokenizer.from_pretrained(pretrained)
+        self._embedding_width: int = transformer.get_input_embeddings().embedding_dim
+        self.max_tokens, self.learning_rate, self.weight_decay = max_tokens, learning_rate, weight_decay
+
+    def forward(self, sentences: list[Sentence]) -> Tensor:  # type: ignore[override]
+        return self.head(self.backbone(self.encode(sentences)))
+
+    def encode(self, sentences: list[Sentence]) -> dict[str, Tensor]:
+        """What the backbone takes: token ids, their mask and any noise for their embeddings."""
+        texts = [sentence.text for sentence in sentences]
+        encoded = self.tokenizer(texts, padding=True, truncation=True, max_length=self.max_tokens, return_tensors="pt")
+        tokens = {"input_ids": encoded["input_ids"], "attention_mask": encoded["attention_mask"]}
+        if any(sentence.noise for sentence in sentences):
+            tokens["noise"] = self._noise(sentences, tokens["attention_mask"].bool())
+        return {name: tensor.to(self.device) for name, tensor in tokens.items()}
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        fused = "mixed" not in self.trainer.precision  # there, Lightning will not clip a fused optimiser's gradients
+        optimizer = torch.optim.AdamW(
+            self.parameters(), self.learning_rate, weight_decay=self.weight_decay, fused=fused or None
+        )
+        steps = int(self.trainer.estimated_stepping_batches)
+        schedule = get_linear_schedule_with_warmup(optimizer, int(_WARMUP_SHARE * steps), steps)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def _noise(self, sentences: list[Sentence], is_token: Tensor) -> Tensor:
+        """``(rows, positions, width)``. A sentence's noise does not depend on its batch."""
+        noise = torch.zeros(*is_token.shape, self._embedding_width)
+        for row, sentence in enumerate(sentences):
+            sigma, seed = sentence.noise or (0.0, 0)
+            drawn = torch.randn(noise[row, is_token[row]].shape, generator=torch.Generator().manual_seed(seed))
+            noise[row, is_token[row]] = sigma * drawn
+        return noise
+
+
+class _FirstToken(nn.Module):
+    def __init__(self, transformer: Any) -> None:
+        super().__init__()
+        if hasattr(transformer, "pooler"):
+            transformer.pooler = None  # it would go unused, which DDP refuses
+        self.transformer = transformer.float().train()  # it is loaded in eval mode, which Lightning would keep
+
+    def forward(self, tokens: dict[str, Tensor]) -> Tensor:
+        embedded = self.transformer.get_input_embeddings()(tokens["input_ids"])
+        if "noise" in tokens:
+            embedded = embedded + tokens["noise"].to(embedded)
+        return self.transformer(inputs_embeds=embedded, attention_mask=tokens["attention_mask"]).last_hidden_state[:, 0]
