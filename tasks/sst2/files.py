@@ -74,6 +74,9 @@ def _labelled(path: Path) -> list[Sentence]:
 def _table(path: Path, columns: list[str]) -> pd.DataFrame:
     if path.suffix.lower() != ".parquet":
         table = read_table(path, columns, quoted=False)
+        # A spreadsheet that saves GLUE's file again quotes the cells that hold a comma, though not the header.
+        inner = table["sentence"].str.extract(r'^"((?:[^"]|"")*)"$')[0].str.replace('""', '"').str.strip()
+        table["sentence"] = inner.fillna(table["sentence"])
     else:
         try:
             table = pd.read_parquet(path, columns=columns).astype("string").fillna("")

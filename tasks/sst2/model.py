@@ -4,8 +4,9 @@ import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from pmh_tasks.classifier import Classifier
 from pmh_tasks.sst2.files import Sentence
+from pmh_tasks.sst2.pretrained import load_encoder
 from torch import Tensor, nn
-from transformers import AutoModel, AutoTokenizer, get_linear_schedule_with_warmup
+from transformers import get_linear_schedule_with_warmup
 
 _WARMUP_SHARE = 0.06
 
@@ -27,10 +28,10 @@ class SentimentClassifier(Classifier):
         learning_rate: float = 2e-5,
         weight_decay: float = 0.01,
     ) -> None:
-        transformer = AutoModel.from_pretrained(pretrained)
+        transformer, tokenizer = load_encoder(pretrained)
         super().__init__(_FirstToken(transformer), transformer.config.hidden_size, classes=2)
         self.save_hyperparameters()
-        self.tokenizer = AutoTokenizer.from_pretrained(pretrained)
+        self.tokenizer = tokenizer
         self._embedding_width: int = transformer.get_input_embeddings().embedding_dim
         self.max_tokens, self.learning_rate, self.weight_decay = max_tokens, learning_rate, weight_decay
 

@@ -1,5 +1,6 @@
 import csv
 import itertools
+import math
 import random
 import shutil
 from pathlib import Path
@@ -85,6 +86,11 @@ def test_every_layout_gives_the_same_rows():
         assert pairs(files.read_test(root)) == [(text, -1) for text in TEST]
 
 
+def test_cells_that_a_spreadsheet_quoted_lose_their_quotes():
+    (write() / "dev.tsv").write_text('sentence\tlabel\n"a ""fine"" film , too "\t1\n"so" - "so"\t0\n')
+    assert pairs(files.read_labelled(Path("sample"))[1]) == [('a "fine" film , too', 1), ('"so" - "so"', 0)]
+
+
 def test_rows_without_a_label_are_never_scored():
     dev = write() / "dev.tsv"
     dev.write_text("sentence\tlabel\nfine\t1\nwithheld\t-1\nabsent\nbad\t0\n")
@@ -132,6 +138,16 @@ def test_the_features_are_the_encoders_first_token_whatever_the_padding(kind):
     torch.testing.assert_close(model.eval().backbone(model.encode(sentences)), torch.stack(expected))
 
 
+def test_a_folder_without_a_model_or_a_vocabulary_is_refused():
+    with pytest.raises(PMHError, match="'sample' could not be loaded"):
+        SentimentClassifier(str(write().parent))
+    write_encoder()
+    for file in Path("encoder").glob("token*"):
+        file.unlink()
+    with pytest.raises(PMHError, match="'encoder' has no vocabulary"):
+        SentimentClassifier("encoder")
+
+
 def test_embedding_noise_has_its_stated_size_and_does_not_depend_on_the_batch():
     write(), write_encoder()
     data, model = loaded(), SentimentClassifier("encoder")
@@ -144,7 +160,9 @@ def test_embedding_noise_has_its_stated_size_and_does_not_depend_on_the_batch():
 @pytest.mark.parametrize("where", ["", TWO_PROCESSES])
 def test_it_trains_and_its_scores_are_those_of_a_plain_loop(where):
     write(), write_encoder()
-    assert logged_by("fit", "sst2", f"{SMALL} {where}")["pmh/penalty"] > 0
+    trained = logged_by("fit", "sst2", f"{SMALL} {where}")
+    assert trained["pmh/penalty"] > 0
+    assert trained["step"] + 1 == math.ceil(len(loaded().train_set) / (16 if where else 8))
     logged = logged_by("test", "sst2", f"{SMALL} --ckpt_path={checkpoint()} {where}")
     model, data = SentimentClassifier.load_from_checkpoint(checkpoint()).eval(), loaded(batch_size=8)
 
