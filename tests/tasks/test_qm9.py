@@ -20,6 +20,7 @@ from rdkit import Chem
 from rdkit.Chem import AllChem
 from torch_geometric.datasets import QM9
 
+from benchmarks import index_sizes_qm9
 from pmh_lightning.errors import PMHError
 from tests.tasks.runs import TWO_PROCESSES, checkpoint, logged_by, studied
 
@@ -219,3 +220,8 @@ def test_a_study_perturbs_the_positions(sample, capsys):
     runs = studied("qm9", SMALL)
     assert "δ is added to the input 'molecules.pos'" in capsys.readouterr().out
     assert len({metrics["shifted"] for metrics in runs.values()}) == 3
+
+
+def test_the_benchmarks_files_are_read_whole(capsys):
+    index_sizes_qm9.main(["--molecules", "134"])
+    assert "110 / 10 / 11 molecules" in capsys.readouterr().out
