@@ -1,4 +1,5 @@
-# ResNet-18 on CIFAR-10 under Gaussian pixel noise. This is the full recipe, for a GPU; docs/tasks.md has a reduced one.
+# ResNet-18 on small photographs, under Gaussian pixel noise.
+# data: CIFAR-10, 60,000 images; downloaded
 seed_everything: 0
 model:
   class_path: pmh_tasks.cifar10.model.ResNet18

@@ -1,9 +1,10 @@
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from pmh_tasks.cifar10 import files
-from pmh_tasks.splits import SplitDataModule
+from pmh_tasks.splits import Shifted, SplitDataModule
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 from torchvision.datasets import CIFAR10
@@ -15,6 +16,7 @@ MEAN = (0.4914, 0.4822, 0.4465)
 STD = (0.2470, 0.2435, 0.2616)
 _DEFAULT_ROOT = "data/cifar10"
 _PADDING = 4
+_NOISE_LEVELS = (0.05, 0.1, 0.15, 0.2)
 
 
 class CIFAR10Data(SplitDataModule):
@@ -71,6 +73,9 @@ class CIFAR10Data(SplitDataModule):
         self.val_set = TensorDataset(images[val], labels[val])
         self.test_set = TensorDataset(*test)
 
+    def shifted(self, dataset: Dataset[Any]) -> dict[str, Dataset[Any]]:
+        return {f"noise_{sigma}": Shifted(dataset, partial(_with_noise, sigma)) for sigma in _NOISE_LEVELS}
+
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> tuple[Tensor, Tensor]:
         """Images travel as bytes, and are normalised a batch at a time on the device."""
         images, labels = batch
@@ -78,6 +83,12 @@ class CIFAR10Data(SplitDataModule):
         if self.trainer is not None:
             images = self.trainer.precision_plugin.convert_input(images)
         return images.contiguous(memory_format=torch.channels_last), labels
+
+
+def _with_noise(sigma: float, item: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """``sigma`` is for pixels that run from 0 to 1. They are clamped, but not rounded to bytes again."""
+    image, label = item
+    return (image + 255 * sigma * torch.randn(image.shape)).clamp(0, 255), label
 
 
 class _CroppedAndFlipped(Dataset[tuple[Tensor, Tensor]]):

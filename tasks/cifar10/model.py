@@ -11,7 +11,7 @@ class ResNet18(Classifier):
     """ResNet-18 for 32-pixel images (a 3×3 stem and no pooling after it), trained with SGD on a one-cycle schedule.
 
     Args:
-        width: Channels of the first stage. 64 is the standard network.
+        width: Channels of the first stage. 64 is the standard network. Below 8, torch's CPU kernels may crash.
         stem_stride: 2 halves the resolution of every stage, for a reduced run.
         learning_rate: The schedule's peak.
         weight_decay: SGD's.

@@ -1,4 +1,3 @@
-import os
 import pickle
 import tarfile
 from pathlib import Path
@@ -13,12 +12,16 @@ from pmh_tasks.cifar10 import data as cifar_data
 from pmh_tasks.cifar10 import files
 from pmh_tasks.cifar10.data import CIFAR10Data
 from pmh_tasks.cifar10.model import ResNet18
+from pmh_tasks.cifar10.vit import SmallViT
+from sklearn.metrics import accuracy_score
 
 from pmh_lightning.cli import main
 from pmh_lightning.errors import PMHError
 from pmh_lightning.study import StudyResult
+from tests.tasks.runs import REAL_DATA, TWO_PROCESSES, checkpoint, logged_by, studied
 
-REAL = Path(os.environ.get("PMH_DATA", Path(__file__).parents[3] / "shared" / "data")) / "cifar10"
+REAL = REAL_DATA / "cifar10"
+SMALL_VIT = "--data.root=. --data.batch_size=8 --model.patch=16 --model.width=6 --model.depth=1 --trainer.max_epochs=1"
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 10, 3072), dtype=np.uint8)
 LABELS = np.random.default_rng(1).integers(10, size=(6, 10), dtype=np.uint8)
 
@@ -104,6 +107,48 @@ def test_the_standard_width_has_the_parameters_of_torchvisions_resnet18_but_for_
 
     ours, theirs = (sum(p.numel() for p in model.parameters()) for model in (ResNet18(), resnet18(num_classes=10)))
     assert theirs - ours == 64 * 3 * (7 * 7 - 3 * 3)
+
+
+def test_each_noise_level_is_in_pixel_units_and_clamped():
+    grey_and_black = torch.utils.data.TensorDataset(
+        torch.tensor([128, 0]).byte().view(2, 1, 1, 1).expand(2, 3, 32, 32), torch.zeros(2)
+    )
+    shifts = CIFAR10Data().shifted(grey_and_black)
+    assert list(shifts) == ["noise_0.05", "noise_0.1", "noise_0.15", "noise_0.2"]
+    for name, images in shifts.items():
+        assert (images[0][0] / 255).std() == pytest.approx(float(name.removeprefix("noise_")), rel=0.04)
+        assert (images[1][0] == 0).float().mean() == pytest.approx(0.5, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("task", "kind", "options"),
+    [
+        (
+            "cifar10",
+            ResNet18,
+            "--data.root=. --data.batch_size=8 --model.width=8 --model.stem_stride=2 --trainer.max_epochs=1",
+        ),
+        ("cifar10_vit", SmallViT, f"{SMALL_VIT} {TWO_PROCESSES}"),
+    ],
+    ids=["resnet", "vit"],
+)
+def test_it_trains_and_its_accuracy_by_noise_level_is_scikit_learns(task, kind, options):
+    data = loaded(write("."))
+    assert logged_by("fit", task, options)["pmh/penalty"] > 0
+    logged = logged_by("test", task, f"{options} --ckpt_path={checkpoint()}")
+    model = kind.load_from_checkpoint(checkpoint()).eval()
+    for name, batches in data.test_dataloader().items():
+        images, labels = data.on_after_batch_transfer(next(iter(batches)), 0)
+        key = "test/accuracy" if name == "clean" else f"test/accuracy/{name}"
+        assert logged[key] == pytest.approx(accuracy_score(labels, model(images).argmax(1)))
+        assert logged[f"test/tdi/{name}"] > 0
+
+
+def test_a_study_of_the_vit_reports_each_noise_level_and_the_geometry():
+    write(".")
+    runs = studied("cifar10_vit", SMALL_VIT, arms=("erm", "matched"))
+    assert {"shifted/noise_0.2", "tdi", "layout_tdi"} <= set(runs["matched"])
+    assert runs["matched"]["drift"] != runs["erm"]["drift"]
 
 
 @pytest.mark.skipif(not REAL.exists(), reason="set PMH_DATA to a folder that holds cifar10/")

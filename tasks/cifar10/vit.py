@@ -1,0 +1,37 @@
+import torch
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from pmh_tasks.classifier import Classifier
+from timm.models import VisionTransformer
+
+
+class SmallViT(Classifier):
+    """A vision transformer for 32-pixel images, trained from scratch with AdamW on a one-cycle schedule.
+
+    Args:
+        patch: A patch's side, in pixels. 8 gives a quarter of the tokens, for a reduced run.
+        width: Features of a token.
+        depth: Blocks.
+        heads: Of attention, in each block. They must divide ``width``.
+        learning_rate: The schedule's peak.
+        weight_decay: AdamW's.
+    """
+
+    def __init__(
+        self,
+        patch: int = 4,
+        width: int = 192,
+        depth: int = 6,
+        heads: int = 3,
+        learning_rate: float = 1e-3,
+        weight_decay: float = 0.05,
+    ) -> None:
+        backbone = VisionTransformer(32, patch, num_classes=0, embed_dim=width, depth=depth, num_heads=heads)
+        super().__init__(backbone, width, classes=10)
+        self.save_hyperparameters()
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        optimizer = torch.optim.AdamW(self.parameters(), self.learning_rate, weight_decay=self.weight_decay)
+        steps = int(self.trainer.estimated_stepping_batches)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, self.learning_rate, steps, pct_start=0.15)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
