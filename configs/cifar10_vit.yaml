@@ -1,5 +1,5 @@
-# A small vision transformer, and the geometry of its features, under Gaussian pixel noise.
-# data: CIFAR-10, 60,000 images; downloaded
+# The geometry of a small ViT's features, under pixel noise
+# data: CIFAR-10 (170 MB; downloaded)
 seed_everything: 0
 model:
   class_path: pmh_tasks.cifar10.vit.SmallViT
@@ -16,3 +16,5 @@ study:
 trainer:
   max_epochs: 100
   gradient_clip_val: 1.0
+  callbacks:
+    - class_path: pmh_tasks.cifar10.jacobian.LogitJacobian

@@ -142,6 +142,9 @@ def test_it_trains_and_its_accuracy_by_noise_level_is_scikit_learns(task, kind, 
         key = "test/accuracy" if name == "clean" else f"test/accuracy/{name}"
         assert logged[key] == pytest.approx(accuracy_score(labels, model(images).argmax(1)))
         assert logged[f"test/tdi/{name}"] > 0
+        if task == "cifar10_vit" and name == "clean":
+            squares = [torch.autograd.functional.jacobian(model, image[None]).square().sum() for image in images]
+            assert logged["test/jacobian_norm"] == pytest.approx(torch.stack(squares).mean().sqrt().item(), rel=1e-4)
 
 
 def test_a_study_of_the_vit_reports_each_noise_level_and_the_geometry():
