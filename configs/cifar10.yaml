@@ -1,5 +1,5 @@
-# ResNet-18 on small photographs, under Gaussian pixel noise.
-# data: CIFAR-10, 60,000 images; downloaded
+# Small photographs with ResNet-18, under pixel noise
+# data: CIFAR-10 (170 MB; downloaded)
 seed_everything: 0
 model:
   class_path: pmh_tasks.cifar10.model.ResNet18

@@ -1,5 +1,5 @@
-# A graph network that tells enzymes from other proteins, under feature noise and dropped edges.
-# data: PROTEINS, 1,113 graphs; downloaded
+# Enzymes or not with a graph network, under feature noise and dropped edges
+# data: PROTEINS (1,113 graphs; downloaded)
 seed_everything: 0
 model:
   class_path: pmh_tasks.proteins.model.ProteinsGCN

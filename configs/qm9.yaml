@@ -1,5 +1,5 @@
-# SchNet on the energy of small molecules, under noise on their atoms' positions.
-# data: QM9, 130,831 molecules; downloaded
+# The energy of small molecules with SchNet, under noise on their atoms' positions
+# data: QM9 (130,831 molecules; downloaded)
 seed_everything: 0
 model:
   class_path: pmh_tasks.qm9.model.MoleculeRegressor

@@ -1,5 +1,5 @@
-# BERT on the sentiment of film reviews, under embedding noise and paraphrase.
-# data: GLUE's SST-2, 67,349 phrases; downloaded, as is BERT
+# The sentiment of film reviews with BERT, under embedding noise and paraphrase
+# data: GLUE's SST-2 (67,349 phrases; downloaded)
 seed_everything: 0
 model:
   class_path: pmh_tasks.sst2.model.SentimentClassifier

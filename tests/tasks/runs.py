@@ -23,7 +23,7 @@ def checkpoint():
     return next(Path("logs").rglob("*.ckpt"))
 
 
-def studied(task, options, arms=("erm", "augment", "matched")):
+def studied(task, options, arms=("erm", "matched", "signal")):
     """Each arm's metrics on one seed."""
     main(["study", task, "--out=out", "--seeds=1", *_QUIET, *options.split(), "--arms", *arms])
     return {run.arm: run.metrics for run in StudyResult.load("out").runs}
