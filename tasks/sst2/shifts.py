@@ -26,7 +26,7 @@ SHIFTS: dict[str, Callable[[Sentence], Sentence]] = {
 
 
 def _with_synonym(match: re.Match[str]) -> str:
-    if (others := _synonyms().get(match["word"].lower())) is None:
+    if (others := synonyms().get(match["word"].lower())) is None:
         return match[0]
     word = random.choice(others)
     if match["article"] is None:
@@ -35,7 +35,8 @@ def _with_synonym(match: re.Match[str]) -> str:
 
 
 @cache
-def _synonyms() -> dict[str, list[str]]:
+def synonyms() -> dict[str, list[str]]:
+    """Each listed word, and the others that can stand for it."""
     lines = resources.files("pmh_tasks.sst2").joinpath("synonyms.txt").read_text().splitlines()
     groups = [line.split() for line in lines if not line.startswith("#")]
     return {word: [other for other in group if other != word] for group in groups for word in group}
