@@ -1,7 +1,7 @@
 """The blind-spot ratio and paraphrase drift of text encoders. Run: python -m benchmarks.blind_spot --help
 
-The pairs are generated from SST-2's development sentences. A paraphrase swaps words for their synonyms, and a look-alike
-swaps the same words for the synonyms of other words.
+The pairs are generated from SST-2's development sentences. A paraphrase swaps words for their synonyms, and a
+look-alike swaps the same words for unrelated ones from the same list.
 """
 
 import argparse
