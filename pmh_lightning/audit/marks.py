@@ -81,7 +81,7 @@ def _reduction(task: PublishedTask, claim: Claim, result: StudyResult, seeds: in
     recipe, reasons = result.recipe or {}, []
     changed = [key for key in recipe["changed"] if _bears_on(key, claim)]
     if changed:
-        reasons.append(f"changed {', '.join(changed)}")
+        reasons.append(f"changed {changed[0]}" + (f" and {len(changed) - 1} more" if changed[1:] else ""))
     if (result.train_rows or 0) < task.train_rows:
         reasons.append(f"{result.train_rows or 0:,} of {task.train_rows:,} training rows")
     if seeds < FEWEST_SEEDS:
