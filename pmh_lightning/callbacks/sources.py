@@ -1,14 +1,15 @@
 """Data that a callback reads beside the training loop, without disturbing its order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from torch import Generator, Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
 
 from pmh_lightning.errors import PMHError, choices_hint
 from pmh_lightning.estimate.rows import Rows, as_columns, to_tensor
@@ -36,6 +37,7 @@ class Indexed:
             return Indexed(source)
         if source.batch_sampler is None:
             return None
+        dataset = _sampled_part(dataset, getattr(source.batch_sampler, "sampler", None))
         return Indexed(dataset, source.collate_fn, source.batch_size or _USUAL_BATCH_SIZE, source.drop_last)
 
     def in_order(self) -> DataLoader[Any]:
@@ -52,6 +54,13 @@ class Indexed:
 
     def _loader(self, batches: list[Tensor]) -> DataLoader[Any]:
         return DataLoader(self.dataset, batch_sampler=[rows.tolist() for rows in batches], collate_fn=self.collate)
+
+
+def _sampled_part(dataset: Any, sampler: Any) -> Any:
+    """A sampler may split one data set into training and test rows, and the others must not be read."""
+    sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)  # Lightning wraps it under DDP
+    indices = sampler if isinstance(sampler, Tensor) else getattr(sampler, "indices", sampler)
+    return Subset(dataset, list(map(int, indices))) if isinstance(indices, Sequence | np.ndarray | Tensor) else dataset
 
 
 class _Columns:

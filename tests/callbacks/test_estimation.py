@@ -3,10 +3,11 @@
 import lightning as L
 import pytest
 import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from pmh_lightning import PMHCallback, estimate
 from pmh_lightning.callbacks import LayerOutput
@@ -298,3 +299,11 @@ def test_the_signal_of_graphs_is_the_difference_of_the_classes_mean_nodes():
 def test_mistakes_are_named(call, message):
     with pytest.raises(PMHError, match=message):
         call()
+
+
+@ignore_preflight
+@pytest.mark.parametrize("wrapped", [lambda s: s, lambda s: DistributedSamplerWrapper(s, num_replicas=2, rank=0)])
+def test_rows_that_the_loaders_sampler_leaves_out_are_not_read(wrapped):
+    data = loader(64, sampler=wrapped(SubsetRandomSampler(torch.arange(24))))
+    found = estimated(Estimated("class_scatter", rank=2), data=data)
+    assert_same_estimate(found, estimate.from_class_scatter((X[:24], Y[:24]), 2))
