@@ -10,6 +10,7 @@ from rich.text import Text
 from torch import nn
 
 from pmh_lightning import scores
+from pmh_lightning.callbacks.patching import substituted
 from pmh_lightning.callbacks.sandbox import attributes_kept
 from pmh_lightning.diagnosis import report
 from pmh_lightning.diagnosis.checkpoints import Checkpoints, named, weights_for, weights_kept
@@ -134,12 +135,16 @@ def _has_test_step(model: nn.Module) -> bool:
 
 @contextmanager
 def _as_it_was(model: nn.Module, checkpoint: Path | None) -> Iterator[None]:
-    """A Trainer leaves a module on the CPU."""
+    """A Trainer leaves a module on the CPU, and one of true half precision leaves its weights rounded."""
     like = next(model.parameters(), torch.empty(0))
     with ExitStack() as undo:
         if checkpoint is not None:
             undo.enter_context(weights_kept(model))
             model.load_state_dict(weights_for(model, checkpoint))
+        for tensor in (x for p in model.parameters() for x in (p, p.grad) if x is not None):
+            undo.callback(setattr, tensor, "data", tensor.data)
+        for module in model.modules():
+            undo.enter_context(substituted(module._buffers, dict(module._buffers)))
         undo.callback(model.to, like.device)
         yield
 

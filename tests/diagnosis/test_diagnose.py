@@ -235,3 +235,10 @@ def test_mistakes_are_named(options, message):
     Path("study/report.html").touch()
     with pytest.raises(PMHError, match=message):
         diagnose(**{"model": Net(), "data": loader()} | options)
+
+
+def test_true_half_precision_does_not_round_the_users_weights():
+    model = Net(nn.BatchNorm1d(8))
+    before = copy.deepcopy(model.state_dict())
+    diagnose(model, rows(8), trainer={"precision": "bf16-true"}, **LITTLE)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
