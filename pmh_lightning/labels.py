@@ -11,6 +11,11 @@ Labels = str | int | Callable[[Any], Tensor]
 _NAMES = ("y", "label", "labels", "target", "targets")
 
 
+def find_inputs(batch: Any) -> tuple[str, Tensor] | None:
+    """The path and the tensor of the batch's inputs. In a mapping, labels and row numbers may come before them."""
+    return min(tensors_in(batch), key=lambda item: (last_name(item[0]) in _NAMES, item[1].ndim < 2), default=None)
+
+
 def find_labels(batch: Any, given: Labels | None = None, argument: str = "labels") -> Tensor | None:
     """The batch's targets: those that the user points to, or a tensor with a usual name, or a pair's second item."""
     if callable(given):

@@ -22,6 +22,7 @@ from pmh_lightning.callbacks.sources import training_rows
 from pmh_lightning.callbacks.step import loss_of
 from pmh_lightning.callbacks.watcher import EncoderWatcher, Handler, first_call_only
 from pmh_lightning.errors import PMHError
+from pmh_lightning.labels import find_inputs
 from pmh_lightning.nested import map_tensors, tensors_in
 from pmh_lightning.randomness import forked
 
@@ -138,15 +139,20 @@ class Rehearsal:
 
 
 def _completed(batch: Any, template: Any) -> Any:
-    first = next((tensor for _, tensor in tensors_in(batch)), None)
-    if first is None or not isinstance(template, tuple | list | Mapping):
+    found, wanted = find_inputs(batch), find_inputs(template)
+    if found is None or wanted is None or not isinstance(template, tuple | list | Mapping):
         return batch[0] if isinstance(batch, tuple | list) and isinstance(template, Tensor) else batch
-    inputs_path, inputs = next(tensors_in(template))
+    first, (inputs_path, inputs) = found[1], wanted
 
     def filler(path: str, tensor: Tensor) -> Tensor:
         return tensor[torch.arange(len(first)) % len(tensor)] if tensor.shape[:1] == inputs.shape[:1] else tensor
 
     if isinstance(template, Mapping) and isinstance(batch, Mapping):
+        if inputs_path not in dict(tensors_in(batch)):
+            raise PMHError(
+                f"A batch of {list(batch)} lacks {inputs_path!r}, the inputs of a training batch. "
+                "Give its tensors the names that they have in training."
+            )
         return batch if template.keys() <= batch.keys() else {**map_tensors(template, filler), **batch}
     if isinstance(template, Mapping):
         return map_tensors(template, lambda path, tensor: first if path == inputs_path else filler(path, tensor))

@@ -21,7 +21,8 @@ from pmh_lightning.estimate.rows import (
 )
 from pmh_lightning.estimate.sketch import Sketch
 from pmh_lightning.estimate.spectrum import principal_subspace
-from pmh_lightning.nested import map_tensors, tensors_in
+from pmh_lightning.labels import find_inputs
+from pmh_lightning.nested import map_tensors
 from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
 from pmh_lightning.randomness import derive_seed, forked
 
@@ -93,7 +94,7 @@ def from_augmentation(
     for item in items("data", data):
         clean = to_batch("data", item, features, seen)
         for turn, mode in enumerate(modes * draws):
-            first, inputs = next(tensors_in(item))
+            first, inputs = find_inputs(item) or ("", clean.values)
             with forked(inputs.device, derive_seed(seed, seen, turn)):
                 changed = map_tensors(item, partial(_augmented, mode, first))
             augmented = to_batch("augmentation(data)", changed, features, seen)

@@ -1,5 +1,6 @@
 """Reads tensors, files, data sets and loaders as one stream of checked rows."""
 
+import itertools
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
@@ -13,8 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from pmh_lightning.errors import PMHError
-from pmh_lightning.labels import Labels, find_labels
-from pmh_lightning.nested import tensors_in
+from pmh_lightning.labels import Labels, find_inputs, find_labels
 from pmh_lightning.randomness import forked
 
 #: A tensor or an array ``(rows, ...)``, a pair ``(x, y)`` of them, a ``.npy`` or ``.npz`` file, a Dataset, or batches.
@@ -66,12 +66,8 @@ def read(name: str, source: Rows, features: Features | None = None) -> Iterator[
 
 def to_batch(name: str, item: Any, features: Features | None, first_row: int) -> Batch:
     inputs = item[0] if isinstance(item, tuple | list) and not isinstance(features, OfWholeBatch) else item
-    if isinstance(inputs, np.ndarray):
-        inputs = torch.tensor(inputs)
     with torch.no_grad():
-        values = (
-            next((x for _, x in tensors_in(inputs) if x.ndim > 1), inputs) if features is None else features(inputs)
-        )
+        values = (find_inputs(inputs) or ("", inputs))[1] if features is None else features(inputs)
     if not isinstance(values, Tensor) or values.ndim < 2:
         found = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
         if features is not None:
@@ -97,8 +93,8 @@ def items(name: str, source: Rows) -> Iterator[Any]:
         batches = iter(source)
         first = next(batches, None)  # a sampler draws its order only now
     if first is not None:
-        yield first
-        yield from batches
+        for batch in itertools.chain([first], batches):
+            yield _with_tensors(name, batch)
 
 
 def as_columns(name: str, source: Rows) -> tuple[Any, ...] | None:
@@ -144,6 +140,12 @@ def require_same_shape(first: str, shape: torch.Size, batch: Batch) -> None:
             f"Rows of {first} have shape {tuple(shape)} and rows of {batch.name} {tuple(batch.values.shape[1:])}. "
             "Give all the same shape, or features that pool them."
         )
+
+
+def _with_tensors(name: str, batch: Any) -> Any:
+    if type(batch) in (tuple, list):
+        return type(batch)(_with_tensors(name, part) for part in batch)
+    return to_tensor(name, batch) if isinstance(batch, np.ndarray) and batch.dtype.kind in "biuf" else batch
 
 
 def _load(name: str, path: Path) -> Any:

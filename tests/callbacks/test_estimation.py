@@ -307,3 +307,17 @@ def test_rows_that_the_loaders_sampler_leaves_out_are_not_read(wrapped):
     data = loader(64, sampler=wrapped(SubsetRandomSampler(torch.arange(24))))
     found = estimated(Estimated("class_scatter", rank=2), data=data)
     assert_same_estimate(found, estimate.from_class_scatter((X[:24], Y[:24]), 2))
+
+
+def test_the_inputs_of_a_mapping_are_found_behind_its_labels_and_never_filled_in():
+    class Named(Net):
+        def training_step(self, batch, batch_idx):
+            return F.cross_entropy(self(batch["image"]), batch["label"])
+
+    data = DataLoader([{"label": y, "image": x} for x, y in zip(X, Y, strict=True)], 16)
+    found = estimated(Estimated("pairs", target=SHIFTED), Named(), data)
+    assert_same_estimate(found, estimate.from_pairs(X, SHIFTED))
+    for source in (data, [{"y": X[:, :2], "x": X}], [(X.numpy(), Y.numpy())]):
+        assert_same_estimate(estimate.from_augmentation(source, lambda x: x + AXIS), Subspace(AXIS[None], 1.0))
+    with pytest.raises(PMHError, match="lacks 'image'"):
+        estimated(Estimated("pairs", target=[{"pixels": SHIFTED}]), Named(), data)
