@@ -26,4 +26,16 @@ def find_labels(batch: Any, given: Labels | None = None, argument: str = "labels
             raise PMHError(f"{argument}: the batch holds no tensor {given!r}. {choices_hint(given, tensors)}")
         return tensors[str(given)]
     named = next((tensor for path, tensor in tensors.items() if last_name(path) in _NAMES), None)
-    return named if named is not None or isinstance(batch, Mapping) else tensors.get("1")
+    return named if named is not None or isinstance(batch, Mapping) else tensors.get(str(count_inputs(batch)))
+
+
+def count_inputs(batch: Any) -> int:
+    """How many items of a tuple come before its labels: one, but for token ids that are followed by their masks."""
+    tensors, count = dict(tensors_in(batch)), 1
+    if (ids := tensors.get("0")) is None or ids.ndim != 2 or ids.is_floating_point():
+        return count
+    while (mask := tensors.get(str(count))) is not None and str(count + 1) in tensors:
+        if mask.shape != ids.shape or not ((mask == 0) | (mask == 1)).all():
+            break
+        count += 1
+    return count

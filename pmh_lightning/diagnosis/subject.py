@@ -17,7 +17,7 @@ from pmh_lightning.callbacks.sources import Indexed
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate.rows import items
 from pmh_lightning.estimate.signal import are_classes
-from pmh_lightning.labels import find_labels
+from pmh_lightning.labels import count_inputs, find_labels
 from pmh_lightning.nested import map_tensors, tensors_in
 from pmh_lightning.randomness import forked, generator_for
 
@@ -70,6 +70,8 @@ class Wrapped(LightningModule):
 
     def _predicted(self, batch: Any) -> tuple[Tensor, Tensor | None]:
         labels = find_labels(batch)
+        if (count := count_inputs(batch)) > 1:
+            return first_features(self.model(*batch[:count]), "the model's output")[1], labels
         if isinstance(batch, Mapping):
             inputs = {name: value for name, value in batch.items() if value is not labels}
         else:

@@ -242,3 +242,17 @@ def test_true_half_precision_does_not_round_the_users_weights():
     before = copy.deepcopy(model.state_dict())
     diagnose(model, rows(8), trainer={"precision": "bf16-true"}, **LITTLE)
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_the_mask_between_token_ids_and_labels_is_an_input():
+    class Text(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.head = nn.Embedding(9, 4), nn.Linear(4, 3)
+
+        def forward(self, ids, mask):
+            return self.head((self.embedding(ids) * mask[..., None]).sum(dim=1))
+
+    model, ids, mask = Text(), torch.randint(9, (16, 5)), torch.randint(2, (16, 5))
+    found = diagnose(model, (ids, mask, model(ids, mask).argmax(dim=1)), **LITTLE)
+    assert found.value(test="clean", measure="score") == 1
