@@ -290,3 +290,20 @@ def test_mistakes_are_named_before_the_weights_change(make, message):
 def test_manual_optimisation_is_refused():
     with pytest.raises(PMHError, match="manual optimisation"):
         fit(Adversarial(), VAT(1.0))
+
+
+@pytest.mark.parametrize("make", [lambda loss: IRM(2, loss), lambda loss: GroupDRO(2, 2, loss)])
+@pytest.mark.parametrize(
+    ("name", "activation", "labels"),
+    [("nll_loss", nn.LogSoftmax(1), Y), ("binary_cross_entropy", nn.Sigmoid(), F.one_hot(Y).float())],
+)
+def test_a_named_loss_allows_for_the_steps_own_activation(make, name, activation, labels):
+    def row_loss(logits, y):
+        return getattr(F, name)(activation(logits), y, reduction="none")
+
+    class Activated(Net):
+        def training_step(self, batch, batch_idx):
+            return row_loss(self(batch[0]), batch[1]).mean()
+
+    data = batches((X, labels, SITE % 2))
+    assert_same_training(*(fit(Activated(), make(loss), data=data) for loss in (name, row_loss)))

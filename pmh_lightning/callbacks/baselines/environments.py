@@ -30,7 +30,11 @@ class _ByEnvironment(TrainingBaseline):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
         self._predictions = Predictions(pl_module, self.output)
-        self._row_loss = _named_loss(self.loss, pl_module) if isinstance(self.loss, str) else self.loss
+        self._row_loss = (
+            _named_loss(self.loss, pl_module, are_logits=self.output is None)
+            if isinstance(self.loss, str)
+            else self.loss
+        )
         self._seen: set[int] = set()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -188,15 +192,20 @@ class GroupDRO(_ByEnvironment):
         return (self.shares * sums / counts).sum() - losses.mean()
 
 
-def _named_loss(name: str, module: LightningModule) -> Callable[[Tensor, Tensor], Tensor]:
+def _named_loss(name: str, module: LightningModule, *, are_logits: bool) -> Callable[[Tensor, Tensor], Tensor]:
     if callable(own := getattr(module, name, None)):
         return own
     losses = [key for key in dir(F) if key.endswith("_loss") or "cross_entropy" in key]
     if name not in losses:
         raise PMHError(f"loss: {name!r} is no function of the module or of torch. {choices_hint(name, losses)}")
+    # The step's own log_softmax or sigmoid comes after the last weight matrix. A second log_softmax changes nothing.
+    if name == "nll_loss":
+        name = "cross_entropy"
+    elif name == "binary_cross_entropy" and are_logits:
+        name = "binary_cross_entropy_with_logits"
 
     def row_loss(predictions: Tensor, labels: Tensor) -> Tensor:
-        if name not in ("cross_entropy", "nll_loss") and labels.numel() == predictions.numel():
+        if name != "cross_entropy" and labels.numel() == predictions.numel():
             labels = labels.to(predictions.dtype).view_as(predictions)  # (rows,) against (rows, 1) would broadcast
         return getattr(F, name)(predictions, labels, reduction="none")
 
