@@ -307,3 +307,12 @@ def test_a_named_loss_allows_for_the_steps_own_activation(make, name, activation
 
     data = batches((X, labels, SITE % 2))
     assert_same_training(*(fit(Activated(), make(loss), data=data) for loss in (name, row_loss)))
+
+
+@pytest.mark.parametrize(
+    ("batch", "environment", "message"),
+    [((X, X[:, :3], SITE), 2, "cross_entropy needs"), ((X, SITE, Y), 1, "are the environments")],
+)
+def test_irm_does_not_take_values_or_environments_for_classes(batch, environment, message):
+    with pytest.raises(PMHError, match=message):
+        fit(InParts(), IRM(environment), data=batches(batch))

@@ -16,6 +16,7 @@ from pmh_lightning.callbacks.baselines.predictions import Predictions
 from pmh_lightning.callbacks.rehearsal import Rehearsal
 from pmh_lightning.errors import PMHError, PMHWarning, choices_hint, require_number
 from pmh_lightning.labels import Labels, find_labels
+from pmh_lightning.nested import tensors_in
 
 RowLoss = str | Callable[[Tensor, Tensor], Tensor]
 
@@ -53,6 +54,8 @@ class _ByEnvironment(TrainingBaseline):
         )
         if labels is None:
             raise PMHError("labels: none were found in the batch. Name them, as you did the environment.")
+        if labels is groups and self.labels is None and len(list(tensors_in(rehearsal.batch))) > 2:
+            raise PMHError("labels: those that were found are the environments. Name them, as you did the environment.")
         with self._predictions.caught(rehearsal) as predictions:
             output = step()
 
@@ -205,8 +208,28 @@ def _named_loss(name: str, module: LightningModule, *, are_logits: bool) -> Call
         name = "binary_cross_entropy_with_logits"
 
     def row_loss(predictions: Tensor, labels: Tensor) -> Tensor:
-        if name != "cross_entropy" and labels.numel() == predictions.numel():
+        if name == "cross_entropy":
+            _require_classes(predictions, labels)
+        elif labels.numel() == predictions.numel():
             labels = labels.to(predictions.dtype).view_as(predictions)  # (rows,) against (rows, 1) would broadcast
         return getattr(F, name)(predictions, labels, reduction="none")
 
     return row_loss
+
+
+def _require_classes(predictions: Tensor, labels: Tensor) -> None:
+    """torch would take a regression's targets for probabilities."""
+    if (
+        predictions.ndim < 2
+        or predictions.shape[1] < 2
+        or (
+            labels.is_floating_point()
+            and (
+                labels.shape != predictions.shape or (labels < 0).any() or ((labels.sum(dim=1) - 1).abs() > 0.05).any()
+            )
+        )
+    ):
+        raise PMHError(
+            "loss: cross_entropy needs two outputs or more, and classes or their probabilities as labels. Name the "
+            "loss that the step uses, such as 'mse_loss' or 'binary_cross_entropy_with_logits'."
+        )
