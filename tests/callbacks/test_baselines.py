@@ -316,3 +316,20 @@ def test_a_named_loss_allows_for_the_steps_own_activation(make, name, activation
 def test_irm_does_not_take_values_or_environments_for_classes(batch, environment, message):
     with pytest.raises(PMHError, match=message):
         fit(InParts(), IRM(environment), data=batches(batch))
+
+
+def test_the_predictions_of_a_graph_convolution_are_read_after_its_messages():
+    geometric = pytest.importorskip("torch_geometric")
+    edges = torch.stack([torch.arange(32), torch.arange(32).roll(1)])
+
+    class Nodes(Net):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.head = geometric.nn.SAGEConv(8, 3)
+
+        def training_step(self, batch, batch_idx):
+            return F.cross_entropy(self.head(self.backbone(batch[0]), edges), batch[1])
+
+    data = batches((X, Y, SITE))
+    assert_same_training(*(fit(Nodes(), IRM(2, output=output), data=data) for output in (None, "head")))

@@ -71,7 +71,7 @@ class Predictions:
 
         with ExitStack() as hooks:
             for name, module in self._modules.items():
-                if not isinstance(module, EMBEDDINGS) and any(p.ndim > 1 for p in module.parameters(recurse=False)):
+                if not isinstance(module, EMBEDDINGS) and _is_layer(module):
                     hooks.enter_context(Patch(module, "forward", partial(note, name)))
             rehearsal.run(rehearsal.batch, lambda plan, call: nullcontext(call))
         if not called:
@@ -79,6 +79,11 @@ class Predictions:
         self._name = called[-1]
         rank_zero_info(f"The predictions are taken to be the output of {self._name!r}.")
         return self._name
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """A graph convolution keeps its weights in submodules, whose outputs it has yet to pass along the edges."""
+    return any(p.ndim > 1 for p in module.parameters(recurse=hasattr(module, "propagate")))
 
 
 def _is_learning(output: Any) -> bool:
