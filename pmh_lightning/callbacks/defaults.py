@@ -8,7 +8,7 @@ from torchmetrics import Metric
 
 from pmh_lightning.callbacks.plan import Site, Tap
 from pmh_lightning.callbacks.selection import EMBEDDINGS, INPUT_PREFIX, Encoder, Selection
-from pmh_lightning.callbacks.trace import Trace, Visit
+from pmh_lightning.callbacks.trace import Trace, Visit, own_parameters
 from pmh_lightning.errors import PMHError, choices_hint
 from pmh_lightning.nested import last_name
 
@@ -106,9 +106,9 @@ def _alternatives(head: nn.Module, encoder: Encoder, trace: Trace) -> tuple[nn.M
 
 def _head(trace: Trace, injected: int) -> Visit | None:
     """The last layer to apply a weight matrix, unless no other layer with parameters comes before it."""
-    weighted = [visit for visit in trace.visits[1:] if next(visit.module.parameters(recurse=False), None) is not None]
+    weighted = [visit for visit in trace.visits[1:] if own_parameters(visit.module)]
     for visit in reversed(weighted):
-        if not isinstance(visit.module, EMBEDDINGS) and any(p.ndim > 1 for p in visit.module.parameters(False)):
+        if not isinstance(visit.module, EMBEDDINGS) and any(p.ndim > 1 for p in own_parameters(visit.module)):
             return visit if any(injected < other.end < visit.start for other in weighted) else None
     return None
 

@@ -52,8 +52,8 @@ class Trace:
         contents = {module: contents_of(module) for module in model.modules()}
         random_state = RandomState(next(iter(self._inputs.values())).device)
         with ExitStack() as hooks:
-            for module in encoder.modules():
-                if module is not encoder:
+            for name, module in encoder.named_modules():
+                if module is not encoder and "parametrizations" not in name.split("."):  # they compute weights
                     hooks.enter_context(Patch(module, "forward", partial(self._visit, module)))
             self._visit(encoder, call.function, *call.args, **call.kwargs)
         self.is_random = random_state.has_advanced()
@@ -88,6 +88,11 @@ class Trace:
         visit.end = self._clock
         visit.gives_features = any(x.is_floating_point() and x.ndim > 1 for _, x in tensors_in(output))
         return output
+
+
+def own_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """With those that weight norm, or any other parametrisation, has moved into a submodule."""
+    return [p for name, p in module.named_parameters() if "." not in name or name.startswith("parametrizations.")]
 
 
 def _storage(tensor: torch.Tensor) -> int:

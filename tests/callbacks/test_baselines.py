@@ -333,3 +333,14 @@ def test_the_predictions_of_a_graph_convolution_are_read_after_its_messages():
 
     data = batches((X, Y, SITE))
     assert_same_training(*(fit(Nodes(), IRM(2, output=output), data=data) for output in (None, "head")))
+
+
+@pytest.mark.parametrize(
+    ("make", "named"), [(exact, {"layers": "backbone"}), (lambda **names: VAT(1.0, **names), {"output": "head"})]
+)
+def test_a_head_under_weight_norm_is_found(make, named):
+    found, expected = Net(), Net()
+    for module, names in ((found, {}), (expected, named)):
+        nn.utils.parametrizations.weight_norm(module.head)
+        fit(module, make(**names), max_epochs=1)
+    assert_same_training(found, expected)

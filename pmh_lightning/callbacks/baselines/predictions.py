@@ -13,6 +13,7 @@ from pmh_lightning.callbacks.patching import Patch
 from pmh_lightning.callbacks.rehearsal import Enough, Rehearsal
 from pmh_lightning.callbacks.repeats import repeat_state
 from pmh_lightning.callbacks.selection import EMBEDDINGS
+from pmh_lightning.callbacks.trace import own_parameters
 from pmh_lightning.errors import PMHError, require_choice
 
 
@@ -83,7 +84,7 @@ class Predictions:
 
 def _is_layer(module: nn.Module) -> bool:
     """A graph convolution keeps its weights in submodules, whose outputs it has yet to pass along the edges."""
-    return any(p.ndim > 1 for p in module.parameters(recurse=hasattr(module, "propagate")))
+    return any(p.ndim > 1 for p in (module.parameters() if hasattr(module, "propagate") else own_parameters(module)))
 
 
 def _is_learning(output: Any) -> bool:
