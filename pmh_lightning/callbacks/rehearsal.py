@@ -103,7 +103,13 @@ class Rehearsal:
 
     def prepared(self, batch: Any) -> Any:
         """A batch from a loader, as the step would get it. What it lacks, such as labels, is a training batch's."""
-        batch = self.trainer.precision_plugin.convert_input(_completed(batch, self._raw_batch()))
+        template = self._raw_batch()
+        floats = {path: x.dtype for path, x in tensors_in(template) if x.is_floating_point()}
+        batch = map_tensors(  # NumPy's arrays are of double precision
+            _completed(batch, template),
+            lambda path, x: x.to(floats.get(path, x.dtype)) if x.dtype == torch.float64 else x,
+        )
+        batch = self.trainer.precision_plugin.convert_input(batch)
         return self.trainer.strategy.batch_to_device(self.module._on_before_batch_transfer(batch))
 
     @contextmanager

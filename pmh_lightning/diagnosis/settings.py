@@ -64,8 +64,8 @@ class Request:
         require_number("attack_steps", self.attack_steps, positive=True)
 
     def for_inputs(self, x: Tensor, notes: list[str]) -> Tests:
-        x = x.float()
-        units = InPixels(Isotropic(0), mean=self.mean or 0.0, std=1.0 if self.std is None else self.std, clamp=(0, 1))
+        x, mean, std = x.float(), 0.0 if self.mean is None else self.mean, 1.0 if self.std is None else self.std
+        units = InPixels(Isotropic(0), mean=mean, std=std, clamp=(0, 1))
         is_image, is_declared = x.ndim == 4 and x.shape[1] in (1, 3), self.mean is not None or self.std is not None
         if is_declared:
             units.check(x)

@@ -72,7 +72,9 @@ def _components(basis: Tensor, predictor: Tensor | None, data: Rows, features: F
     """vᵢ², summed over the predictor's outputs."""
     if (predictor is None) == (data is None):
         raise PMHError("allocation='cube_root' needs a predictor's weights as predictor, or labelled rows as data.")
-    weights = linear_predictor(*labelled_sample("data", data, features)) if predictor is None else predictor
+    weights = (
+        linear_predictor(*labelled_sample("data", data, features)) if predictor is None else torch.as_tensor(predictor)
+    )
     if weights.numel() % basis.shape[1]:
         raise PMHError(f"predictor: its shape is {tuple(weights.shape)}, but a row has {basis.shape[1]} numbers.")
     squares = (weights.detach().cpu().double().reshape(-1, basis.shape[1]) @ basis.T).square().sum(dim=0)

@@ -122,7 +122,7 @@ def from_attacks(
         for batch in read("data", data):
             if (labels := batch.labels()) is None:
                 raise PMHError("data: an attack needs each row's label. Give a pair (x, y), or batches that hold y.")
-            x, y = batch.values.to(like), labels.to(like.device)
+            x, y = batch.values.to(like), labels.to(like.device, None if labels.is_floating_point() else torch.int64)
             attack.check(x)
             sketch.add(attack.delta(_loss_at(model, loss, x, y), x, generator).to(batch.values))
     return principal_subspace(sketch)

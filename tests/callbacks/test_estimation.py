@@ -321,3 +321,11 @@ def test_the_inputs_of_a_mapping_are_found_behind_its_labels_and_never_filled_in
         assert_same_estimate(estimate.from_augmentation(source, lambda x: x + AXIS), Subspace(AXIS[None], 1.0))
     with pytest.raises(PMHError, match="lacks 'image'"):
         estimated(Estimated("pairs", target=[{"pixels": SHIFTED}]), Named(), data)
+
+
+def test_numpys_usual_types_give_what_tensors_give():
+    wanted = [Estimated("pairs", target=target) for target in (SHIFTED.double().numpy(), SHIFTED)]
+    assert_same_estimate(*(estimated(one, inject="backbone.0") for one in wanted))
+    assert_same_estimate(*(estimate.from_attacks((X, y), Net(), PGD(0.1, 1)) for y in (Y.int().numpy(), Y)))
+    subspace = Subspace(torch.eye(6)[:2], [1.0, 2.0])
+    assert_same_estimate(*(estimate.allocate(subspace, "cube_root", predictor=v) for v in (X[0].numpy(), X[0])))

@@ -256,3 +256,8 @@ def test_the_mask_between_token_ids_and_labels_is_an_input():
     model, ids, mask = Text(), torch.randint(9, (16, 5)), torch.randint(2, (16, 5))
     found = diagnose(model, (ids, mask, model(ids, mask).argmax(dim=1)), **LITTLE)
     assert found.value(test="clean", measure="score") == 1
+
+
+def test_the_mean_and_std_may_be_arrays():
+    found = diagnose(Net(), (torch.rand(8, 6), rows(8)[1]), mean=np.zeros(6), std=torch.ones(6), **LITTLE)
+    assert found.settings["mean"] == [0] * 6
