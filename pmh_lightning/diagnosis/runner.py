@@ -18,7 +18,7 @@ from pmh_lightning.diagnosis.examination import Examination, Test
 from pmh_lightning.diagnosis.examiner import Examiner
 from pmh_lightning.diagnosis.result import FILE_NAME, Diagnosis
 from pmh_lightning.diagnosis.settings import Request
-from pmh_lightning.diagnosis.subject import Measure, Sample, Wrapped
+from pmh_lightning.diagnosis.subject import Measure, Sample, Wrapped, as_dataset
 from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.randomness import forked
 from pmh_lightning.report.stored import made
@@ -78,6 +78,7 @@ def diagnose(
     subjects = _subjects(model, checkpoints)
     folder = None if out is None else _own_folder(Path(out).expanduser())
     result = Diagnosis(None, True, {"checkpoints": {name: str(path) for name, (_, path) in subjects.items() if path}})
+    data = as_dataset(data, next(iter(subjects.values()))[0])
     sample, tests, console = Sample(rows, seed), None, Console(markup=False, highlight=False, emoji=False)
     with lightning_hushed(), console.status("") as status:
         for name, (network, path) in subjects.items():

@@ -5,17 +5,19 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import Metric
 
 from pmh_lightning.callbacks.injection import first_features
 from pmh_lightning.callbacks.patching import Patch
 from pmh_lightning.callbacks.sources import Indexed
 from pmh_lightning.errors import PMHError
-from pmh_lightning.estimate.rows import items
+from pmh_lightning.estimate.rows import as_columns, items, to_tensor
 from pmh_lightning.estimate.signal import are_classes
 from pmh_lightning.labels import count_inputs, find_labels
 from pmh_lightning.nested import map_tensors, tensors_in
@@ -109,6 +111,18 @@ def _as_logits(outputs: Tensor) -> Tensor:
     return outputs if outputs.shape[1] > 1 else F.pad(outputs, (1, 0))
 
 
+def as_dataset(data: Any, model: nn.Module) -> Any:
+    """Arrays in the model's precision. Targets may have the inputs' shape, so two arrays are never two batches."""
+    is_pair = isinstance(data, tuple) and len(data) == 2 and all(isinstance(x, Tensor | np.ndarray) for x in data)
+    if is_pair and data[0].shape == data[1].shape:
+        columns = data
+    elif (columns := as_columns("data", data)) is None:
+        return data
+    dtype = torch.promote_types(next(model.parameters(), torch.empty(0)).dtype, torch.float32)
+    tensors = (to_tensor("data", column) for column in columns)
+    return TensorDataset(*(x.to(dtype) if x.dtype == torch.float64 else x for x in tensors))
+
+
 class Sample:
     """Up to ``rows`` rows from all over the data, read once, so that every test sees the same. None is all of it."""
 
@@ -120,9 +134,9 @@ class Sample:
         """The first of several loaders is the clean one."""
         if isinstance(loaders, Mapping):
             loaders = next(iter(loaders.values()))
-        elif isinstance(loaders, list) and loaders and hasattr(loaders[0], "dataset"):
+        elif isinstance(loaders, list) and loaders and isinstance(loaders[0], DataLoader):
             loaders = loaders[0]
-        if self._rows is None and hasattr(loaders, "dataset"):
+        if self._rows is None and isinstance(loaders, DataLoader):
             return loaders
         if not self._batches:
             with forked(torch.device("cpu"), self._seed):

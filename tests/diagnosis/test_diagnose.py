@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchmetrics.regression import MeanAbsoluteError
 
 from pmh_lightning.cli import main
@@ -261,3 +261,10 @@ def test_the_mask_between_token_ids_and_labels_is_an_input():
 def test_the_mean_and_std_may_be_arrays():
     found = diagnose(Net(), (torch.rand(8, 6), rows(8)[1]), mean=np.zeros(6), std=torch.ones(6), **LITTLE)
     assert found.settings["mean"] == [0] * 6
+
+
+def test_double_arrays_a_whole_subset_and_targets_of_the_inputs_shape_are_scored():
+    model, x = nn.Linear(6, 6), rows(8)[0]
+    for data in ((x, 2 * x), (x.double().numpy(), 2 * x.double().numpy()), Subset(TensorDataset(x, 2 * x), range(8))):
+        found = diagnose(model, data, rows=None, **LITTLE)
+        assert found.value(test="clean", measure="score") == pytest.approx(F.mse_loss(model(x), 2 * x).item())
