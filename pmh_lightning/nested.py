@@ -48,6 +48,11 @@ def last_name(path: str) -> str:
     return path.rpartition(".")[2]
 
 
+def is_graph(value: Any) -> bool:
+    graphs = sys.modules.get("torch_geometric.data")
+    return graphs is not None and isinstance(value, graphs.Data)
+
+
 def _children(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, Mapping):
         return value
@@ -55,8 +60,7 @@ def _children(value: Any) -> Mapping[Any, Any]:
         return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    graphs = sys.modules.get("torch_geometric.data")
-    return value.to_dict() if graphs and isinstance(value, graphs.Data) else {}
+    return value.to_dict() if is_graph(value) else {}
 
 
 def _joined(path: str, key: object) -> str:

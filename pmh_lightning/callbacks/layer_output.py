@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from pmh_lightning.callbacks.injection import first_features
 from pmh_lightning.callbacks.patching import Patch
 from pmh_lightning.callbacks.rehearsal import Enough
+from pmh_lightning.calling import call_with
 from pmh_lightning.errors import PMHError, require_choice
 from pmh_lightning.modes import in_eval_mode
 from pmh_lightning.nested import map_tensors
@@ -18,7 +19,7 @@ class LayerOutput:
     """An estimator's ``features``: from inputs to the output of one layer of ``model``, which runs in eval mode.
 
     Args:
-        model: It is called with a batch's inputs or, if they are a mapping, with its items.
+        model: It is called with a batch's inputs or, if they are a mapping, with the items that it takes.
         layer: The layer's dotted name.
         dim: Average over positions, keeping this dimension: -1 for tokens, 1 for channels. Positions that the inputs'
             ``attention_mask`` marks as padding are left out.
@@ -43,7 +44,7 @@ class LayerOutput:
             raise Enough
 
         with in_eval_mode(model), Patch(model.get_submodule(self._layer), "forward", keep), suppress(Enough):
-            model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+            call_with(model, inputs)
         if not found:
             raise PMHError(f"layer: {self._layer!r} is not called when the model runs. Name a submodule that is.")
         mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None

@@ -16,6 +16,7 @@ from torchmetrics import Metric
 from pmh_lightning.callbacks.injection import first_features
 from pmh_lightning.callbacks.patching import Patch
 from pmh_lightning.callbacks.sources import Indexed
+from pmh_lightning.calling import call_with
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate.rows import as_columns, items, to_tensor
 from pmh_lightning.estimate.signal import are_classes
@@ -78,9 +79,9 @@ class Wrapped(LightningModule):
             inputs = {name: value for name, value in batch.items() if value is not labels}
         else:
             inputs = batch[0] if isinstance(batch, tuple | list) else batch
-        is_named = isinstance(inputs, Mapping) and len(inputs) > 1
-        inputs = next(iter(inputs.values())) if isinstance(inputs, Mapping) and not is_named else inputs
-        return first_features(self.model(**inputs) if is_named else self.model(inputs), "the model's output")[1], labels
+        if isinstance(inputs, Mapping) and len(inputs) == 1:
+            (inputs,) = inputs.values()
+        return first_features(call_with(self.model, inputs), "the model's output")[1], labels
 
 
 def accuracy(outputs: Tensor, labels: Tensor) -> Tensor:

@@ -268,3 +268,14 @@ def test_double_arrays_a_whole_subset_and_targets_of_the_inputs_shape_are_scored
     for data in ((x, 2 * x), (x.double().numpy(), 2 * x.double().numpy()), Subset(TensorDataset(x, 2 * x), range(8))):
         found = diagnose(model, data, rows=None, **LITTLE)
         assert found.value(test="clean", measure="score") == pytest.approx(F.mse_loss(model(x), 2 * x).item())
+
+
+def test_a_plain_model_gets_only_what_it_takes_of_a_mapping_or_a_graph():
+    geometric = pytest.importorskip("torch_geometric")
+    x, edges = rows(8)[0], torch.randint(8, (2, 20))
+    dense, convolution = nn.Linear(6, 3), geometric.nn.GCN(6, 4, 2, 3)
+    for model, batch in (
+        (dense, {"index": torch.arange(8), "image": x, "label": dense(x).argmax(1), "path": ["a"] * 8}),
+        (convolution, geometric.data.Data(x, edges, y=convolution(x, edges).argmax(1))),
+    ):
+        assert diagnose(model, [batch], **LITTLE).value(test="clean", measure="score") == 1
