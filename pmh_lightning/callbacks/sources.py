@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from torch import Generator, Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from pmh_lightning.errors import PMHError, choices_hint
-from pmh_lightning.estimate.rows import Rows, as_columns, to_tensor
+from pmh_lightning.estimate.rows import Rows, as_columns, collate, to_tensor
 
 _USUAL_BATCH_SIZE = 32
 
@@ -22,7 +22,7 @@ class Indexed:
     """Rows that can be fetched in any order, and how to make a batch of them."""
 
     dataset: Any
-    collate: Any = default_collate
+    collate: Any = collate
     batch_size: int = _USUAL_BATCH_SIZE
     drop_last: bool = False
 

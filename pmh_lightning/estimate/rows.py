@@ -11,10 +11,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    default_collate,
+)
 
 from pmh_lightning.errors import PMHError
 from pmh_lightning.labels import Labels, find_inputs, find_labels
+from pmh_lightning.nested import is_graph
 from pmh_lightning.randomness import forked
 
 #: A tensor or an array ``(rows, ...)``, a pair ``(x, y)`` of them, a ``.npy`` or ``.npz`` file, a Dataset, or batches.
@@ -86,7 +94,7 @@ def items(name: str, source: Rows) -> Iterator[Any]:
             yield tuple(to_tensor(name, column[start : start + _ROWS_AT_ONCE]) for column in columns)
         return
     if isinstance(source, Dataset):
-        source = DataLoader(source, _ROWS_AT_ONCE)
+        source = DataLoader(source, _ROWS_AT_ONCE, collate_fn=collate)
     if not isinstance(source, Iterable):
         raise PMHError(f"{name}: got {type(source).__name__}. Give a tensor, a file, a Dataset or a DataLoader.")
     with forked(_CPU) if isinstance(source, DataLoader) else nullcontext():
@@ -95,6 +103,14 @@ def items(name: str, source: Rows) -> Iterator[Any]:
     if first is not None:
         for batch in itertools.chain([first], batches):
             yield _with_tensors(name, batch)
+
+
+def collate(rows: list[Any]) -> Any:
+    if not is_graph(rows[0]):
+        return default_collate(rows)
+    from torch_geometric.data import Batch as Graphs  # an extra
+
+    return Graphs.from_data_list(rows)
 
 
 def as_columns(name: str, source: Rows) -> tuple[Any, ...] | None:

@@ -281,3 +281,10 @@ BROKEN = X.clone().index_fill(0, torch.tensor([150]), torch.nan)
 def test_bad_data_is_named(call, message):
     with pytest.raises(PMHError, match=message):
         call()
+
+
+def test_a_data_set_of_graphs_gives_what_its_nodes_give():
+    geometric = pytest.importorskip("torch_geometric")
+    graphs = geometric.datasets.FakeDataset(4, avg_num_nodes=10, avg_degree=2, num_channels=3)
+    nodes = torch.cat([graph.x for graph in graphs])
+    torch.testing.assert_close(*(estimate.from_coordinates(data, [0, 1]).sigma for data in (graphs, nodes)))
