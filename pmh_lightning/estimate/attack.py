@@ -129,4 +129,9 @@ def from_attacks(
 
 
 def _loss_at(model: nn.Module, loss: Callable[..., Tensor], x: Tensor, y: Any) -> Callable[[Tensor], Tensor]:
-    return lambda delta: loss(model(x + delta), y).sum()
+    def at(delta: Tensor) -> Tensor:
+        output = model(x + delta)
+        # Hugging Face models wrap their predictions. A loss of the user's own is given the output as it is.
+        return loss(getattr(output, "logits", output) if loss is F.cross_entropy else output, y).sum()
+
+    return at

@@ -1,5 +1,7 @@
 """Every estimator against one planted subspace."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -288,3 +290,13 @@ def test_a_data_set_of_graphs_gives_what_its_nodes_give():
     graphs = geometric.datasets.FakeDataset(4, avg_num_nodes=10, avg_degree=2, num_channels=3)
     nodes = torch.cat([graph.x for graph in graphs])
     torch.testing.assert_close(*(estimate.from_coordinates(data, [0, 1]).sigma for data in (graphs, nodes)))
+
+
+def test_an_attack_reads_the_logits_of_a_hugging_face_output():
+    class Wrapping(nn.Sequential):
+        def forward(self, x):
+            return SimpleNamespace(logits=super().forward(x))
+
+    data, layer = content(30), nn.Linear(WIDTH, 3)
+    found, expected = (estimate.from_attacks(data, model, estimate.PGD(0.1, 1)) for model in (Wrapping(layer), layer))
+    torch.testing.assert_close(found.basis, expected.basis)
