@@ -32,14 +32,14 @@ def weights_for(model: nn.Module, path: Path) -> dict[str, Tensor]:
         content = (
             load_file(path) if path.suffix.lower() == ".safetensors" else torch.load(path, "cpu", weights_only=True)
         )
-        weights = dict(content.get("state_dict", content))
+        weights = {_uncompiled(name): value for name, value in dict(content.get("state_dict", content)).items()}
     except Exception as error:  # a file of another kind can fail in any way
         problem = f"holds no weights that load with weights_only=True ({type(error).__name__})"
         raise PMHError(
             f"checkpoints: {path} {problem if path.exists() else 'does not exist'}. "
             "Give a .ckpt, .pt or .safetensors file."
         ) from None
-    own = model.state_dict()
+    own = {_uncompiled(name): value for name, value in model.state_dict().items()}
     first = next(iter(own), "")
     for prefix in sorted((name.removesuffix(first) for name in weights if name.endswith(first)), key=len):
         if all(
@@ -47,7 +47,7 @@ def weights_for(model: nn.Module, path: Path) -> dict[str, Tensor]:
         ):
             if not prefix and weights.keys() - own.keys():
                 break
-            return {name: weights[prefix + name] for name in own}
+            return {name: weights[prefix + _uncompiled(name)] for name in model.state_dict()}
     misfits = [
         name
         for name in {**own, **weights}
@@ -56,6 +56,10 @@ def weights_for(model: nn.Module, path: Path) -> dict[str, Tensor]:
     raise PMHError(
         f"checkpoints: {path} does not fit the model, first at {misfits[:1]}. Build the model as it was trained."
     )
+
+
+def _uncompiled(name: str) -> str:
+    return name.replace("_orig_mod.", "")
 
 
 @contextmanager

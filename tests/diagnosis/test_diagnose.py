@@ -15,6 +15,7 @@ from torchmetrics.regression import MeanAbsoluteError
 
 from pmh_lightning.cli import main
 from pmh_lightning.diagnosis import Diagnosis, diagnose
+from pmh_lightning.diagnosis.checkpoints import weights_for
 from pmh_lightning.diagnosis.corruptions import CORRUPTIONS, corruption
 from pmh_lightning.errors import PMHError
 from tests.support import Net, loader, rows
@@ -279,3 +280,11 @@ def test_a_plain_model_gets_only_what_it_takes_of_a_mapping_or_a_graph():
         (convolution, geometric.data.Data(x, edges, y=convolution(x, edges).argmax(1))),
     ):
         assert diagnose(model, [batch], **LITTLE).value(test="clean", measure="score") == 1
+
+
+def test_a_checkpoint_fits_whether_or_not_either_side_was_compiled():
+    plain, compiled = Net(), Net()
+    compiled.backbone = torch.compile(compiled.backbone, backend="eager")
+    for saved, model in ((plain, compiled), (compiled, plain)):
+        torch.save(saved.state_dict(), "weights.pt")
+        torch.testing.assert_close(weights_for(model, Path("weights.pt")), dict(model.state_dict()))
