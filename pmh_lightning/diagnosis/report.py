@@ -50,7 +50,7 @@ def _card(result: Diagnosis, model: str) -> Card:
     if natural and clean is not None:
         worst = pick(natural, key=lambda m: m.value)
         is_harmed = pick(clean, worst.value) != clean
-        headline = f"Weakest under {_test_name(worst)}" if is_harmed else "No shift lowered the score"
+        headline = f"Weakest under {_test_name(worst)}" if is_harmed else "No noise or corruption lowered the score"
         sentences += [
             f"{result.score} goes from {number(clean)} to {number(worst.value)} at {_level(result, worst)}."
         ] * is_harmed
