@@ -4,7 +4,7 @@ from typing import Any
 from torch import Tensor
 
 from pmh_lightning.errors import PMHError, choices_hint
-from pmh_lightning.nested import last_name, tensors_in
+from pmh_lightning.nested import is_graph, last_name, tensors_in
 
 Labels = str | int | Callable[[Any], Tensor]
 
@@ -13,7 +13,11 @@ _NAMES = ("y", "label", "labels", "target", "targets")
 
 def find_inputs(batch: Any) -> tuple[str, Tensor] | None:
     """The path and the tensor of the batch's inputs. In a mapping, labels and row numbers may come before them."""
-    return min(tensors_in(batch), key=lambda item: (last_name(item[0]) in _NAMES, item[1].ndim < 2), default=None)
+    tensors = dict(tensors_in(batch))
+    if is_graph(batch) and "x" in tensors:
+        return "x", tensors["x"]
+    unlikely = (*_NAMES, "edge_index")
+    return min(tensors.items(), key=lambda item: (last_name(item[0]) in unlikely, item[1].ndim < 2), default=None)
 
 
 def find_labels(batch: Any, given: Labels | None = None, argument: str = "labels") -> Tensor | None:
