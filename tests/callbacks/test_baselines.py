@@ -344,3 +344,25 @@ def test_a_head_under_weight_norm_is_found(make, named):
         nn.utils.parametrizations.weight_norm(module.head)
         fit(module, make(**names), max_epochs=1)
     assert_same_training(found, expected)
+
+
+def test_evaluation_projects_where_training_did():
+    scale = torch.arange(1.0, 7)
+
+    class Scaling(Net):
+        def forward(self, x):
+            return super().forward(scale * x)
+
+        def training_step(self, batch, batch_idx):
+            return F.cross_entropy(self.head(self.backbone(scale * batch[0])), batch[1])
+
+        def predict_step(self, batch):
+            return self(batch[0])
+
+    callback, restored = Projection(NUISANCE), Projection(NUISANCE)
+    module = fit(Scaling(), callback, max_epochs=1)
+    expected = module.head(module.backbone(projected(scale * X)))
+    torch.testing.assert_close(torch.cat(module.trainer.predict(module, loader())), expected)
+    restored.load_state_dict(callback.state_dict())
+    with restored.applied_to(module):
+        torch.testing.assert_close(module(X), expected)

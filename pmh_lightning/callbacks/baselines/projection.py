@@ -54,6 +54,8 @@ class Projection(Baseline):
         self._estimation = Estimation(nuisance)
         self._edit: list[Change] | None = None
         self._watchers: dict[str, EncoderWatcher] = {}
+        #: The encoder that was found in training.
+        self._trained: str | None = None
 
     @contextmanager
     def applied_to(self, model: nn.Module) -> Iterator[None]:
@@ -62,12 +64,13 @@ class Projection(Baseline):
             yield
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format": _STATE_FORMAT, "estimates": self._estimation.state_dict()}
+        return {"format": _STATE_FORMAT, "estimates": self._estimation.state_dict(), "encoder": self._trained}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         require_known_format("Projection", state_dict, _STATE_FORMAT)
         self._estimation, self._edit = Estimation(self.nuisance), None
         self._estimation.load_state_dict(state_dict["estimates"])
+        self._trained = state_dict.get("encoder")
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -76,7 +79,7 @@ class Projection(Baseline):
         callbacks.insert(0, callbacks.pop(callbacks.index(self)))
         self._watchers = {}
         if stage == "fit" and trainer.global_step == 0:
-            self._estimation, self._edit = Estimation(self.nuisance), None
+            self._estimation, self._edit, self._trained = Estimation(self.nuisance), None, None
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._watchers, self._edit = {}, None
@@ -105,9 +108,14 @@ class Projection(Baseline):
 
     def _new_watcher(self, model: nn.Module) -> EncoderWatcher:
         encoder, _, inject = self._names
-        return EncoderWatcher(
-            Selection(model, encoder, None, inject, self.nuisance), self._approve, needs_gradient=False
-        )
+        selection = Selection(model, encoder, None, inject, self.nuisance)
+        if encoder is None and self._trained in selection.modules:
+            # Evaluation may call a forward that prepares the input first, and must project where training did.
+            trained = selection.modules[self._trained]
+            selection.candidates = [
+                c for c in selection.candidates if c.module is trained or trained not in c.module.modules()
+            ]
+        return EncoderWatcher(selection, self._approve, needs_gradient=False)
 
     def _approve(self, plan: Plan, findings: Findings) -> None:
         findings.check(self.nuisance, plan)
@@ -118,6 +126,9 @@ class Projection(Baseline):
             output = step(*args)
         if output is not None or name != "training_step":
             self._watchers[name].require_found(name)
+        if name == "training_step" and self._trained is None and (plan := self._watchers[name].plan) is not None:
+            self._trained = plan.encoder.name
+            self._watchers = {name: self._watchers[name]}  # the sanity check's may have found another
         return output
 
     def _projections(self) -> list[Change]:
