@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.injection import Change, injected
-from pmh_lightning.callbacks.patching import Patch
+from pmh_lightning.callbacks.patching import Patch, substituted
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.repeats import repeating
 from pmh_lightning.callbacks.sandbox import sandboxed
@@ -116,7 +116,8 @@ class Rehearsal:
     def steady(self) -> Iterator[None]:
         """Without dropout, and with one training batch's statistics: each batch's own would hide a domain's shift."""
         plan = self.plan
-        with sandboxed(self.module, self.module.device):
+        # The step itself stays in training mode, as it may branch on that.
+        with sandboxed(self.module, self.module.device), Patch(self.module, "forward", self._without_dropout):
             for module in self.module.modules():
                 if isinstance(module, _BatchNorm):
                     module.momentum = 1.0
@@ -129,6 +130,10 @@ class Rehearsal:
                 for layer, (mean, var) in self._statistics.items():
                     layer.running_mean, layer.running_var, layer.training = mean, var, False
             yield
+
+    def _without_dropout(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with substituted(vars(self.module), {"training": False}):
+            return forward(*args, **kwargs)
 
     @contextmanager
     def _keeping_statistics(self, plan: Plan, call: Call) -> Iterator[Call]:

@@ -329,3 +329,12 @@ def test_numpys_usual_types_give_what_tensors_give():
     assert_same_estimate(*(estimate.from_attacks((X, y), Net(), PGD(0.1, 1)) for y in (Y.int().numpy(), Y)))
     subspace = Subspace(torch.eye(6)[:2], [1.0, 2.0])
     assert_same_estimate(*(estimate.allocate(subspace, "cube_root", predictor=v) for v in (X[0].numpy(), X[0])))
+
+
+def test_dropout_that_the_modules_own_forward_applies_is_off_too():
+    class Dropping(Net):
+        def forward(self, x):
+            return super().forward(F.dropout(x, 0.5, self.training))
+
+    wanted = Estimated("pairs", target=SHIFTED)
+    assert_same_estimate(*(estimated(wanted, module(lr=0), inject="backbone.0") for module in (Dropping, Net)))
