@@ -69,7 +69,7 @@ def test_the_preflight_is_that_of_the_function_and_is_kept_and_shown(capsys):
     for name in ("samples", "eigengap", "stability", "signal overlap"):
         assert stored[name].value == pytest.approx(expected[name].value, abs=1e-5)
     assert stored.headline in capsys.readouterr().out
-    assert "The estimate's spectrum" in Path("out/report.html").read_text()
+    assert "The estimate&#39;s spectrum" in Path("out/report.html").read_text()
 
 
 def test_a_study_from_before_preflights_and_baselines_opens_and_goes_on():
