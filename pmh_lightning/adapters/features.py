@@ -1,0 +1,178 @@
+"""Runs a frozen encoder over clean and augmented data, once."""
+
+from collections.abc import Callable, Iterator, Mapping, Sized
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from pmh_lightning.adapters.augmentation import Augmentation, as_nuisance
+from pmh_lightning.adapters.cache import DEFAULT_CACHE, FeatureCache
+from pmh_lightning.adapters.encoders import Pooled
+from pmh_lightning.adapters.settings import require_count
+from pmh_lightning.adapters.storage import digest
+from pmh_lightning.errors import PMHError
+from pmh_lightning.estimate.rows import Rows, as_columns, items
+from pmh_lightning.labels import find_labels
+from pmh_lightning.modes import in_eval_mode
+from pmh_lightning.nested import map_tensors, tensors_in
+from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.randomness import derive_seed, forked
+
+_BATCH_SIZE = 64
+_WITNESS_ROWS = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """What an encoder made of some rows.
+
+    Attributes:
+        clean: ``(rows, width)``.
+        augmented: ``(draws, rows, width)``.
+        labels: Each row's class, or None. A negative one marks a row without a class. No adapter trains on them.
+    """
+
+    clean: Tensor
+    augmented: Tensor
+    labels: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        clean, augmented = tuple(self.clean.shape), tuple(self.augmented.shape)
+        if len(clean) != 2 or augmented[1:] != clean or 0 in augmented:
+            raise PMHError(
+                f"Features: clean has shape {clean} and augmented {augmented}, but they must be (rows, width) and "
+                "(draws, rows, width). For one draw, pass augmented[None]."
+            )
+        if self.labels is not None and self.labels.shape != clean[:1]:
+            raise PMHError(f"Features: labels has shape {tuple(self.labels.shape)}. Give one class for each row.")
+        if not (self.clean.isfinite().all() and self.augmented.isfinite().all()):
+            raise PMHError("Features: they hold NaN or infinity. Check the data, and the encoder's precision.")
+        for name in ("clean", "augmented"):
+            object.__setattr__(self, name, getattr(self, name).detach().float().cpu())
+
+    def __len__(self) -> int:
+        return len(self.clean)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Features":
+        return Features(self.clean[rows], self.augmented[:, rows], None if self.labels is None else self.labels[rows])
+
+    def __repr__(self) -> str:
+        draws, rows, width = self.augmented.shape
+        return f"Features(rows={rows}, width={width}, draws={draws}, labelled={self.labels is not None})"
+
+
+def require_features(argument: str, given: object) -> None:
+    if not isinstance(given, Features):
+        raise PMHError(f"{argument}: got {type(given).__name__}. Give what extract(encoder, data, nuisance) returns.")
+
+
+def extract(
+    encoder: nn.Module,
+    data: Rows,
+    nuisance: Nuisance | Callable[[Tensor], Tensor],
+    *,
+    draws: int = 3,
+    cache: str | Path | None = DEFAULT_CACHE,
+    seed: int = 0,
+    progress: bool | str = True,
+) -> Features:
+    """The encoder's features of each row, clean and under ``draws`` augmentations.
+
+    Args:
+        encoder: Any module. It runs where its weights are, in eval mode, and is left as it was.
+        data: A tensor, a pair ``(x, y)``, a Dataset or a DataLoader. Of a batch that is a tuple, the first item is the
+            input. One that is a mapping gives the encoder's keyword arguments, less the labels.
+        nuisance: A nuisance, or a function such as a torchvision transform, which is called once a row.
+        draws: How many times each row is augmented.
+        cache: The folder where features are kept between calls, or None.
+        seed: Of the augmentations, and of whatever is random in the data.
+        progress: Whether to show a progress bar, or its title.
+    """
+    nuisance, pooled = as_nuisance(nuisance), Pooled(encoder)
+    require_count("draws", draws)
+    views: list[Tensor] = []
+    labels: list[Tensor | None] = []
+    rows, augmentation = 0, None
+    with torch.no_grad(), in_eval_mode(encoder), forked(torch.device("cpu"), derive_seed("adapter data", seed)):
+        for batch in _batches(data, progress):
+            inputs, classes = _inputs_and_classes(batch)
+            if augmentation is None:
+                augmentation, encode = Augmentation(nuisance, encoder, inputs), _CachedEncoder(pooled, cache, inputs)
+            found = [encode(inputs, "", nullcontext())]
+            for draw in range(draws):
+                parts = ("adapter", seed, draw, rows)
+                found.append(
+                    encode(augmentation.applied(inputs, parts), augmentation.key(parts), augmentation.at_layers(parts))
+                )
+            views.append(torch.stack(found))
+            labels.append(classes if classes is not None and len(classes) == len(found[0]) else None)
+            rows += len(found[0])
+    if not views:
+        raise PMHError("data: it has no rows. Give at least one.")
+    joined, known = torch.cat(views, dim=1), [classes for classes in labels if classes is not None]
+    return Features(joined[0], joined[1:], torch.cat(known) if len(known) == len(labels) else None)
+
+
+class _CachedEncoder:
+    def __init__(self, pooled: Pooled, cache: str | Path | None, first_inputs: Any) -> None:
+        self._pooled = pooled
+        self._cache = FeatureCache(None if cache is None else Path(cache).expanduser(), pooled.encoder)
+        weights = (x for x in (*pooled.parameters(), *pooled.buffers()) if x.is_floating_point())
+        self._like = next(weights, torch.empty(0))
+        self._witness = self._run(_first_rows(first_inputs), nullcontext())
+
+    def __call__(self, inputs: Any, key: str | None, hooks: AbstractContextManager[None]) -> Tensor:
+        compute = partial(self._run, inputs, hooks)
+        if key is None:
+            return compute()
+        besides_tensors = "" if isinstance(inputs, Tensor) else repr(map_tensors(inputs, lambda path, x: path))
+        return self._cache.fetch(digest(tensors_in(inputs), key + besides_tensors), self._witness, compute)
+
+    def _run(self, inputs: Any, hooks: AbstractContextManager[None]) -> Tensor:
+        def placed(path: str, x: Tensor) -> Tensor:
+            """A copy, as an encoder may work in place."""
+            return x.to(self._like.device, self._like.dtype if x.is_floating_point() else x.dtype, copy=True)
+
+        with hooks:
+            features = self._pooled(map_tensors(inputs, placed)).float().cpu()
+        if not features.isfinite().all():
+            raise PMHError("encoder: it gave NaN or infinity. Check the data, the nuisance's size and the precision.")
+        return features
+
+
+def _batches(data: Rows, progress: bool | str) -> Iterator[Any]:
+    total: int | None
+    if (columns := as_columns("data", data)) is not None:
+        data = columns
+        total = -(-len(columns[0]) // _BATCH_SIZE)
+    else:
+        data = DataLoader(data, _BATCH_SIZE) if isinstance(data, Dataset) else data
+        total = len(data) if isinstance(getattr(data, "dataset", data), Sized) else None
+    title = progress if isinstance(progress, str) else "Features"
+    yield from track(items("data", data), title, total, console=Console(stderr=True), disable=not progress)
+
+
+def _inputs_and_classes(batch: Any) -> tuple[Any, Tensor | None]:
+    labels = find_labels(batch)
+    inputs = batch[0] if isinstance(batch, tuple | list) else batch
+    if isinstance(inputs, Mapping):
+        inputs = {name: value for name, value in inputs.items() if labels is None or value is not labels}
+    if next(tensors_in(inputs), None) is None:
+        raise PMHError(f"data: a batch's input is a {type(inputs).__name__} without tensors. Convert it to tensors.")
+    are_classes = labels is not None and labels.ndim == 1 and not labels.is_floating_point()
+    return inputs, labels.long().cpu() if labels is not None and are_classes else None
+
+
+def _first_rows(inputs: Any) -> Any:
+    """Inputs whose parts differ in length, such as a graph's, cannot be cut."""
+    if len({x.shape[:1] for _, x in tensors_in(inputs)}) > 1 or not isinstance(inputs, Tensor | Mapping):
+        return inputs
+    return map_tensors(inputs, lambda path, x: x[:_WITNESS_ROWS])

@@ -1,0 +1,32 @@
+"""The Matching Principle for a linear map, which has a closed form."""
+
+import torch
+
+from pmh_lightning.adapters.adapter import Adapter
+from pmh_lightning.adapters.features import Features
+from pmh_lightning.estimate import from_rewrites
+
+#: Directions in which neither the features nor their drift vary by this share of the mean are left as they are.
+_RIDGE = 1e-6
+
+
+def linear_adapter(features: Features, weight: float, rank: int | None) -> Adapter:
+    """Minimises E‖Az + b − z‖² + weight · Tr(AΣAᵀ), where Σ is the second moment of F(t(x)) − F(x).
+
+    With C the covariance of the clean features z, the minimum is at A = C(C + weight · Σ)⁻¹ and b = (I − A) E z.
+    """
+    clean = features.clean.double()
+    mean, width = clean.mean(dim=0), clean.shape[1]
+    covariance = (clean - mean).T @ (clean - mean) / len(clean)
+    covariance += _RIDGE * covariance.diagonal().mean() * torch.eye(width)
+    if rank is None:
+        factors = (draw.double() - clean for draw in features.augmented)
+        drift = sum(factor.T @ factor for factor in factors) / (len(features.augmented) * len(clean))
+    else:
+        subspace = from_rewrites(features.clean, list(features.augmented), rank)
+        factor = (subspace.sigma[:, None] * subspace.basis).double()
+        drift = factor.T @ factor
+    matrix = torch.linalg.solve(covariance + weight * drift, covariance).T
+    adapter = Adapter(width)
+    adapter.load_state_dict({"linear.weight": matrix, "linear.bias": mean - matrix @ mean})
+    return adapter

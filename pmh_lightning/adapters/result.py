@@ -1,0 +1,130 @@
+"""The outcome of a comparison of adapters: its file, and its table."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from pmh_lightning.adapters.adapter import Adapter
+from pmh_lightning.adapters.storage import write_whole
+from pmh_lightning.errors import PMHError
+from pmh_lightning.study.statistics import Interval, interval, paired_difference
+
+NO_ADAPTER = "none"
+
+_FORMAT = 1
+_SHARE_TO_WIN_BACK = 2 / 3
+_CLEAN_COST_ALLOWED = 0.01
+#: An augmentation that costs less leaves too little for a share of it to mean anything.
+_LEAST_COST = 0.01
+_PERCENTAGES = ("clean", "augmented", "won_back", "head_clean", "head_augmented")
+_TABLES = (
+    ("clean", "augmented", "won_back", "head_clean", "head_augmented"),
+    ("distortion", "rigid_residual", "sliced_wasserstein", "scale", "drift"),
+)
+
+
+@dataclass
+class Comparison:
+    """Adapters × seeds, scored on test data. Printing it gives the tables.
+
+    Attributes:
+        runs: For each method and seed, its ``metrics``: the linear probe's ``clean`` and ``augmented`` accuracy, the
+            share of the augmentation's cost that is ``won_back``, and the fields of ``Damage``.
+        trials: For each method and each setting that was tried, the validation accuracies and whether it was chosen.
+        setup: The sizes of the data, and the settings that all methods share.
+        adapters: Each method's adapter from the first seed. They are not in the file.
+    """
+
+    runs: list[dict[str, Any]]
+    trials: list[dict[str, Any]]
+    setup: dict[str, Any]
+    adapters: dict[str, Adapter] = field(default_factory=dict, compare=False, repr=False)
+
+    def values(self, metric: str) -> dict[str, dict[int, float]]:
+        """By method and seed."""
+        found: dict[str, dict[int, float]] = {run["method"]: {} for run in self.runs}
+        for run in self.runs:
+            if run["metrics"].get(metric) is not None:
+                found[run["method"]][run["seed"]] = run["metrics"][metric]
+        return found
+
+    def means(self, metric: str) -> dict[str, Interval | None]:
+        """By method, over seeds, with a 95% interval."""
+        return {method: interval(list(by_seed.values())) for method, by_seed in self.values(metric).items()}
+
+    @property
+    def meets_target(self) -> dict[str, bool | None]:
+        """Whether a method's mean wins back two thirds of the cost, for at most a point of clean accuracy.
+
+        None where the augmentation costs less than a point.
+        """
+        clean, verdicts = self.values("clean"), {}
+        for method, won in self.means("won_back").items():
+            if method != NO_ADAPTER and (change := paired_difference(clean[method], clean[NO_ADAPTER])):
+                is_cheap = round(change.mean, 9) >= -_CLEAN_COST_ALLOWED
+                verdicts[method] = None if won is None else is_cheap and round(won.mean - _SHARE_TO_WIN_BACK, 9) >= 0
+        return verdicts
+
+    def save(self, path: str | Path) -> None:
+        """Write a versioned JSON file."""
+        content = {"format": _FORMAT, "setup": self.setup, "meets_target": self.meets_target}
+        content |= {"runs": self.runs, "trials": self.trials}
+        write_whole(Path(path).expanduser(), json.dumps(content, indent=2).encode())
+
+    @staticmethod
+    def load(path: str | Path) -> "Comparison":
+        """Read a file that ``save`` wrote."""
+        try:
+            content = json.loads(Path(path).expanduser().read_bytes())
+            if content["format"] <= _FORMAT:
+                return Comparison(content["runs"], content["trials"], content["setup"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise PMHError(f"{path} is not a comparison of adapters ({error!r}). Give one that save wrote.") from error
+        raise PMHError(f"{path} has format {content['format']}, which needs a newer pmh-lightning.")
+
+    def __str__(self) -> str:
+        console = Console(width=120, color_system=None, markup=False, highlight=False)
+        with console.capture() as captured:
+            console.print(*map(self._table, _TABLES))
+            console.print("Means over seeds on test data, with 95% intervals. A probe is retrained; the head is not.")
+            console.print(self._verdict())
+        return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+    def _table(self, metrics: tuple[str, ...]) -> Table:
+        table = Table("adapter", box=box.SIMPLE_HEAD, pad_edge=False)
+        for metric in metrics:
+            table.add_column(metric.replace("_", " ") + (", %" if metric in _PERCENTAGES else ""), justify="right")
+        means = {metric: self.means(metric) for metric in metrics}
+        for method in means[metrics[0]]:
+            table.add_row(method, *(_cell(means[metric][method], metric in _PERCENTAGES) for metric in metrics))
+        return table
+
+    def _verdict(self) -> str:
+        if None in self.meets_target.values():
+            return "The augmentation costs less than a point of accuracy, so there is nothing to win back."
+        met = ", ".join(method for method, meets in self.meets_target.items() if meets)
+        target = "The target, two thirds of the lost accuracy for at most a point of clean accuracy,"
+        return f"{target} is met by {met}." if met else f"{target} is missed by every adapter."
+
+
+def add_share_won_back(runs: list[dict[str, Any]]) -> None:
+    """(augmented − augmented without an adapter) / (clean − augmented, both without one), seed by seed."""
+    without = {run["seed"]: run["metrics"] for run in runs if run["method"] == NO_ADAPTER}
+    costs = {seed: metrics["clean"] - metrics["augmented"] for seed, metrics in without.items()}
+    for run in runs:
+        gain = run["metrics"]["augmented"] - without[run["seed"]]["augmented"]
+        is_defined = run["method"] != NO_ADAPTER and min(costs.values()) >= _LEAST_COST
+        run["metrics"]["won_back"] = gain / costs[run["seed"]] if is_defined else None
+
+
+def _cell(found: Interval | None, as_percentage: bool) -> str:
+    if found is None:
+        return "–"
+    factor, digits = (100, 1) if as_percentage else (1, 3)
+    spread = f" ± {factor * (found.high - found.mean):.{digits}f}" if found.count > 1 else ""
+    return f"{factor * found.mean:.{digits}f}{spread}".replace("-", "−")
