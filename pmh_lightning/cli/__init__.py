@@ -25,6 +25,7 @@ _COMMANDS = {
     ),
     "audit": ("audit", "set finished studies beside the published figures and orderings"),
     "reproduce": ("reproduce", "run every task whose data is present, then the audit"),
+    "adapt": ("adapt", "fit an adapter that makes a frozen encoder's features hold still, or compare adapters"),
     "tasks": ("tasks", "list the built-in tasks, with the data that each needs"),
 }
 

@@ -1,0 +1,173 @@
+"""``pmh adapt``."""
+
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from torch import nn
+
+from pmh_lightning import adapters
+from pmh_lightning.adapters.cache import DEFAULT_CACHE
+from pmh_lightning.adapters.comparison import require_comparison
+from pmh_lightning.adapters.settings import METHODS, require_count
+from pmh_lightning.adapters.training import make_trainer, require_fit
+from pmh_lightning.cli.base import _Parser
+from pmh_lightning.cli.configs import with_config
+from pmh_lightning.errors import PMHError, require_choice
+from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.randomness import forked
+
+_SPLITS = ("train", "val", "test")
+
+
+def run(command: str, arguments: list[str]) -> None:
+    parser = _parser()
+    given = parser.parse_args(with_config(arguments, adapts=True))
+    require_count("draws", given.draws)
+    methods = _names(given.methods) or (list(METHODS) if given.study else ["markov_wasserstein"])
+    names = _chosen_nuisances(list(given.nuisances), _names(given.only))
+    out = _writable(given.out)
+    with forked(torch.device("cpu"), 0):  # an encoder with random weights is then the same in each run and process
+        config = parser.instantiate(given)
+    if config.study:
+        require_comparison(methods, config.seeds, config.adapter)
+    else:
+        for method in methods:
+            require_fit(method, config.adapter)
+    config.encoder.to(make_trainer(config.trainer).strategy.root_device)
+    config.data.prepare_data()
+    config.data.setup("fit")
+    for name in names:
+        (_study if config.study else _fit)(config, name, methods, out / name)
+        rank_zero_only(parser.save)(given, out / name / "config.yaml", overwrite=True, multifile=False)
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="pmh adapt", description="Fits an adapter on a frozen encoder, for each nuisance.")
+    add = parser.add_argument
+    add("--config", action="config", help="A config file.")
+    add("--out", type=str, required=True, help="The folder for the adapters.")
+    add("--encoder", type=nn.Module, required=True, help="The frozen encoder.")
+    add("--data", type=LightningDataModule, required=True, help="Its inputs. Only a study or a head needs labels.")
+    add("--nuisances", type=dict[str, Nuisance], required=True, help="By name. Each gets adapters of its own.")
+    add("--only", type=str, nargs="+", help="Which of the nuisances. By default, all.")
+    add("--head", type=nn.Module | None, help="The existing classifier of the encoder's features.")
+    add("--draws", type=int, default=3, help="How many times each training row is augmented.")
+    add("--cache", type=str | None, default=DEFAULT_CACHE, help="The folder where features are kept, or null.")
+    add("--methods", type=str, nargs="+", help=f"Of {', '.join(METHODS)}. By default the second; in a study, all.")
+    add("--study", action="store_true", help="Tune the methods on validation data, and compare them on test data.")
+    add("--seeds", type=int, default=5, help="How many seeds a study has.")
+    parser.add_class_arguments(adapters.Settings, "adapter")
+    add("--trainer", type=dict[str, Any], default={}, help="Arguments of Lightning's Trainer, such as devices.")
+    return parser
+
+
+def _fit(config: Any, name: str, methods: list[str], folder: Path) -> None:
+    train = _features(config, name, "train")
+    scored = _features(config, name, "val") if is_overridden("val_dataloader", config.data) else train
+    measured = {"none": adapters.damage(nn.Identity(), scored, config.head)}
+    for method in methods:
+        adapter = adapters.fit(train, method, config.adapter, trainer=config.trainer)
+        rank_zero_only(adapter.save)(folder / f"{method}.safetensors")
+        head = config.head if adapter.out_features == adapter.in_features else None
+        measured[method] = adapters.damage(adapter, scored, head)
+    _show(f"{name}, on the {'training' if scored is train else 'validation'} data", _table(measured), folder)
+
+
+def _study(config: Any, name: str, methods: list[str], folder: Path) -> None:
+    for split in _SPLITS:
+        if not is_overridden(f"{split}_dataloader", config.data):
+            raise PMHError(f"data: a study needs a {split}_dataloader, which {type(config.data).__name__} lacks.")
+    config.data.setup("test")
+    train, val, test = (_features(config, name, split) for split in _SPLITS)
+    options = {"seeds": config.seeds, "settings": config.adapter, "head": config.head, "trainer": config.trainer}
+    result = adapters.compare(train, val, test, methods=methods, progress=_is_first_process(), **options)
+    rank_zero_only(result.save)(folder / "comparison.json")
+    for method, adapter in result.adapters.items():
+        rank_zero_only(adapter.save)(folder / f"{method}.safetensors")
+    _show(name, str(result), folder)
+
+
+def _features(config: Any, name: str, split: str) -> adapters.Features:
+    return adapters.extract(
+        config.encoder,
+        _Batches(config.data, split),
+        config.nuisances[name],
+        draws=config.draws if split == "train" else 1,
+        cache=config.cache,
+        seed=_SPLITS.index(split),
+        progress=_is_first_process() and f"{name}, {split} features",
+    )
+
+
+class _Batches:
+    """A split's batches as a model would get them. Of several loaders, the first is the clean one."""
+
+    def __init__(self, data: LightningDataModule, split: str) -> None:
+        loaders = getattr(data, f"{split}_dataloader")()
+        if isinstance(loaders, Mapping | list):
+            loaders = next(iter(loaders.values() if isinstance(loaders, Mapping) else loaders))
+        self._data, self._loader, self.dataset = data, loaders, getattr(loaders, "dataset", loaders)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self._loader:
+            yield self._data.on_after_batch_transfer(self._data.on_before_batch_transfer(batch, 0), 0)
+
+
+def _is_first_process() -> bool:
+    """Under DDP every process runs the command. The later ones find the features in the cache."""
+    return rank_zero_only(lambda: True, default=False)()
+
+
+def _names(given: list[str] | None) -> list[str]:
+    names = (name.strip().lower().replace("-", "_") for item in given or [] for name in item.split(","))
+    return list(dict.fromkeys(name for name in names if name))
+
+
+def _chosen_nuisances(names: list[str], only: list[str]) -> list[str]:
+    if not names or not all(re.fullmatch(r"\w[\w.-]*", name) for name in names):
+        raise PMHError("nuisances: give one or more by name. A name becomes a folder's: use letters, digits, _ or -.")
+    as_typed = {name.lower().replace("-", "_"): name for name in names}
+    for name in only:
+        require_choice("only", name, as_typed)
+    return [as_typed[name] for name in only] or names
+
+
+def _writable(out: str) -> Path:
+    folder = Path(out).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise PMHError(f"out: {folder} cannot be written to ({error.strerror}). Choose another folder.") from error
+    return folder
+
+
+def _table(measured: Mapping[str, adapters.Damage]) -> Table:
+    table = Table("measure", *measured, box=box.SIMPLE_HEAD, pad_edge=False)
+    columns = [asdict(found) for found in measured.values()]
+    for name, without in columns[0].items():
+        if without is not None:
+            table.add_row(name.replace("_", " "), *("–" if c[name] is None else f"{c[name]:.3f}" for c in columns))
+    return table
+
+
+@rank_zero_only
+def _show(title: str, body: Table | str, folder: Path) -> None:
+    console = Console(width=120, markup=False, highlight=False, emoji=False)
+    console.print(title, style="bold")
+    console.print(body)
+    console.print(f"Wrote {folder}\n", soft_wrap=True)

@@ -1,0 +1,91 @@
+from pathlib import Path
+from typing import Any
+
+import torch
+from pmh_tasks.layout import find
+from pmh_tasks.splits import SplitDataModule
+from pmh_tasks.stl10 import files
+from pmh_tasks.vision.archives import unpack
+from pmh_tasks.vision.data import in_fixed_order
+from torch import Tensor
+from torch.utils.data import ConcatDataset, DataLoader, Dataset
+
+from pmh_lightning.errors import PMHError, require_number
+
+
+class STL10Data(SplitDataModule):
+    """STL-10 (Coates, Ng and Lee, 2011), CIFAR-10 or a folder of images, as pixels from 0 to 1 in a fixed order.
+
+    Args:
+        root: A folder that holds one of them.
+        batch_size: Images in a batch.
+        num_workers: Processes that load data.
+        val_share: The share of the training images that is set aside for validation.
+        train_images: Use this many of the rest, for a reduced run.
+        val_images: Likewise, of the validation images.
+        test_images: Likewise, of the test images.
+        unlabelled_images: Add this many of STL-10's 100,000 unlabelled images to the training set, with the label -1.
+        side: The images of a folder are resized and cropped to a square of this many pixels.
+    """
+
+    def __init__(
+        self,
+        root: str = "data/stl10",
+        batch_size: int = 50,
+        num_workers: int = 0,
+        val_share: float = 0.1,
+        train_images: int | None = None,
+        val_images: int | None = None,
+        test_images: int | None = None,
+        unlabelled_images: int = 0,
+        side: int = 224,
+    ) -> None:
+        super().__init__(batch_size, num_workers)
+        require_number("val_share", val_share, positive=True, at_most=0.5)
+        require_number("side", side, positive=True)
+        self._root, self._val_share, self._side = Path(root).expanduser(), val_share, side
+        self._counts = {"train": train_images, "val": val_images, "test": test_images, "unlabelled": unlabelled_images}
+
+    def prepare_data(self) -> None:
+        if files.find_stl10(self._root) is None and (archive := next(find(self._root, files.ARCHIVE), None)):
+            unpack(archive)
+
+    def setup(self, stage: str) -> None:
+        if hasattr(self, "test_set"):
+            return
+        train, test = files.read(self._root, self._side)
+        order = _order(train)
+        held = max(1, round(self._val_share * len(order)))
+        self.train_set = self._first("train", train, order[held:])
+        if self._counts["unlabelled"]:
+            unlabelled = files.read_unlabelled(self._root)
+            self.train_set = ConcatDataset([self.train_set, self._first("unlabelled", unlabelled, _order(unlabelled))])
+        self.val_set = self._first("val", train, order[:held])
+        self.test_set = self._first("test", test, _order(test))
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        """Not shuffled: a larger subset then starts with the batches of a smaller one, whose features are cached."""
+        return self._loader(self.train_set)
+
+    def _first(self, part: str, images: files.Images, rows: list[int]) -> "_Pixels":
+        if not rows:
+            raise PMHError(f"data.root: {self._root} holds too little to leave any {part} images. Add more.")
+        if (count := self._counts[part]) is not None:
+            require_number(f"{part}_images", count, positive=True, at_most=len(rows))
+        return _Pixels(images, rows[:count])
+
+
+def _order(images: files.Images) -> list[int]:
+    return in_fixed_order(list(range(len(images.labels))), "subset")
+
+
+class _Pixels(Dataset[tuple[Tensor, Tensor]]):
+    def __init__(self, images: files.Images, rows: list[int]) -> None:
+        self._images, self._rows = images, torch.tensor(rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        row = int(self._rows[index])
+        return self._images.read(row) / 255, self._images.labels[row]

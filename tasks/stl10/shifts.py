@@ -1,0 +1,17 @@
+from pmh_tasks.vision.shifts import pixel_noise
+from torchvision.transforms import v2
+
+from pmh_lightning.errors import require_number
+from pmh_lightning.nuisance import Transform
+
+__all__ = ["pixel_noise", "rotation"]
+
+
+def rotation(degrees: float = 180) -> Transform:
+    """Turns each image by an angle of its own, and leaves the corners black.
+
+    Args:
+        degrees: The largest angle, either way.
+    """
+    require_number("degrees", degrees, positive=True, at_most=180)
+    return Transform(v2.RandomRotation(degrees, v2.InterpolationMode.BILINEAR), per_row=True)
