@@ -19,6 +19,8 @@ from pmh_lightning.adapters.training import KEEP_COORDINATES, fit, require_fit
 from pmh_lightning.errors import PMHError
 from pmh_lightning.randomness import generator_for
 
+SEEDS = 5
+
 #: Every method gets as many tries: its learning rate, or the linear adapter's weight, times each of these.
 _FACTORS = (1 / 3, 1, 3)
 _SHARE_LEFT_OUT = 0.1
@@ -30,7 +32,7 @@ def compare(
     test: Features,
     *,
     methods: Sequence[str] = METHODS,
-    seeds: int = 5,
+    seeds: int = SEEDS,
     settings: Settings | None = None,
     head: Head | None = None,
     trainer: Mapping[str, Any] | None = None,

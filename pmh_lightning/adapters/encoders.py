@@ -74,7 +74,7 @@ def pretrained(name: str, size: int = 224) -> nn.Module:
     """
     require_number("size", size, positive=True)
     try:
-        network, mean, std = _from_timm(name[5:]) if name.startswith("timm/") else _from_hugging_face(name)
+        network, mean, std = _from_timm(name[5:], size) if name.startswith("timm/") else _from_hugging_face(name)
     except (OSError, RuntimeError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise PMHError(
@@ -82,13 +82,20 @@ def pretrained(name: str, size: int = 224) -> nn.Module:
             "facebook/dinov2-small, a folder that holds such a model, or timm/NAME."
         ) from error
     layers = OrderedDict(prepare=Prepare(size, mean, std), network=Pooled(network))
-    return nn.Sequential(layers).eval().requires_grad_(False)
+    encoder = nn.Sequential(layers).eval().requires_grad_(False)
+    try:
+        encoder(torch.zeros(1, 3, size, size))
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+        raise PMHError(f"size: {name!r} does not take images of {size} pixels ({error}). Give its own size.") from error
+    return encoder
 
 
-def _from_timm(name: str) -> tuple[nn.Module, Sequence[float], Sequence[float]]:
+def _from_timm(name: str, size: int) -> tuple[nn.Module, Sequence[float], Sequence[float]]:
     import timm
 
-    network: Any = timm.create_model(name, pretrained=True, num_classes=0)
+    config = timm.get_pretrained_cfg(name) if ":" not in name else None
+    resized = {"img_size": size} if config is not None and config.fixed_input_size else {}
+    network: Any = timm.create_model(name, pretrained=True, num_classes=0, **resized)
     return network, network.pretrained_cfg["mean"], network.pretrained_cfg["std"]
 
 

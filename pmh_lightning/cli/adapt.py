@@ -18,7 +18,7 @@ from torch import nn
 
 from pmh_lightning import adapters
 from pmh_lightning.adapters.cache import DEFAULT_CACHE
-from pmh_lightning.adapters.comparison import require_comparison
+from pmh_lightning.adapters.comparison import SEEDS, require_comparison
 from pmh_lightning.adapters.settings import METHODS, require_count
 from pmh_lightning.adapters.training import make_trainer, require_fit
 from pmh_lightning.cli.base import _Parser
@@ -34,12 +34,15 @@ def run(command: str, arguments: list[str]) -> None:
     parser = _parser()
     given = parser.parse_args(with_config(arguments, adapts=True))
     require_count("draws", given.draws)
+    if given.seeds is not None and not given.study:
+        raise PMHError("seeds: only a study has several. Add --study, or leave --seeds out.")
     methods = _names(given.methods) or (list(METHODS) if given.study else ["markov_wasserstein"])
     names = _chosen_nuisances(list(given.nuisances), _names(given.only))
     out = _writable(given.out)
     with forked(torch.device("cpu"), 0):  # an encoder with random weights is then the same in each run and process
         config = parser.instantiate(given)
     if config.study:
+        config.seeds = SEEDS if config.seeds is None else config.seeds
         require_comparison(methods, config.seeds, config.adapter)
     else:
         for method in methods:
@@ -52,8 +55,14 @@ def run(command: str, arguments: list[str]) -> None:
         rank_zero_only(parser.save)(given, out / name / "config.yaml", overwrite=True, multifile=False)
 
 
+class _AdaptParser(_Parser):
+    def format_help(self) -> str:
+        """Without the hundreds of known subclasses of ``nn.Module``."""
+        return re.sub(r",\s+known\s+subclasses:[^)]*", "", super().format_help())
+
+
 def _parser() -> _Parser:
-    parser = _Parser(prog="pmh adapt", description="Fits an adapter on a frozen encoder, for each nuisance.")
+    parser = _AdaptParser(prog="pmh adapt", description="Fits an adapter on a frozen encoder, for each nuisance.")
     add = parser.add_argument
     add("--config", action="config", help="A config file.")
     add("--out", type=str, required=True, help="The folder for the adapters.")
@@ -64,9 +73,14 @@ def _parser() -> _Parser:
     add("--head", type=nn.Module | None, help="The existing classifier of the encoder's features.")
     add("--draws", type=int, default=3, help="How many times each training row is augmented.")
     add("--cache", type=str | None, default=DEFAULT_CACHE, help="The folder where features are kept, or null.")
-    add("--methods", type=str, nargs="+", help=f"Of {', '.join(METHODS)}. By default the second; in a study, all.")
+    add(
+        "--methods",
+        type=str,
+        nargs="+",
+        help=f"Of {', '.join(METHODS)}. By default markov_wasserstein; in a study, all.",
+    )
     add("--study", action="store_true", help="Tune the methods on validation data, and compare them on test data.")
-    add("--seeds", type=int, default=5, help="How many seeds a study has.")
+    add("--seeds", type=int | None, help=f"How many seeds a study has. By default, {SEEDS}.")
     parser.add_class_arguments(adapters.Settings, "adapter")
     add("--trainer", type=dict[str, Any], default={}, help="Arguments of Lightning's Trainer, such as devices.")
     return parser
@@ -159,6 +173,8 @@ def _writable(out: str) -> Path:
 def _table(measured: Mapping[str, adapters.Damage]) -> Table:
     table = Table("measure", *measured, box=box.SIMPLE_HEAD, pad_edge=False)
     columns = [asdict(found) for found in measured.values()]
+    if worse := [method for method, found in measured.items() if found.drift > measured["none"].drift]:
+        table.caption = f"The drift rose under {', '.join(worse)}. Give more rows or draws."
     for name, without in columns[0].items():
         if without is not None:
             table.add_row(name.replace("_", " "), *("–" if c[name] is None else f"{c[name]:.3f}" for c in columns))

@@ -180,6 +180,8 @@ def test_a_hugging_face_folder_gives_its_pooled_output_on_its_own_normalisation(
     torch.testing.assert_close(features.clean, model((images - 0.25) / 0.5).pooler_output)
     assert_same(run(pretrained("model", size=28), images)[0], features)
     assert len(list(Path("cache").iterdir())) == 1
+    with pytest.raises(PMHError, match="does not take images of 4 pixels"):
+        pretrained("model", size=4)
 
 
 def test_a_timm_name_gives_the_features_before_the_classifier(monkeypatch):
@@ -188,7 +190,7 @@ def test_a_timm_name_gives_the_features_before_the_classifier(monkeypatch):
 
     def untrained(name, pretrained, **options):
         made.append(create(name, **options))
-        return made[0]
+        return made[-1]
 
     monkeypatch.setattr(timm, "create_model", untrained)
     features, _ = run(pretrained("timm/test_resnet", size=32), torch.full((2, 3, 8, 8), 0.75))
@@ -196,6 +198,7 @@ def test_a_timm_name_gives_the_features_before_the_classifier(monkeypatch):
     normalised = (0.75 - torch.tensor(config["mean"])) / torch.tensor(config["std"])
     expected = made[0].forward_features(normalised[:, None, None].expand(2, 3, 32, 32)).mean((2, 3))
     torch.testing.assert_close(features.clean, expected)
+    assert pretrained("timm/test_vit", size=48)(torch.rand(2, 3, 8, 8)).shape == (2, 64)  # made for 160 pixels
     with pytest.raises(PMHError, match="'timm/absent' could not be loaded"):
         pretrained("timm/absent")
 

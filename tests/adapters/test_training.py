@@ -5,6 +5,7 @@ import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 from safetensors.torch import save_file
+from sklearn.covariance import LedoitWolf
 from torch import nn
 
 from pmh_lightning.adapters import Adapter, Features, Settings, damage, extract, fit
@@ -38,14 +39,20 @@ def test_markov_wasserstein_undoes_what_no_linear_map_can():
 
 
 def test_the_linear_adapter_solves_its_least_squares_problem():
-    clean, moves = TRAIN.clean.double(), (TRAIN.augmented - TRAIN.clean).flatten(0, 1).double()
-    penalised = nn.functional.pad(moves * (3 / 2) ** 0.5, (0, 1))  # a weight of 3, over two draws
-    inputs = torch.cat([nn.functional.pad(clean, (0, 1), value=1), penalised])
-    expected = torch.linalg.lstsq(inputs, torch.cat([clean, 0 * moves])).solution.float()
+    # Rows whose second moment is the shrunk covariance must stay, and the drift, at a weight of 3, must vanish.
+    kept = torch.linalg.cholesky(torch.tensor(LedoitWolf().fit(TRAIN.clean.double()).covariance_)).T
+    moves = (TRAIN.augmented - TRAIN.clean).flatten(0, 1).double() * (3 / 480) ** 0.5
+    expected = torch.linalg.lstsq(torch.cat([kept, moves]), torch.cat([kept, 0 * moves])).solution.float()
     for rank in (None, 3):
         adapter = fit(TRAIN, "linear", Settings(weight=3, rank=rank))
-        torch.testing.assert_close(adapter.linear.weight, expected[:-1].T, atol=1e-4, rtol=0)
-        torch.testing.assert_close(adapter.linear.bias, expected[-1], atol=1e-3, rtol=0)
+        torch.testing.assert_close(adapter.linear.weight, expected.T, atol=1e-4, rtol=0)
+        torch.testing.assert_close(adapter(TRAIN.clean).mean(0), TRAIN.clean.mean(0))
+
+
+def test_the_linear_adapter_stays_bounded_with_fewer_rows_than_features():
+    clean = torch.randn(2, 20, 70)
+    train, test = (Features(rows, rows + torch.randn(3, 20, 70)) for rows in clean)
+    assert damage(fit(train, "linear"), test).scale < 1
 
 
 def test_a_direction_that_the_rank_misses_leaves_a_floor_of_drift():

@@ -153,6 +153,7 @@ def test_the_command_fits_an_adapter_for_each_nuisance_and_its_saved_config_repe
         (["--only", "nois"], "Did you mean 'noise'"),
         (["--adapter.width=2"], "keeps the encoder's width"),
         (["--study", "--seeds=0"], "seeds: got 0"),
+        (["--seeds=3"], "Add --study"),
         (["--trainer.devics=1"], "devics"),
         (["--out=small.yaml"], "cannot be written"),
     ],
@@ -171,6 +172,14 @@ def test_the_wrong_command_says_in_a_line_which_is_right(command, advice, capsys
         main(command.split())
     (line,) = capsys.readouterr().err.splitlines()
     assert f"pmh {advice}" in line
+
+
+def test_the_help_is_short(capsys):
+    with pytest.raises(SystemExit):
+        main(["adapt", "--help"])
+    printed = capsys.readouterr().out
+    assert "--adapter.epochs" in printed
+    assert len(printed.splitlines()) < 150
 
 
 @pytest.mark.skipif(not REAL.exists(), reason="set PMH_DATA to a folder that holds cifar10/")
