@@ -7,8 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, seed_everything
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from rich import box
@@ -25,7 +24,6 @@ from pmh_lightning.cli.base import _Parser
 from pmh_lightning.cli.configs import with_config
 from pmh_lightning.errors import PMHError, require_choice
 from pmh_lightning.nuisance import Nuisance
-from pmh_lightning.randomness import forked
 
 _SPLITS = ("train", "val", "test")
 
@@ -39,8 +37,8 @@ def run(command: str, arguments: list[str]) -> None:
     methods = _names(given.methods) or (list(METHODS) if given.study else ["markov_wasserstein"])
     names = _chosen_nuisances(list(given.nuisances), _names(given.only))
     out = _writable(given.out)
-    with forked(torch.device("cpu"), 0):  # an encoder with random weights is then the same in each run and process
-        config = parser.instantiate(given)
+    seed_everything(0, verbose=False)  # so that a random split of the data is the same in each run and process
+    config = parser.instantiate(given)
     if config.study:
         config.seeds = SEEDS if config.seeds is None else config.seeds
         require_comparison(methods, config.seeds, config.adapter)
