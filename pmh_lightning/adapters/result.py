@@ -22,10 +22,7 @@ _CLEAN_COST_ALLOWED = 0.01
 #: An augmentation that costs less leaves too little for a share of it to mean anything.
 _LEAST_COST = 0.01
 _PERCENTAGES = ("clean", "augmented", "won_back", "head_clean", "head_augmented")
-_TABLES = (
-    ("clean", "augmented", "won_back", "head_clean", "head_augmented"),
-    ("distortion", "rigid_residual", "sliced_wasserstein", "scale", "drift"),
-)
+_TABLES = (_PERCENTAGES, ("distortion", "rigid_residual", "sliced_wasserstein", "scale", "drift"))
 
 
 @dataclass
@@ -126,5 +123,5 @@ def _cell(found: Interval | None, as_percentage: bool) -> str:
     if found is None:
         return "–"
     factor, digits = (100, 1) if as_percentage else (1, 3)
-    spread = f" ± {factor * (found.high - found.mean):.{digits}f}" if found.count > 1 else ""
+    spread = f" ± {factor * found.half_width:.{digits}f}" if found.count > 1 else ""
     return f"{factor * found.mean:.{digits}f}{spread}".replace("-", "−")

@@ -1,18 +1,13 @@
 """Fits an adapter to cached features."""
 
-import logging
 import math
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities.rank_zero import rank_zero_module
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -23,6 +18,7 @@ from pmh_lightning.adapters.linear import linear_adapter
 from pmh_lightning.adapters.settings import METHODS, Settings
 from pmh_lightning.errors import PMHError, require_choice
 from pmh_lightning.randomness import derive_seed, forked, generator_for
+from pmh_lightning.trainers import QUIET, lightning_hushed
 
 #: These compare E(F(t(x))) with F(x) coordinate by coordinate.
 KEEP_COORDINATES = ("linear", "markov_wasserstein")
@@ -30,13 +26,7 @@ KEEP_COORDINATES = ("linear", "markov_wasserstein")
 _WARMUP_SHARE = 0.05
 #: A nuisance that moves the features by less, as a share of their spread, has left only rounding.
 _LEAST_DRIFT = 1e-6
-_QUIET: dict[str, Any] = {
-    "devices": 1,
-    "logger": False,
-    "enable_checkpointing": False,
-    "enable_model_summary": False,
-    "enable_progress_bar": False,
-}
+_TRAINER: dict[str, Any] = {**QUIET, "devices": 1, "logger": False, "enable_checkpointing": False}
 
 
 def fit(
@@ -74,7 +64,7 @@ def fit(
             return linear_adapter(features, settings.weight, settings.rank).eval()
         views = torch.cat([features.clean[None], features.augmented]).sub_(mean).div_(scale)
         module = _Training(_initial(views[0], settings), method, settings, seed)
-        with _without_notices():
+        with lightning_hushed():
             make_trainer(trainer, settings.epochs).fit(module, _loader(views, settings.batch_size, seed))
     adapter = module.adapter.cpu().float()
     if not all(weights.isfinite().all() for weights in adapter.parameters()):
@@ -84,8 +74,8 @@ def fit(
 
 def make_trainer(options: Mapping[str, Any] | None, epochs: int = 1) -> Trainer:
     try:
-        with _without_notices():
-            return Trainer(**{**_QUIET, "max_epochs": epochs, **(options or {})})
+        with lightning_hushed():
+            return Trainer(**{**_TRAINER, "max_epochs": epochs, **(options or {})})
     except TypeError as error:
         raise PMHError(f"trainer: {error}. Give a dict of arguments for Lightning's Trainer.") from error
 
@@ -167,18 +157,3 @@ def _on_raw_features(adapter: Adapter, mean: Tensor, scale: Tensor) -> Adapter:
     if adapter.out_features == adapter.in_features:
         adapter.linear.bias.add_(mean)
     return adapter
-
-
-@contextmanager
-def _without_notices() -> Iterator[None]:
-    """Lightning would name the devices at each of a study's fits, and advise workers for rows that are in memory."""
-    logger = rank_zero_module.log
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", PossibleUserWarning)
-            warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
-            yield
-    finally:
-        logger.setLevel(level)

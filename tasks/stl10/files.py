@@ -1,4 +1,4 @@
-"""Labelled images from STL-10's binary files, from CIFAR-10, or from a folder for each class."""
+"""Images from STL-10's binary files, from CIFAR-10, or from a folder for each class."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ LAYOUT = Layout(
     stl10_binary/  (or the archive)
       train_X.bin  train_y.bin  test_X.bin  test_y.bin  unlabeled_X.bin
     or cifar-10-batches-bin/, cifar-10-batches-py/ or their archives
-    or train/CLASS/*.jpg and test/CLASS/*.jpg, or CLASS/*.jpg alone
+    or train/CLASS/*.jpg and test/CLASS/*.jpg, or CLASS/*.jpg, or *.jpg without labels
     """,
 )
 ARCHIVE = "stl10_binary.tar*"
@@ -33,6 +33,7 @@ NO_LABEL = -1
 _SIDE = 96
 _IMAGE_BYTES = 3 * _SIDE * _SIDE
 _TEST_SHARE = 0.2
+_SPLITS = {"train", "test", "val", "valid", "validation"}
 
 
 @dataclass(frozen=True)
@@ -89,34 +90,40 @@ def _stl10_image(path: Path, row: int) -> Tensor:
 
 
 def _read_folders(root: Path, side: int) -> tuple[Images, Images]:
-    train_folder = _folder(root, "train")
-    train = _classified(train_folder or root)
-    if len(classes := sorted(set(train.values()))) < 2:
+    train_folder = _split_folder(root, "train")
+    test_folder = train_folder and _split_folder(train_folder.parent, "test", "val", "valid", "validation")
+    if not (train := _classified(train_folder or root)):
         raise LAYOUT.missing(root)
-    test_folder = train_folder and (_folder(train_folder.parent, "test") or _folder(train_folder.parent, "val*"))
     if test_folder is None:
-        is_held = held_out([f"{path.parent.name}/{path.name}" for path in train], _TEST_SHARE, "test")
-        test = {path: train.pop(path) for path, held in zip(list(train), is_held, strict=True) if held}
+        is_held = held_out([f"{name}/{path.name}" for path, name in train.items()], _TEST_SHARE, "test")
+        test = {path: name for (path, name), held in zip(train.items(), is_held, strict=True) if held}
     elif not (test := _classified(test_folder)):
-        raise LAYOUT.missing(test_folder, "folder of images for each class")
-    if unknown := sorted(set(test.values()) - set(classes)):
+        raise LAYOUT.missing(test_folder, "images")
+    labels = {name: label for label, name in enumerate(sorted(set(train.values()) - {""}))} | {"": NO_LABEL}
+    if unknown := sorted(set(test.values()) - set(labels)):
         raise PMHError(f"{test_folder} has the class {unknown[0]!r}, which {train_folder} lacks. Rename or remove it.")
-    labels = {name: label for label, name in enumerate(classes)}
     first, second = (
         Images(partial(_file_image, list(part), side), torch.tensor([labels[name] for name in part.values()]))
-        for part in (train, test)
+        for part in ({path: name for path, name in train.items() if path not in test}, test)
     )
     return first, second
 
 
-def _folder(root: Path, pattern: str) -> Path | None:
-    """A split's folder holds classes, and so is told from a class of trains, or of valves."""
-    return next((path for path in find(root, pattern) if path.is_dir() and not image_names(path)), None)
+def _split_folder(root: Path, *names: str) -> Path | None:
+    """A folder of trains among other classes is no split."""
+    for folder in (path for name in names for path in find(root, name) if path.is_dir()):
+        beside = {entry.name.lower() for entry in visible_entries(folder.parent) if entry.is_dir()}
+        if beside <= _SPLITS or not image_names(folder):
+            return folder
+    return None
 
 
 def _classified(folder: Path) -> dict[Path, str]:
-    classes = [Path(entry) for entry in visible_entries(folder) if entry.is_dir()] if folder.is_dir() else []
-    return {path / name: path.name.casefold() for path in classes for name in image_names(path)}
+    """Each image's class. Those that lie in ``folder`` itself have none, which is ``""``."""
+    if not folder.is_dir():
+        return {}
+    classes = {Path(entry): entry.name.casefold() for entry in visible_entries(folder) if entry.is_dir()}
+    return {path / image: name for path, name in ({folder: ""} | classes).items() for image in image_names(path)}
 
 
 def _file_image(paths: list[Path], side: int, row: int) -> Tensor:

@@ -20,7 +20,8 @@ from pmh_lightning.cli import main
 from pmh_lightning.errors import PMHError
 from tests.tasks import test_cifar10
 
-REAL = Path(os.environ.get("PMH_DATA", Path(__file__).parents[3] / "shared" / "data")).resolve() / "cifar10"
+ROOT = Path(__file__).parents[2]
+REAL = Path(os.environ.get("PMH_DATA", ROOT.parent / "shared" / "data")).resolve() / "cifar10"
 SMALL_ENCODER = """\
 encoder:
   class_path: torch.nn.Conv2d
@@ -98,6 +99,14 @@ def test_a_folder_for_each_class_is_read_with_or_without_splits(splits):
     assert len(images.unique(dim=0)) == 20
 
 
+@pytest.mark.parametrize(("root", "tested"), [("data/test", 2), ("data", 10)])
+def test_images_without_class_folders_have_no_labels(root, tested):
+    write_folders("data", ("train", "test"))
+    data = loaded(root, side=8)
+    assert whole(data.test_set)[1].tolist() == [-1] * tested
+    assert set(whole(data.train_set)[1].tolist()) == {-1}
+
+
 def test_bad_data_is_named():
     with pytest.raises(PMHError, match=r"(?s)does not exist.*train_X\.bin"):
         loaded()
@@ -116,6 +125,17 @@ def test_bad_data_is_named():
         loaded("folders")
 
 
+def test_the_manuals_snippet_gives_an_adapted_model(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    snippet = re.search(r"```python\n(.*?)```", (ROOT / "docs/adapters.md").read_text(encoding="utf-8"), re.S)[1]
+    images, encoder = torch.rand(12, 3, 8, 8), torch.nn.Conv2d(3, 6, 8)
+    batches = [(images, torch.arange(12) % 2)]
+    names = {"encoder": encoder, "head": torch.nn.Linear(6, 2), "train_loader": batches, "val_loader": batches}
+    exec(snippet, names)
+    torch.testing.assert_close(names["model"](images), names["adapter"](encoder(images).flatten(1)))
+    assert list(Path(".cache/pmh-lightning/features").iterdir())
+
+
 def test_each_image_is_turned_by_an_angle_of_its_own():
     x = torch.zeros(40, 3, 9, 9)
     x[..., 4, 7] = 1
@@ -125,7 +145,7 @@ def test_each_image_is_turned_by_an_angle_of_its_own():
 
 def adapt(*arguments, root="data"):
     """The built-in config, with an encoder that needs no download."""
-    config = (Path(__file__).parents[2] / "configs/stl10.yaml").read_text()
+    config = (ROOT / "configs/stl10.yaml").read_text()
     Path("small.yaml").write_text(re.sub(r"(?s)encoder:.*?\n(?=data:)", SMALL_ENCODER, config))
     main(["adapt", "small.yaml", "--out=out", "--cache=cache", f"--data.root={root}", "--adapter.epochs=2", *arguments])
 
