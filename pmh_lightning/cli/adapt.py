@@ -54,9 +54,9 @@ def run(command: str, arguments: list[str]) -> None:
 
 
 class _AdaptParser(_Parser):
-    def format_help(self) -> str:
+    def format_help(self, *args: Any, **kwargs: Any) -> str:
         """Without the hundreds of known subclasses of ``nn.Module``."""
-        return re.sub(r",\s+known\s+subclasses:[^)]*", "", super().format_help())
+        return re.sub(r",\s+known\s+subclasses:[^)]*", "", super().format_help(*args, **kwargs))
 
 
 def _parser() -> _Parser:
