@@ -19,3 +19,13 @@ def test_the_readmes_snippet_trains_a_module():
     exec(snippet, names)
     assert names["trainer"].callback_metrics["pmh/penalty"] > 0
     assert (weights(names["model"]) != weights(Net())).any()
+
+
+def test_every_link_between_pages_leads_to_a_file_and_a_heading():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*\.md|)(?:#([\w-]+))?\)", page.read_text()):
+            text = (page.parent / path if path else page).read_text()
+            headings = {
+                re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in re.findall(r"^#+ (.+)", text, re.M)
+            }
+            assert not anchor or anchor in headings, f"{page.name}: {path}#{anchor}"

@@ -2,13 +2,13 @@
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from pmh_lightning.callbacks import Baseline
+from pmh_lightning.callbacks import Baseline, PMHCallback
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import PGD
 from pmh_lightning.nuisance import Nuisance
@@ -53,12 +53,7 @@ def describe_trainer(options: Mapping[str, Any]) -> dict[str, Any]:
 def require_same_study(stored: StudyResult, new: StudyResult, folder: Path) -> None:
     # A baseline may be added later, or left out, but one that has runs may not change.
     shared = stored.settings.get("baselines", {}).keys() & new.settings["baselines"].keys() & set(stored.arms)
-    before, now = (
-        flattened(
-            r.settings | {"score": r.score, "baselines": {name: r.settings["baselines"][name] for name in shared}}
-        )
-        for r in (stored, new)
-    )
+    before, now = (_compared(result, shared) for result in (stored, new))
     changes = [
         f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
         for key in {**before, **now}
@@ -69,6 +64,13 @@ def require_same_study(stored: StudyResult, new: StudyResult, folder: Path) -> N
         changes = ["one training step gives other results, so the data, the model, the optimiser or the device differs"]
     if changes:
         raise PMHError(f"out: {folder} holds a different study: {'; '.join(changes[:3])}. Choose another folder.")
+
+
+def _compared(result: StudyResult, baselines: Iterable[str]) -> dict[str, Any]:
+    """An argument of the callback that was left out, or did not exist yet, counts as its default."""
+    pmh = describe(PMHCallback.__init__.__kwdefaults__) | result.settings["pmh"]
+    shared = {name: result.settings["baselines"][name] for name in baselines}
+    return flattened(result.settings | {"score": result.score, "pmh": pmh, "baselines": shared})
 
 
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -78,7 +78,7 @@ def test_a_study_from_before_preflights_and_baselines_opens_and_goes_on():
     del content["preflight"], content["settings"]["baselines"]
     Path("out/study.json").write_text(json.dumps(content))
     assert StudyResult.load("out").preflight is None
-    assert len(run(seeds=2).runs) == 4
+    assert len(run(seeds=2, pmh={"penalty": "difference"}).runs) == 4
 
 
 def test_drift_under_a_hidden_estimate_is_under_one_from_the_final_weights():
