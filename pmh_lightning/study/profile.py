@@ -20,7 +20,9 @@ from pmh_lightning.randomness import generator_for
 
 PREFIX = "profile/"
 
-_JACOBIAN_ROWS = 64
+_MOST_ROWS, _FEWEST_ROWS = 64, 2
+#: Each probe is a backward pass, so large inputs get fewer rows.
+_MOST_NUMBERS = 2**18
 _PROBES = 10
 
 
@@ -39,6 +41,7 @@ class Profile(EvaluationCallback):
 
     def _approve(self, plan: Plan, findings: Findings) -> None:
         self._layers = [*stages_before_features(plan, findings.visits), *plan.taps]
+        self._rows = min(max(_MOST_NUMBERS // findings.injected[None][0].numel(), _FEWEST_ROWS), _MOST_ROWS)
 
     def _handler(self, trainer: Trainer, batch: Any, batch_idx: int, dataloader_idx: int) -> Handler | None:
         self._generator = generator_for(trainer.lightning_module.device, self._seed, "profile")
@@ -57,7 +60,7 @@ class Profile(EvaluationCallback):
                 # An encoder without a gradient to its input can still be studied.
                 with suppress(PMHError), without_fused_recurrence(plan.model):
                     if tap is not None:
-                        function, x, rows = as_function(plan, call, tap, _JACOBIAN_ROWS)
+                        function, x, rows = as_function(plan, call, tap, self._rows)
                         self._values[name] = (
                             float(functional.jacobian_norm(function, x, _PROBES)) * (len(x) / rows) ** 0.5
                         )
