@@ -137,3 +137,12 @@ def test_the_wheel_holds_every_file_and_its_core_needs_no_extra(tmp_path):
     assert finished.stderr.strip().endswith(
         'this task needs torchvision. In the checkout, run: pip install ".[vision]"'
     )
+
+
+def test_a_heading_with_nothing_under_it_stands_for_the_defaults(capsys):
+    Subspace(torch.ones(1, 64), 0.2).save("light.safetensors")
+    Path("config.yaml").write_text(OWN_CONFIG.partition("trainer:")[0] + "trainer:\nstudy:\n")
+    main(["preflight", "config.yaml"])
+    assert "signal overlap" in capsys.readouterr().out
+    main(["validate", "config.yaml"])
+    assert "val/accuracy" in capsys.readouterr().out

@@ -99,6 +99,11 @@ class TaskCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self._arguments)  # passed as `args`, they would be warned of beside sys.argv
+        command = self.config.get("subcommand")
+        config, own = (self.config[command], self._parser(command)) if command else (self.config, parser)
+        for section in ("trainer", "study"):
+            if config.get(section) is None:  # a heading with nothing under it
+                config[section] = own.get_defaults()[section]
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--pmh", type=PMHCallback | None, help="The arguments of PMHCallback; null to do without.")
