@@ -44,6 +44,11 @@ def shallow_copy(value: Any) -> Any:
     return map_tensors(value, lambda path, tensor: tensor)
 
 
+def cloned(value: Any) -> Any:
+    """For a step that may change its batch in place."""
+    return map_tensors(value, lambda path, tensor: tensor.clone())
+
+
 def last_name(path: str) -> str:
     return path.rpartition(".")[2]
 

@@ -11,7 +11,7 @@ from rich.table import Table
 
 from pmh_lightning.adapters.adapter import Adapter
 from pmh_lightning.adapters.storage import write_whole
-from pmh_lightning.errors import PMHError
+from pmh_lightning.report.stored import read_json
 from pmh_lightning.study.statistics import Interval, interval, paired_difference
 
 NO_ADAPTER = "none"
@@ -76,13 +76,13 @@ class Comparison:
     @staticmethod
     def load(path: str | Path) -> "Comparison":
         """Read a file that ``save`` wrote."""
-        try:
-            content = json.loads(Path(path).expanduser().read_bytes())
-            if content["format"] <= _FORMAT:
-                return Comparison(content["runs"], content["trials"], content["setup"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise PMHError(f"{path} is not a comparison of adapters ({error!r}). Give one that save wrote.") from error
-        raise PMHError(f"{path} has format {content['format']}, which needs a newer pmh-lightning.")
+
+        def build(content: dict[str, Any]) -> Comparison:
+            return Comparison(content["runs"], content["trials"], content["setup"])
+
+        return read_json(
+            Path(path).expanduser(), _FORMAT, "a comparison of adapters", build, "Give one that save wrote."
+        )
 
     def __str__(self) -> str:
         console = Console(width=120, color_system=None, markup=False, highlight=False)

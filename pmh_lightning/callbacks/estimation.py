@@ -79,7 +79,7 @@ class Estimation:
         return as_plain(self._found)
 
     def load_state_dict(self, state: list[Any]) -> None:
-        """Estimates that were made for other settings are left out, and so are made again."""
+        """A state with another number of estimates is left out, and so they are made again."""
         self._found = (
             [(epoch, estimate) for epoch, estimate in from_plain(state)] if len(state) == len(self.wanted) else []
         )

@@ -23,7 +23,7 @@ from pmh_lightning.callbacks.step import loss_of
 from pmh_lightning.callbacks.watcher import EncoderWatcher, Handler, first_call_only
 from pmh_lightning.errors import PMHError
 from pmh_lightning.labels import find_inputs
-from pmh_lightning.nested import map_tensors, tensors_in
+from pmh_lightning.nested import cloned, map_tensors, tensors_in
 from pmh_lightning.randomness import forked
 
 
@@ -53,7 +53,7 @@ class Rehearsal:
         """What the step returns, unless ``Enough`` ends it. ``handler`` gets its first call of the encoder."""
         module = self.module
         trainable = {parameter: parameter.requires_grad for parameter in module.parameters()}
-        copy = map_tensors(batch, lambda path, tensor: tensor.clone())  # the step may change it in place
+        copy = cloned(batch)
         try:
             with (
                 sandboxed(module, module.device),

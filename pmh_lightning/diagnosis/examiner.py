@@ -26,7 +26,7 @@ from pmh_lightning.estimate import PGD
 from pmh_lightning.labels import find_labels
 from pmh_lightning.metrics import TDI, Drift, functional
 from pmh_lightning.nuisance import Isotropic, Nuisance
-from pmh_lightning.nuisance.per_position import pooled
+from pmh_lightning.nuisance.per_position import one_vector_a_row
 from pmh_lightning.penalty import as_rows
 from pmh_lightning.randomness import generator_for
 
@@ -145,10 +145,7 @@ class _Layers:
 
 
 def _pooled(features: Tensor, tokens: Tensor | None) -> Tensor:
-    """A sequence has its features last, and a feature map second."""
-    return as_rows(
-        features if features.ndim < 3 else pooled(features.float(), [-1 if features.ndim == 3 else 1], tokens)
-    ).cpu()
+    return as_rows(one_vector_a_row(features.float() if features.ndim > 2 else features, tokens)).cpu()
 
 
 def _sensitivities(

@@ -21,7 +21,7 @@ from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate.rows import as_columns, items, to_tensor
 from pmh_lightning.estimate.signal import are_classes
 from pmh_lightning.labels import count_inputs, find_labels
-from pmh_lightning.nested import map_tensors, tensors_in
+from pmh_lightning.nested import cloned, tensors_in
 from pmh_lightning.randomness import forked, generator_for
 
 #: From predictions and labels to the batch's mean.
@@ -157,7 +157,7 @@ class Sample:
 
     def __iter__(self) -> Iterator[Any]:
         """Copies, since a step may change its batch in place."""
-        return (map_tensors(batch, lambda path, tensor: tensor.clone()) for batch in self._batches)
+        return (cloned(batch) for batch in self._batches)
 
     def _read(self, source: Any) -> list[Any]:
         indexed = Indexed.of("data", source)

@@ -65,6 +65,11 @@ def pooled(x: Tensor, dim: Sequence[int], present: Tensor | None = None) -> Tens
     return torch.einsum("rp,rp...->r...", weights.to(x), positions)
 
 
+def one_vector_a_row(features: Tensor, present: Tensor | None = None) -> Tensor:
+    """The mean over any positions. A sequence has its features last, and a feature map second."""
+    return features if features.ndim < 3 else pooled(features, [-1 if features.ndim == 3 else 1], present)
+
+
 def _features_and_last(x: Tensor, dim: Sequence[int]) -> tuple[list[int], list[int]]:
     dims = [d % x.ndim for d in dim if -x.ndim < d < x.ndim and d != 0]
     if not dims or len(set(dims)) != len(dim):

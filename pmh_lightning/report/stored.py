@@ -18,13 +18,19 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     unfinished.replace(path)
 
 
-def read_json(path: Path, newest_format: int, what: str, build: Callable[[dict[str, Any]], T]) -> T:
+def read_json(
+    path: Path,
+    newest_format: int,
+    what: str,
+    build: Callable[[dict[str, Any]], T],
+    advice: str = "Choose another folder.",
+) -> T:
     try:
         content = json.loads(path.read_bytes())
         if content["format"] <= newest_format:
             return build(content)
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise PMHError(f"{path} is not {what} ({error!r}). Choose another folder.") from error
+        raise PMHError(f"{path} is not {what} ({error!r}). {advice}") from error
     raise PMHError(f"{path} has format {content['format']}, which needs a newer pmh-lightning.")
 
 

@@ -22,7 +22,7 @@ from pmh_lightning.estimate import Outlook
 from pmh_lightning.estimate.checks import Labelled, joined, outlook_of
 from pmh_lightning.estimate.rows import items
 from pmh_lightning.estimate.signal import MOST_ROWS
-from pmh_lightning.nested import map_tensors
+from pmh_lightning.nested import cloned
 from pmh_lightning.nuisance import InPixels, Nuisance
 from pmh_lightning.nuisance.placed import Placement, placements
 from pmh_lightning.randomness import derive_seed, generator_for
@@ -71,7 +71,7 @@ class Assessment(StepCallback):
         if self._estimates_at_end:
             self._batch = batch
         if self._keeps_sample:
-            self._first_batch = map_tensors(batch, lambda path, tensor: tensor.clone())  # the step may change it
+            self._first_batch = cloned(batch)
         if self._runs_preflight and "outlook" not in self._found:
             rows = training_rows(trainer)
             self._keep(trainer, "train_rows", rows and len(rows.dataset))

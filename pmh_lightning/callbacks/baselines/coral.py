@@ -17,7 +17,7 @@ from pmh_lightning.callbacks.watcher import first_call_only
 from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.estimate.rows import Rows, require_rereadable
 from pmh_lightning.nested import tensors_in
-from pmh_lightning.nuisance.per_position import pooled
+from pmh_lightning.nuisance.per_position import one_vector_a_row
 from pmh_lightning.penalty import as_rows
 from pmh_lightning.randomness import derive_seed, forked
 
@@ -49,6 +49,7 @@ class DeepCORAL(TrainingBaseline):
         self.target, self.weight = target, weight
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._preparing: Rehearsal | None = None
         source = named_source(trainer, "target", self.target)
         self._rows = Indexed.of("target", source)
         self._stream = None if self._rows else endless("target", source)
@@ -56,12 +57,14 @@ class DeepCORAL(TrainingBaseline):
             raise PMHError(f"target: a covariance needs two rows or more, and it has {len(self._rows.dataset)}.")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._rows = self._stream = None
+        self._rows = self._stream = self._preparing = None
 
     def _step(self, step: Step, rehearsal: Rehearsal, generator: Generator) -> Any:
         rehearsal.plan  # noqa: B018 (found from a training batch, not a target one)
         source, target = _Features(stops=False), _Features(stops=True)
-        rehearsal.run(rehearsal.prepared(self._target_batch(rehearsal, generator.initial_seed())), target.handle)
+        self._preparing = self._preparing or rehearsal  # each new one would load training rows again, as its template
+        batch = self._preparing.prepared(self._target_batch(rehearsal, generator.initial_seed()))
+        rehearsal.run(batch, target.handle)
         with self._watcher.watching(first_call_only(source.handle)):
             output = step()
 
@@ -106,9 +109,6 @@ class _Features:
         with passes.first() as hooked:
             yield hooked
         tokens = plan.padding.tokens(call.tensors()) if plan.padding else None
-        self.layers = [
-            as_rows(layer if layer.ndim < 3 else pooled(layer, [-1 if layer.ndim == 3 else 1], tokens))
-            for layer in passes.first_features()
-        ]
+        self.layers = [as_rows(one_vector_a_row(layer, tokens)) for layer in passes.first_features()]
         if self._stops:
             raise Enough
