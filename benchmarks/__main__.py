@@ -10,7 +10,7 @@ from benchmarks import subspace
 from benchmarks.steps import CYCLE, Measurements, measure
 from benchmarks.variants import VARIANTS
 from benchmarks.workloads import WORKLOADS
-from pmh_lightning.trainers import lightning_hushed
+from pmh_lightning._core.trainers import lightning_hushed
 
 _REFERENCE = {"paired": "paired by hand"}
 _QUICK_MODELS = {"gin": 5, "mlp": 50}  # their steps are short, and so need more rounds

@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-from pmh_tasks.classifier import Classifier
-from pmh_tasks.splits import SplitDataModule
+from pmh_tasks.common.classifier import Classifier
+from pmh_tasks.common.splits import SplitDataModule
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import label_ranking_average_precision_score as mean_average_precision
 from torch import Tensor

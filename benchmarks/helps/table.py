@@ -5,7 +5,7 @@ from pathlib import Path
 from benchmarks.helps.problems import PROBLEMS
 from pmh_lightning.report.tables import Table
 from pmh_lightning.study import StudyResult
-from pmh_lightning.study.statistics import Interval, interval, paired_difference
+from pmh_lightning.study.judging.statistics import Interval, interval, paired_difference
 
 #: A row's title, the condition whose study holds it, and the metric.
 _ROWS = (

@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from pmh_lightning._core.stored import write_whole
 from pmh_lightning.adapters.digest import digest
-from pmh_lightning.stored import write_whole
 
 DEFAULT_CACHE = "~/.cache/pmh-lightning/features"
 

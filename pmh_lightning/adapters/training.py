@@ -11,14 +11,14 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from pmh_lightning._core.randomness import derive_seed, forked, generator_for
+from pmh_lightning._core.trainers import QUIET, lightning_hushed
 from pmh_lightning.adapters import losses
 from pmh_lightning.adapters.adapter import Adapter
 from pmh_lightning.adapters.features import Features, require_features
 from pmh_lightning.adapters.linear import linear_adapter
 from pmh_lightning.adapters.settings import METHODS, Settings
 from pmh_lightning.errors import PMHError, require_choice
-from pmh_lightning.randomness import derive_seed, forked, generator_for
-from pmh_lightning.trainers import QUIET, lightning_hushed
 
 #: These compare E(F(t(x))) with F(x) coordinate by coordinate.
 KEEP_COORDINATES = ("linear", "markov_wasserstein")

@@ -8,8 +8,8 @@ from typing import Literal
 from pmh_lightning.audit.claims import Claim, Published, PublishedTask
 from pmh_lightning.report.tables import number
 from pmh_lightning.study import StudyResult
-from pmh_lightning.study.statistics import interval, paired_difference
-from pmh_lightning.study.verdict import FEWEST_SEEDS
+from pmh_lightning.study.judging.statistics import interval, paired_difference
+from pmh_lightning.study.judging.verdict import FEWEST_SEEDS
 
 Mark = Literal["reproduced", "not reproduced", "not run"]
 

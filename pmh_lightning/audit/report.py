@@ -5,11 +5,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import get_args
 
+from pmh_lightning._core.stored import write_json
 from pmh_lightning.audit.claims import Published
 from pmh_lightning.audit.marks import Finding, Mark
 from pmh_lightning.report.page import Card, Page, Section
 from pmh_lightning.report.tables import Table
-from pmh_lightning.stored import write_json
 
 _FORMAT = 1
 

@@ -1,6 +1,6 @@
 """The Lightning callbacks, and the only code that hooks a model."""
 
-from pmh_lightning import namespaces  # noqa: F401 (before any other module imports Lightning)
+from pmh_lightning._core import namespaces  # noqa: F401 (before any other module imports Lightning)
 from pmh_lightning.callbacks.baselines.adversarial import VAT, AdversarialTraining
 from pmh_lightning.callbacks.baselines.base import Baseline
 from pmh_lightning.callbacks.baselines.coral import DeepCORAL

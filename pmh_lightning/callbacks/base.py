@@ -5,9 +5,9 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from pmh_lightning._core.namespaces import EitherCallback
 from pmh_lightning.callbacks.patching import Patch
 from pmh_lightning.errors import PMHError
-from pmh_lightning.namespaces import EitherCallback
 
 _SHARDING_STRATEGIES = {
     "FSDPStrategy": "FSDP",

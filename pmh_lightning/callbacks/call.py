@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pmh_lightning.nested import map_tensors, tensors_in
+from pmh_lightning._batches.nested import map_tensors, tensors_in
 
 
 @dataclass(frozen=True)

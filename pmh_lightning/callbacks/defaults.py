@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from pmh_lightning._batches.nested import last_name
 from pmh_lightning.callbacks.plan import Site, Tap
 from pmh_lightning.callbacks.selection import EMBEDDINGS, INPUT_PREFIX, Encoder, Selection
 from pmh_lightning.callbacks.trace import Trace, Visit, own_parameters
 from pmh_lightning.errors import PMHError, choices_hint
-from pmh_lightning.nested import last_name
 
 _NOT_INPUTS = {"y", "label", "labels", "target", "targets", "mask", "weight", "weights", "length", "lengths"}
 

@@ -8,6 +8,7 @@ from typing import Any, cast
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
+from pmh_lightning._core.randomness import forked, generator_for
 from pmh_lightning.callbacks.labelled import NoLabelledRows, labelled_rows
 from pmh_lightning.callbacks.rehearsal import Rehearsal
 from pmh_lightning.callbacks.sources import named_source, training_rows
@@ -23,7 +24,6 @@ from pmh_lightning.nuisance.files import as_plain, from_plain
 from pmh_lightning.nuisance.per_position import pooled
 from pmh_lightning.nuisance.placed import Placement, map_placements, placements
 from pmh_lightning.nuisance.scaled import scaled
-from pmh_lightning.randomness import forked, generator_for
 
 
 class Estimation:

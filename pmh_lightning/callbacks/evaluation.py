@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
+from pmh_lightning._core.randomness import generator_for
 from pmh_lightning.callbacks.base import StepCallback
 from pmh_lightning.callbacks.injection import injected, perturbing
 from pmh_lightning.callbacks.plan import Plan
@@ -17,7 +18,6 @@ from pmh_lightning.callbacks.probe import Findings
 from pmh_lightning.callbacks.selection import Selection
 from pmh_lightning.callbacks.watcher import EncoderWatcher, Handler
 from pmh_lightning.nuisance import Nuisance
-from pmh_lightning.randomness import generator_for
 
 #: The encoder, layers and inject, as the user named them.
 Names = tuple[str | None, str | Sequence[str] | None, str | None]

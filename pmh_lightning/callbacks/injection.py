@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
+from pmh_lightning._batches.nested import map_tensors, tensors_in
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.patching import Patch
 from pmh_lightning.callbacks.plan import Plan, Site, Tap
 from pmh_lightning.callbacks.repeats import repeat_state
 from pmh_lightning.errors import PMHError
-from pmh_lightning.nested import map_tensors, tensors_in
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.nuisance.placed import placements
 

@@ -8,6 +8,8 @@ from torch import Generator, Tensor
 from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
+from pmh_lightning._batches.labels import Labels, find_labels
+from pmh_lightning._core.randomness import generator_for
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.evaluation import EvaluationCallback
 from pmh_lightning.callbacks.injection import perturbing
@@ -17,11 +19,9 @@ from pmh_lightning.callbacks.probe import Findings
 from pmh_lightning.callbacks.repeats import repeat_state
 from pmh_lightning.callbacks.watcher import Handler
 from pmh_lightning.errors import PMHError, require_number
-from pmh_lightning.labels import Labels, find_labels
 from pmh_lightning.metrics import TDI, Drift, LayoutTDI
 from pmh_lightning.nuisance import Isotropic, Nuisance
 from pmh_lightning.nuisance.base import require_nuisance
-from pmh_lightning.randomness import generator_for
 
 
 class GeometryMonitor(EvaluationCallback):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pmh_lightning.nested import last_name
+from pmh_lightning._batches.nested import last_name
 
 # Whether a true entry marks a token (Hugging Face) or padding (torch.nn).
 _MARKS_TOKENS = {

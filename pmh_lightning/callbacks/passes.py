@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pmh_lightning._core.randomness import RandomState
 from pmh_lightning.callbacks.batch_norm import BatchStatistics
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.injection import Edit, first_features, inject
@@ -17,7 +18,6 @@ from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.repeats import repeat_state, repeating
 from pmh_lightning.callbacks.sandbox import attributes_kept, muted
 from pmh_lightning.errors import PMHError
-from pmh_lightning.randomness import RandomState
 
 
 class Passes:

@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
+from pmh_lightning._core.randomness import derive_seed
 from pmh_lightning.callbacks.arm import ArmNuisance
 from pmh_lightning.callbacks.base import StepCallback, require_known_format
 from pmh_lightning.callbacks.batch_norm import is_synchronised
@@ -30,7 +31,6 @@ from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
 from pmh_lightning.nuisance.base import require_nuisance
 from pmh_lightning.nuisance.controls import Arm
 from pmh_lightning.nuisance.placed import placements
-from pmh_lightning.randomness import derive_seed
 
 _STATE_FORMAT = 2
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from pmh_lightning._batches.nested import last_name
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.defaults import choose_site, choose_taps, modules_outside
 from pmh_lightning.callbacks.injection import Change
@@ -21,7 +22,6 @@ from pmh_lightning.callbacks.sandbox import sandboxed
 from pmh_lightning.callbacks.selection import Encoder, Selection
 from pmh_lightning.callbacks.trace import Trace, Visit
 from pmh_lightning.errors import PMHError, PMHWarning
-from pmh_lightning.nested import last_name
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.nuisance.placed import placements
 

@@ -12,6 +12,9 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from pmh_lightning._batches.labels import find_inputs
+from pmh_lightning._batches.nested import cloned, map_tensors, tensors_in
+from pmh_lightning._core.randomness import forked
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.injection import Change, injected
 from pmh_lightning.callbacks.patching import Patch, substituted
@@ -22,9 +25,6 @@ from pmh_lightning.callbacks.sources import training_rows
 from pmh_lightning.callbacks.step import loss_of
 from pmh_lightning.callbacks.watcher import EncoderWatcher, Handler, first_call_only
 from pmh_lightning.errors import PMHError
-from pmh_lightning.labels import find_inputs
-from pmh_lightning.nested import cloned, map_tensors, tensors_in
-from pmh_lightning.randomness import forked
 
 
 class Enough(BaseException):

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torchmetrics import Metric
 
+from pmh_lightning._core.randomness import forked
 from pmh_lightning.callbacks.patching import Patch, substituted
-from pmh_lightning.randomness import forked
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 

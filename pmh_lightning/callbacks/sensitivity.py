@@ -12,7 +12,7 @@ from pmh_lightning.callbacks.passes import Passes
 from pmh_lightning.callbacks.plan import Plan, Tap
 from pmh_lightning.callbacks.repeats import repeating
 from pmh_lightning.callbacks.sandbox import sandboxed
-from pmh_lightning.metrics.functional.jacobian import Encoder
+from pmh_lightning.metrics.functional.jacobian import EncoderFunction
 
 
 def pass_aside(
@@ -26,7 +26,7 @@ def pass_aside(
         return passes, passes.first_features()
 
 
-def as_function(plan: Plan, call: Call, tap: Tap, most_rows: int) -> tuple[Encoder, Tensor, int]:
+def as_function(plan: Plan, call: Call, tap: Tap, most_rows: int) -> tuple[EncoderFunction, Tensor, int]:
     """The layer as a function of the tensor that δ is added to, that tensor, and how many rows of features there are.
 
     Where rows of features are not rows of that tensor, as with graphs, the function treats the batch as one row.

@@ -9,6 +9,8 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Generator, Tensor
 
+from pmh_lightning._batches.nested import shallow_copy
+from pmh_lightning._core.randomness import RandomState, generator_for
 from pmh_lightning.callbacks import tangents
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.injection import Change, changes, injected, perturbing
@@ -21,10 +23,8 @@ from pmh_lightning.callbacks.sandbox import sandboxed
 from pmh_lightning.callbacks.schedule import Moment
 from pmh_lightning.callbacks.settings import Settings
 from pmh_lightning.callbacks.watcher import EncoderWatcher
-from pmh_lightning.nested import shallow_copy
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.penalty import capped
-from pmh_lightning.randomness import RandomState, generator_for
 
 
 @dataclass

@@ -5,11 +5,11 @@ from functools import partial
 import torch
 from torch import Generator, Tensor
 
+from pmh_lightning._core.forward_mode import forward_mode, with_tangent
 from pmh_lightning.callbacks.injection import Change, changes
 from pmh_lightning.callbacks.passes import Passes
 from pmh_lightning.callbacks.settings import Settings
 from pmh_lightning.errors import PMHError
-from pmh_lightning.forward_mode import forward_mode, with_tangent
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.nuisance.factor import MOST_COORDINATES, factor
 from pmh_lightning.nuisance.placed import placements

@@ -12,13 +12,13 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from pmh_lightning._batches.nested import tensors_in
+from pmh_lightning._core.randomness import RandomState
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.patching import Patch
 from pmh_lightning.callbacks.plan import Tap
 from pmh_lightning.callbacks.sandbox import contents_of
 from pmh_lightning.callbacks.selection import EMBEDDINGS
-from pmh_lightning.nested import tensors_in
-from pmh_lightning.randomness import RandomState
 
 
 @dataclass

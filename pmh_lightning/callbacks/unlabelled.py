@@ -8,6 +8,8 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Generator, Tensor
 
+from pmh_lightning._batches.nested import tensors_in
+from pmh_lightning._core.randomness import derive_seed, generator_for
 from pmh_lightning.callbacks import tangents
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.draws import Draws
@@ -18,9 +20,7 @@ from pmh_lightning.callbacks.rehearsal import Enough, Rehearsal
 from pmh_lightning.callbacks.settings import Settings
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate.rows import Rows
-from pmh_lightning.nested import tensors_in
 from pmh_lightning.nuisance import Nuisance
-from pmh_lightning.randomness import derive_seed, generator_for
 
 
 class UnlabelledRows:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pmh_lightning._batches.nested import tensors_in
 from pmh_lightning.callbacks.call import Call, parameter_names
 from pmh_lightning.callbacks.patching import Patch
 from pmh_lightning.callbacks.plan import Plan
@@ -15,7 +16,6 @@ from pmh_lightning.callbacks.probe import Approve, probe
 from pmh_lightning.callbacks.repeats import repeat_state
 from pmh_lightning.callbacks.selection import Encoder, Selection
 from pmh_lightning.errors import PMHError
-from pmh_lightning.nested import tensors_in
 
 #: Yields the call to run in place of the user's, and goes on when that has returned.
 Handler = Callable[[Plan, Call], AbstractContextManager[Call]]

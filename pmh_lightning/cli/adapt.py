@@ -15,6 +15,7 @@ from rich.table import Table
 from torch import nn
 
 from pmh_lightning import adapters
+from pmh_lightning._core.stored import made
 from pmh_lightning.adapters.cache import DEFAULT_CACHE
 from pmh_lightning.adapters.comparison import SEEDS, require_comparison
 from pmh_lightning.adapters.settings import METHODS
@@ -24,7 +25,6 @@ from pmh_lightning.cli.configs import with_config
 from pmh_lightning.cli.parser import Parser
 from pmh_lightning.errors import PMHError, require_choice, require_count
 from pmh_lightning.nuisance import Nuisance
-from pmh_lightning.stored import made
 
 _SPLITS = ("train", "val", "test")
 

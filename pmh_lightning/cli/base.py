@@ -10,6 +10,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from pmh_lightning._core.scores import OverShifts
+from pmh_lightning._core.trainers import ONE_DEVICE, as_callbacks
 from pmh_lightning.callbacks import Baseline, GeometryMonitor, PMHCallback
 from pmh_lightning.callbacks.starting_weights import StartingWeights
 from pmh_lightning.cli.configs import with_config
@@ -17,10 +19,8 @@ from pmh_lightning.cli.parser import Parser
 from pmh_lightning.cli.score_table import print_scores
 from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.nuisance import Nuisance
-from pmh_lightning.scores import OverShifts
-from pmh_lightning.study.evaluation import Split
+from pmh_lightning.study.running.evaluation import Split
 from pmh_lightning.study.tuning import Tuning
-from pmh_lightning.trainers import ONE_DEVICE, as_callbacks
 
 
 @dataclass

@@ -10,7 +10,7 @@ from pmh_lightning.cli.factory import FactoryCLI
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import Outlook, preflight
 from pmh_lightning.nuisance import Nuisance
-from pmh_lightning.study.runner import preflight_of_task
+from pmh_lightning.study.running.runner import preflight_of_task
 
 _SPECTRUM = "spectrum.png"
 _PLOT_HELP = "Where the plot of the spectrum goes: a .png, .pdf or .svg file."

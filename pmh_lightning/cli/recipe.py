@@ -10,7 +10,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from pmh_lightning.audit.claims import published
 from pmh_lightning.cli.configs import built_in_configs
-from pmh_lightning.study.identity import WITHOUT_EFFECT_ON_RESULTS, flattened
+from pmh_lightning.study.running.identity import WITHOUT_EFFECT_ON_RESULTS, flattened
 
 _SECTIONS = ("model", "data", "pmh", "study", "trainer", "start_from")
 #: Where the data is and what it runs on are no part of a recipe.

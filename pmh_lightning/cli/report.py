@@ -10,8 +10,8 @@ from pmh_lightning.diagnosis.result import FILE_NAME as DIAGNOSIS
 from pmh_lightning.errors import PMHError
 from pmh_lightning.report.page import FigureFormat, TableFormat
 from pmh_lightning.study import StudyResult
-from pmh_lightning.study import report as study_report
 from pmh_lightning.study.result import FILE_NAME as STUDY
+from pmh_lightning.study.showing import report as study_report
 
 
 def run(command: str, arguments: list[str]) -> None:

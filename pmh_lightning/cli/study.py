@@ -9,8 +9,8 @@ from pmh_lightning.cli.configs import with_config
 from pmh_lightning.cli.factory import FactoryCLI
 from pmh_lightning.cli.recipe import recipe_of
 from pmh_lightning.study import study
-from pmh_lightning.study.launchers.base import Jobs
-from pmh_lightning.study.runner import Origin
+from pmh_lightning.study.running.launchers.base import Jobs
+from pmh_lightning.study.running.runner import Origin
 
 _OF_ONE_CALL = ("out", "seeds", "arms", "jobs", "slurm")
 

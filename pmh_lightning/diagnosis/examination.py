@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pmh_lightning import scores
+from pmh_lightning._core import scores
 from pmh_lightning.diagnosis.corruptions import corruption
 from pmh_lightning.diagnosis.examiner import Examiner, Geometry
 from pmh_lightning.diagnosis.probes import probe_scores

@@ -10,6 +10,8 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Generator, Tensor, nn
 
+from pmh_lightning._batches.labels import find_labels
+from pmh_lightning._core.randomness import generator_for
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.evaluation import EvaluationCallback, Names
 from pmh_lightning.callbacks.injection import Edit, injected, perturbing
@@ -23,12 +25,10 @@ from pmh_lightning.callbacks.stages import stages_before_features
 from pmh_lightning.callbacks.watcher import EncoderWatcher, Handler, first_call_only
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import PGD
-from pmh_lightning.labels import find_labels
 from pmh_lightning.metrics import TDI, Drift, functional
 from pmh_lightning.nuisance import Isotropic, Nuisance
 from pmh_lightning.nuisance.per_position import one_vector_a_row
 from pmh_lightning.penalty import as_rows
-from pmh_lightning.randomness import generator_for
 
 _JACOBIAN_ROWS = 32
 _MOST_ROWS_KEPT = 4096

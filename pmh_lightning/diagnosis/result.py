@@ -5,7 +5,7 @@ from dataclasses import asdict, astuple, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from pmh_lightning.stored import read_json, write_json
+from pmh_lightning._core.stored import read_json, write_json
 
 FILE_NAME = "diagnosis.json"
 ATTACKS = ("fgsm", "pgd")

@@ -9,7 +9,11 @@ from rich.console import Console
 from rich.text import Text
 from torch import nn
 
-from pmh_lightning import scores
+from pmh_lightning._core import scores
+from pmh_lightning._core.randomness import forked
+from pmh_lightning._core.stored import made
+from pmh_lightning._core.trainers import ONE_DEVICE, evaluator_for, lightning_hushed, namespace_of, versions
+from pmh_lightning._core.weights import weights_for
 from pmh_lightning.callbacks.patching import substituted
 from pmh_lightning.callbacks.sandbox import attributes_kept
 from pmh_lightning.diagnosis import report
@@ -21,10 +25,6 @@ from pmh_lightning.diagnosis.sample import Sample, as_dataset
 from pmh_lightning.diagnosis.settings import Request
 from pmh_lightning.diagnosis.subject import Measure, Wrapped
 from pmh_lightning.errors import PMHError, require_number
-from pmh_lightning.randomness import forked
-from pmh_lightning.stored import made
-from pmh_lightning.trainers import ONE_DEVICE, evaluator_for, lightning_hushed, namespace_of, versions
-from pmh_lightning.weights import weights_for
 
 
 def diagnose(

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import Metric
 
+from pmh_lightning._batches.calling import call_with
+from pmh_lightning._batches.labels import count_inputs, find_labels
 from pmh_lightning.callbacks.injection import first_features
-from pmh_lightning.calling import call_with
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate.signal import are_classes
-from pmh_lightning.labels import count_inputs, find_labels
 
 #: From predictions and labels to the batch's mean.
 Measure = Callable[[Tensor, Tensor], Any]

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from pmh_lightning.errors import PMHError, require_choice, require_number
-from pmh_lightning.estimate.rows import Features, Rows
+from pmh_lightning.estimate.rows import FeatureFunction, Rows
 from pmh_lightning.estimate.signal import labelled_sample, linear_predictor
-from pmh_lightning.estimate.sketch import Moment
+from pmh_lightning.estimate.sketch import SecondMoment
 from pmh_lightning.estimate.spectrum import ROUNDING
 from pmh_lightning.nuisance import Subspace
 
@@ -23,7 +23,7 @@ def allocate(
     predictor: Tensor | None = None,
     data: Rows = None,
     weight: float | None = None,
-    features: Features | None = None,
+    features: FeatureFunction | None = None,
 ) -> Subspace:
     """The same range and trace, with variance μᵢ on the eigendirection whose eigenvalue is λᵢ.
 
@@ -63,12 +63,12 @@ def _eigen(subspace: Subspace) -> tuple[Tensor, Tensor]:
     rows, variances = subspace.basis.flatten(1).cpu().double(), subspace.sigma.cpu().double().square()
     if torch.allclose(rows @ rows.T, torch.eye(len(rows), dtype=rows.dtype), atol=1e-4):
         return rows, variances
-    top = Moment.of(rows * variances.sqrt()[:, None]).leading(len(rows))
+    top = SecondMoment.of(rows * variances.sqrt()[:, None]).leading(len(rows))
     kept = top.weights > ROUNDING * top.weights[:1]
     return top.rows[kept].double(), top.weights[kept]
 
 
-def _components(basis: Tensor, predictor: Tensor | None, data: Rows, features: Features | None) -> Tensor:
+def _components(basis: Tensor, predictor: Tensor | None, data: Rows, features: FeatureFunction | None) -> Tensor:
     """vᵢ², summed over the predictor's outputs."""
     if (predictor is None) == (data is None):
         raise PMHError("allocation='cube_root' needs a predictor's weights as predictor, or labelled rows as data.")

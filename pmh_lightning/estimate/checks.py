@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from pmh_lightning._core.randomness import generator_for
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import label_probes
 from pmh_lightning.estimate.estimated import Estimated
 from pmh_lightning.estimate.outlook import Check, Outlook, Spectrum, Status
-from pmh_lightning.estimate.rows import Features, Rows
+from pmh_lightning.estimate.rows import FeatureFunction, Rows
 from pmh_lightning.estimate.signal import labelled_sample, signal_of
 from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
 from pmh_lightning.nuisance.base import require_nuisance
@@ -16,7 +17,6 @@ from pmh_lightning.nuisance.controls import innermost, is_isotropic
 from pmh_lightning.nuisance.factor import factor, orthonormal
 from pmh_lightning.nuisance.per_position import pooled
 from pmh_lightning.nuisance.placed import placements
-from pmh_lightning.randomness import generator_for
 
 SMALLEST_EIGENGAP = 1.2
 
@@ -97,7 +97,7 @@ _CONFLICT = _Rule(
 
 
 def preflight(
-    nuisance: Nuisance, data: Rows = None, *, shifted: Rows = None, features: Features | None = None
+    nuisance: Nuisance, data: Rows = None, *, shifted: Rows = None, features: FeatureFunction | None = None
 ) -> Outlook:
     """Check a nuisance before a training run is spent on it.
 

@@ -8,14 +8,19 @@ from torch import Tensor
 
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate.groups import Means, Residuals
-from pmh_lightning.estimate.rows import Features, Rows, as_columns, read, require_rereadable, require_same_shape
-from pmh_lightning.estimate.sketch import FOLDS, Moment, Sketch
+from pmh_lightning.estimate.rows import FeatureFunction, Rows, as_columns, read, require_rereadable, require_same_shape
+from pmh_lightning.estimate.sketch import FOLDS, SecondMoment, Sketch
 from pmh_lightning.estimate.spectrum import principal_subspace
 from pmh_lightning.nuisance import Subspace
 
 
 def from_domains(
-    source: Rows, target: Rows, rank: int | None = None, *, by_class: bool = False, features: Features | None = None
+    source: Rows,
+    target: Rows,
+    rank: int | None = None,
+    *,
+    by_class: bool = False,
+    features: FeatureFunction | None = None,
 ) -> Subspace:
     """D1: what ``target`` has that ``source`` lacks, which is its shift in mean and the covariance that it gains.
 
@@ -33,7 +38,12 @@ def from_domains(
 
 
 def from_domain_gram(
-    source: Rows, target: Rows, rank: int | None = None, *, by_class: bool = False, features: Features | None = None
+    source: Rows,
+    target: Rows,
+    rank: int | None = None,
+    *,
+    by_class: bool = False,
+    features: FeatureFunction | None = None,
 ) -> Subspace:
     """D4: the second moment of target minus source, over all pairs of rows, which is ΔμΔμᵀ + C_target + C_source.
 
@@ -55,7 +65,7 @@ def from_environments(
     *,
     key: str | int | None = None,
     by_class: bool = False,
-    features: Features | None = None,
+    features: FeatureFunction | None = None,
 ) -> Subspace:
     """The covariance of the environments' means: hospitals, cameras, speakers.
 
@@ -85,7 +95,7 @@ def from_environments(
 
 
 def _between_domains(
-    domains: Mapping[str, Rows], rank: int | None, by_class: bool, features: Features | None, source_sign: int
+    domains: Mapping[str, Rows], rank: int | None, by_class: bool, features: FeatureFunction | None, source_sign: int
 ) -> Subspace:
     for name, rows in domains.items():
         require_rereadable(name, rows)
@@ -108,7 +118,7 @@ def _between_domains(
     for _, rows, weight in heapq.merge(residuals("source", source_sign), residuals("target", 1), key=lambda r: r[0]):
         sketch.add(rows, weight)
 
-    def moment_of(folds: Sequence[int]) -> Moment:
+    def moment_of(folds: Sequence[int]) -> SecondMoment:
         # The covariance of two means is half the outer product of their difference.
         shift = [part.scaled(2) for part in means.between_groups(folds, unbiased=is_difference)]
         return sketch.moment(folds, FOLDS / len(folds), shift)
@@ -118,7 +128,11 @@ def _between_domains(
 
 
 def _means(
-    sources: Mapping[str, Rows], sketch: Sketch, by_class: bool, features: Features | None, key: str | int | None = None
+    sources: Mapping[str, Rows],
+    sketch: Sketch,
+    by_class: bool,
+    features: FeatureFunction | None,
+    key: str | int | None = None,
 ) -> Means:
     """Also shows ``sketch`` the rows' shape."""
     means, first = Means(), None

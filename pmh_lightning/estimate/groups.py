@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from pmh_lightning.estimate.sketch import FOLDS, Moment, fold_of
+from pmh_lightning.estimate.sketch import FOLDS, SecondMoment, fold_of
 
 
 class Residuals:
@@ -63,7 +63,7 @@ class Means:
         count = self.counts[group, label][list(folds)].sum()
         return self._sums[group, label][list(folds)].sum(dim=0) / count if count else None
 
-    def between_groups(self, folds: Sequence[int], *, unbiased: bool) -> list[Moment]:
+    def between_groups(self, folds: Sequence[int], *, unbiased: bool) -> list[SecondMoment]:
         """The covariance of the groups' means within each class, averaged over the classes that several share.
 
         If ``unbiased``, less what sampling alone gives, which is half the difference between two halves of the rows.
@@ -77,11 +77,11 @@ class Means:
                 continue
             weight = sizes[label] / sum(sizes.values()) / (len(present) - 1)
             means = torch.stack([mean for group in present if (mean := self.mean(group, label, folds)) is not None])
-            parts.append(Moment.of(Residuals()(means), weight))
+            parts.append(SecondMoment.of(Residuals()(means), weight))
             if unbiased:
                 halves = [
                     [self.mean(group, label, half) for half in (folds[:middle], folds[middle:])] for group in present
                 ]
                 noise = [0 * means[0] if a is None or b is None else (a - b) / 2 for a, b in halves]
-                parts.append(Moment.of(Residuals()(torch.stack(noise)), -weight))
+                parts.append(SecondMoment.of(Residuals()(torch.stack(noise)), -weight))
         return parts

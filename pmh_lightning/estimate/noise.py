@@ -5,11 +5,11 @@ import math
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import pairs
 from pmh_lightning.estimate.groups import Residuals
-from pmh_lightning.estimate.rows import Features, Rows, read
+from pmh_lightning.estimate.rows import FeatureFunction, Rows, read
 from pmh_lightning.nuisance import Isotropic
 
 
-def from_noise(clean: Rows, noisy: Rows, *, paired: bool = True, features: Features | None = None) -> Isotropic:
+def from_noise(clean: Rows, noisy: Rows, *, paired: bool = True, features: FeatureFunction | None = None) -> Isotropic:
     """D2: isotropic noise with the energy of ``noisy - clean``.
 
     Args:
@@ -37,7 +37,7 @@ def from_noise(clean: Rows, noisy: Rows, *, paired: bool = True, features: Featu
     return Isotropic(math.sqrt(variance))
 
 
-def _variance(name: str, source: Rows, features: Features | None) -> float:
+def _variance(name: str, source: Rows, features: FeatureFunction | None) -> float:
     residuals, total, count = Residuals(), 0.0, 0
     for batch in read(name, source, features):
         rows = residuals(batch.values)

@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pmh_lightning._batches.labels import find_inputs
+from pmh_lightning._batches.nested import map_tensors
+from pmh_lightning._core.randomness import derive_seed, forked
 from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.estimate.rows import (
     Batch,
-    Features,
+    FeatureFunction,
     Rows,
     items,
     read,
@@ -21,17 +24,16 @@ from pmh_lightning.estimate.rows import (
 )
 from pmh_lightning.estimate.sketch import Sketch
 from pmh_lightning.estimate.spectrum import principal_subspace
-from pmh_lightning.labels import find_inputs
-from pmh_lightning.nested import map_tensors
 from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
-from pmh_lightning.randomness import derive_seed, forked
 
-Augmentation = Nuisance | Callable[[Tensor], Tensor]
+Augmenter = Nuisance | Callable[[Tensor], Tensor]
 
 _FRAMES_IN_A_STRETCH = 8
 
 
-def from_pairs(clean: Rows, shifted: Rows, rank: int | None = None, *, features: Features | None = None) -> Subspace:
+def from_pairs(
+    clean: Rows, shifted: Rows, rank: int | None = None, *, features: FeatureFunction | None = None
+) -> Subspace:
     """D1: the subspace of ``shifted - clean``, from rows that show the same thing without and with the shift.
 
     Args:
@@ -50,7 +52,7 @@ def from_pairs(clean: Rows, shifted: Rows, rank: int | None = None, *, features:
 
 
 def from_rewrites(
-    originals: Rows, rewrites: Sequence[Rows], rank: int | None = None, *, features: Features | None = None
+    originals: Rows, rewrites: Sequence[Rows], rank: int | None = None, *, features: FeatureFunction | None = None
 ) -> Subspace:
     """D7: the subspace of rewrite minus original, over several styles.
 
@@ -68,11 +70,11 @@ def from_rewrites(
 
 def from_augmentation(
     data: Rows,
-    augmentation: Augmentation | Sequence[Augmentation],
+    augmentation: Augmenter | Sequence[Augmenter],
     rank: int | None = None,
     *,
     draws: int = 1,
-    features: Features | None = None,
+    features: FeatureFunction | None = None,
     seed: int = 0,
 ) -> Subspace:
     """D3: the subspace of augmented minus clean.
@@ -112,7 +114,7 @@ def from_sequences(
     *,
     time_dim: int = 1,
     padding: float | None = None,
-    features: Features | None = None,
+    features: FeatureFunction | None = None,
 ) -> PerPosition:
     """D6: the subspace of one frame minus the one before, where the label is constant along each sequence.
 
@@ -150,7 +152,9 @@ def from_sequences(
     return PerPosition(principal_subspace(sketch), list(dims))
 
 
-def paired(first: str, left: Rows, second: str, right: Rows, features: Features | None) -> Iterator[tuple[Any, Any]]:
+def paired(
+    first: str, left: Rows, second: str, right: Rows, features: FeatureFunction | None
+) -> Iterator[tuple[Any, Any]]:
     """Row by row, whatever the two sides' batch sizes: ``right - left``, and whether their classes differ, or None."""
     for name, source in ((first, left), (second, right)):
         require_order(name, source)
@@ -169,7 +173,7 @@ def paired(first: str, left: Rows, second: str, right: Rows, features: Features 
 
 
 def _from_views(
-    name: str, clean: Rows, views: dict[str, Rows], rank: int | None, features: Features | None
+    name: str, clean: Rows, views: dict[str, Rows], rank: int | None, features: FeatureFunction | None
 ) -> Subspace:
     sketch, compared, relabelled = Sketch(rank), 0, 0
     for view, rows in views.items():

@@ -20,15 +20,15 @@ from torch.utils.data import (
     default_collate,
 )
 
+from pmh_lightning._batches.labels import Labels, find_inputs, find_labels
+from pmh_lightning._batches.nested import is_graph
+from pmh_lightning._core.randomness import forked
 from pmh_lightning.errors import PMHError
-from pmh_lightning.labels import Labels, find_inputs, find_labels
-from pmh_lightning.nested import is_graph
-from pmh_lightning.randomness import forked
 
 #: A tensor or an array ``(rows, ...)``, a pair ``(x, y)`` of them, a ``.npy`` or ``.npz`` file, a Dataset, or batches.
 Rows = Any
 #: From a batch's inputs to the values that are estimated from, such as a hidden layer's.
-Features = Callable[[Any], Tensor]
+FeatureFunction = Callable[[Any], Tensor]
 
 _ROWS_AT_ONCE = 64
 _CPU = torch.device("cpu")
@@ -61,7 +61,7 @@ class Batch:
         return labels.flatten().long()
 
 
-def read(name: str, source: Rows, features: Features | None = None) -> Iterator[Batch]:
+def read(name: str, source: Rows, features: FeatureFunction | None = None) -> Iterator[Batch]:
     seen = 0
     for item in items(name, source):
         batch = to_batch(name, item, features, seen)
@@ -72,7 +72,7 @@ def read(name: str, source: Rows, features: Features | None = None) -> Iterator[
         raise PMHError(f"{name}: there are no rows to estimate from. Give at least one.")
 
 
-def to_batch(name: str, item: Any, features: Features | None, first_row: int) -> Batch:
+def to_batch(name: str, item: Any, features: FeatureFunction | None, first_row: int) -> Batch:
     inputs = item[0] if isinstance(item, tuple | list) and not isinstance(features, OfWholeBatch) else item
     with torch.no_grad():
         values = (find_inputs(inputs) or ("", inputs))[1] if features is None else features(inputs)

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from pmh_lightning.errors import PMHError, require_choice
 from pmh_lightning.estimate.groups import Residuals
-from pmh_lightning.estimate.rows import Features, Rows, read
+from pmh_lightning.estimate.rows import FeatureFunction, Rows, read
 from pmh_lightning.estimate.sketch import Sketch
 from pmh_lightning.estimate.spectrum import principal_subspace
 from pmh_lightning.nuisance import AtTokens, PerPosition, Subspace
 
 
-def from_class_scatter(data: Rows, rank: int | None = None, *, features: Features | None = None) -> Subspace:
+def from_class_scatter(data: Rows, rank: int | None = None, *, features: FeatureFunction | None = None) -> Subspace:
     """The covariance within a class, pooled over the classes.
 
     Args:
@@ -30,7 +30,7 @@ def from_coordinates(
     rank: int | None = None,
     *,
     names: Sequence[str] | None = None,
-    features: Features | None = None,
+    features: FeatureFunction | None = None,
 ) -> Subspace:
     """D5: the data's covariance in the coordinates that hold the nuisance, and zero in all others.
 

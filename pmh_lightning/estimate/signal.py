@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from pmh_lightning.errors import PMHError
-from pmh_lightning.estimate.rows import Features, Rows, read, require_same_shape
-from pmh_lightning.estimate.sketch import MOST_CHOSEN_RANK, Moment
+from pmh_lightning.estimate.rows import FeatureFunction, Rows, read, require_same_shape
+from pmh_lightning.estimate.sketch import MOST_CHOSEN_RANK, SecondMoment
 from pmh_lightning.estimate.spectrum import ROUNDING
 from pmh_lightning.nuisance import Subspace
 
@@ -17,7 +17,7 @@ _SMALLEST_MAP_SIDE = 8
 _MAP_CLASSES = 1024
 
 
-def signal_subspace(data: Rows, rank: int | None = None, *, features: Features | None = None) -> Subspace:
+def signal_subspace(data: Rows, rank: int | None = None, *, features: FeatureFunction | None = None) -> Subspace:
     """The span of the class means' differences or, for real targets, of ridge regression weights.
 
     Args:
@@ -40,7 +40,7 @@ def signal_of(inputs: Tensor, targets: Tensor, rank: int | None = None) -> Subsp
         directions = sums / (counts[:, None] * len(x)).sqrt() if len(counts) > 1 else x[:0]
     else:
         directions = linear_predictor(inputs, targets).flatten(1)
-    top = Moment.of(directions).leading(rank or MOST_CHOSEN_RANK)
+    top = SecondMoment.of(directions).leading(rank or MOST_CHOSEN_RANK)
     kept = top.weights > ROUNDING * top.weights[:1]
     if not kept.any():
         return None
@@ -73,7 +73,7 @@ def linear_predictor(inputs: Tensor, targets: Tensor) -> Tensor:
     if not (x.any() and y.any()):
         return torch.zeros_like(inputs[:1])
     if y.shape[1] > MOST_CHOSEN_RANK:
-        y = y @ Moment.of(y).leading(MOST_CHOSEN_RANK).rows.T.to(y)
+        y = y @ SecondMoment.of(y).leading(MOST_CHOSEN_RANK).rows.T.to(y)
     # Solved in the smaller of the two spaces, rows or coordinates.
     wide = x.shape[1] > len(x)
     gram = (x @ x.T if wide else x.T @ x).double()
@@ -82,7 +82,7 @@ def linear_predictor(inputs: Tensor, targets: Tensor) -> Tensor:
     return (x.T @ solved if wide else solved).T.unflatten(1, inputs.shape[1:])
 
 
-def labelled_sample(name: str, data: Rows, features: Features | None) -> tuple[Tensor, Tensor]:
+def labelled_sample(name: str, data: Rows, features: FeatureFunction | None) -> tuple[Tensor, Tensor]:
     """A uniform sample of bounded size, since the first rows of sorted data would all be of one class."""
     generator = torch.Generator().manual_seed(0)
     kept: list[tuple[float, Tensor, Tensor]] = []

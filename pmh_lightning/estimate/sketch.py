@@ -23,7 +23,7 @@ _ORDERS = torch.tensor(list(itertools.permutations(range(FOLDS))))
 
 
 @dataclass(frozen=True)
-class Moment:
+class SecondMoment:
     """The symmetric matrix Σᵢ weights[i] · rows[i] rows[i]ᵀ. ``trace`` includes what truncation has dropped."""
 
     rows: Tensor
@@ -31,16 +31,16 @@ class Moment:
     trace: float
 
     @staticmethod
-    def of(rows: Tensor, weight: float = 1.0) -> "Moment":
+    def of(rows: Tensor, weight: float = 1.0) -> "SecondMoment":
         rows = rows.flatten(1)
         rows = rows.double() if rows.shape[1] <= _WIDEST_IN_DOUBLE else rows.float()
         trace = weight * float(rows.norm(dim=1).double().square().sum())
-        return Moment(rows, torch.full((len(rows),), weight, dtype=torch.float64), trace)
+        return SecondMoment(rows, torch.full((len(rows),), weight, dtype=torch.float64), trace)
 
-    def scaled(self, factor: float) -> "Moment":
-        return Moment(self.rows, factor * self.weights, factor * self.trace)
+    def scaled(self, factor: float) -> "SecondMoment":
+        return SecondMoment(self.rows, factor * self.weights, factor * self.trace)
 
-    def leading(self, most: int) -> "Moment":
+    def leading(self, most: int) -> "SecondMoment":
         return leading_of_sum([self], most)
 
     def along(self, directions: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ class Moment:
         return self.weights @ (self.rows @ directions.T).double().square()
 
 
-def leading_of_sum(parts: Sequence[Moment], most: int, out: Tensor | None = None) -> Moment:
+def leading_of_sum(parts: Sequence[SecondMoment], most: int, out: Tensor | None = None) -> SecondMoment:
     """Up to ``most`` eigenvectors as ``rows``, with the eigenvalues of largest size, descending, as ``weights``.
 
     The rows are written to the start of ``out``, which may hold those of ``parts``.
@@ -64,7 +64,7 @@ def leading_of_sum(parts: Sequence[Moment], most: int, out: Tensor | None = None
         values, vectors = torch.linalg.eigh((rows.T * weights) @ rows)
         kept = _largest(values, most)
         basis = vectors.T[kept].to(like.dtype)
-        return Moment(basis if out is None else out[: len(kept)].copy_(basis), values[kept], trace)
+        return SecondMoment(basis if out is None else out[: len(kept)].copy_(basis), values[kept], trace)
     # Solved in the rows' span. Scaled rows keep a light row of great length from drowning the others in rounding.
     scale, gram = weights.abs().sqrt(), weights.new_zeros(len(weights), len(weights))
     for block in map(Tensor.double, blocks()):
@@ -81,7 +81,7 @@ def leading_of_sum(parts: Sequence[Moment], most: int, out: Tensor | None = None
     basis = like.new_empty(len(kept), like.shape[1]) if out is None else out[: len(kept)]
     for block, columns in zip(blocks(), basis.split(_COLUMNS_AT_ONCE, dim=1), strict=True):
         columns.copy_(to_basis @ block)
-    return Moment(basis, values[kept], trace)
+    return SecondMoment(basis, values[kept], trace)
 
 
 def require_rank(rank: int | None) -> None:
@@ -105,7 +105,7 @@ class Sketch:
             spare = _SPARE_NUMBERS // width
             self.carried = max((self.rank or MOST_CHOSEN_RANK) + _SPARE_DIRECTIONS, min(spare, width))
             waiting = max(self.carried // 2, min(spare, _MOST_WAITING))
-            self._folds = [_Fold(Moment.of(rows[:0]).rows, self.carried, waiting) for _ in range(FOLDS)]
+            self._folds = [_Fold(SecondMoment.of(rows[:0]).rows, self.carried, waiting) for _ in range(FOLDS)]
         elif rows.shape[1:] != self.shape:
             raise PMHError(
                 f"Rows of shape {tuple(rows.shape[1:])} follow rows of {tuple(self.shape)}. "
@@ -114,13 +114,13 @@ class Sketch:
         folds = fold_of(sum(self.counts) + torch.arange(len(rows)) if units is None else units)
         for index, fold in enumerate(self._folds):
             self.counts[index] += int((folds == index).sum())
-            fold.add(Moment.of(rows[folds == index], weight))
+            fold.add(SecondMoment.of(rows[folds == index], weight))
 
-    def moment(self, folds: Sequence[int], scale: float, extra: Sequence[Moment] = ()) -> Moment:
+    def moment(self, folds: Sequence[int], scale: float, extra: Sequence[SecondMoment] = ()) -> SecondMoment:
         """The top of ``scale`` times the sum over ``folds``, plus ``extra``."""
         return leading_of_sum([*(self._folds[fold].compressed().scaled(scale) for fold in folds), *extra], self.carried)
 
-    def mean(self, folds: Sequence[int]) -> Moment:
+    def mean(self, folds: Sequence[int]) -> SecondMoment:
         return self.moment(folds, 1 / max(sum(self.counts[fold] for fold in folds), 1))
 
 
@@ -129,19 +129,19 @@ class _Fold:
 
     def __init__(self, like: Tensor, carried: int, waiting: int) -> None:
         self._buffer, self._carried = like.new_empty(carried + waiting, like.shape[1]), carried
-        self._moment = Moment.of(self._buffer[:0])
+        self._moment = SecondMoment.of(self._buffer[:0])
 
-    def add(self, new: Moment) -> None:
+    def add(self, new: SecondMoment) -> None:
         added = 0
         while added < len(new.rows):
             held = self._moment if len(self._moment.rows) < len(self._buffer) else self.compressed()
             taken = slice(added, added + len(self._buffer) - len(held.rows))
             weights = torch.cat([held.weights, new.weights[taken]])
             self._buffer[len(held.rows) : len(weights)] = new.rows[taken]
-            self._moment = Moment(self._buffer[: len(weights)], weights, held.trace + (added == 0) * new.trace)
+            self._moment = SecondMoment(self._buffer[: len(weights)], weights, held.trace + (added == 0) * new.trace)
             added = taken.stop
 
-    def compressed(self) -> Moment:
+    def compressed(self) -> SecondMoment:
         if len(self._moment.rows) > self._carried:
             self._moment = leading_of_sum([self._moment], self._carried, out=self._buffer)
         return self._moment

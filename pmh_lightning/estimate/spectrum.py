@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from pmh_lightning.errors import PMHError
-from pmh_lightning.estimate.sketch import FOLDS, MOST_CHOSEN_RANK, Moment, Sketch
+from pmh_lightning.estimate.sketch import FOLDS, MOST_CHOSEN_RANK, SecondMoment, Sketch
 from pmh_lightning.nuisance.subspace import Evidence, Subspace
 
 #: Eigenvalues this far below the largest are single-precision rounding, and count as zero.
@@ -18,7 +18,7 @@ EIGENVALUES_BEYOND_RANK = 32
 #: What lies beyond such a gap is noise, even if it ends in zeros, as it does where some coordinates never change.
 _GAP_TO_NOISE = 1000
 
-MomentOf = Callable[[Sequence[int]], Moment]
+MomentOf = Callable[[Sequence[int]], SecondMoment]
 
 
 class TooFewDirections(PMHError):
@@ -70,7 +70,7 @@ def principal_subspace(
     return Subspace(basis, eigenvalues[:rank].sqrt(), eigengap=gaps[rank - 1], evidence=evidence)
 
 
-def _positive(moment: Moment) -> int:
+def _positive(moment: SecondMoment) -> int:
     return int((moment.weights > ROUNDING * moment.weights.abs().max()).sum()) if len(moment.weights) else 0
 
 
@@ -101,7 +101,7 @@ def _across_halves(moment_of: MomentOf, rank: int, width: int) -> tuple[float | 
     return _share(stability), _share(sum(covered) / sum(total)) if sum(total) > 0 else None
 
 
-def _compared(first: Moment, second: Moment, rank: int) -> tuple[float, float, float]:
+def _compared(first: SecondMoment, second: SecondMoment, rank: int) -> tuple[float, float, float]:
     """The mean squared cosine between their subspaces, the energy of each in the other's, and their whole energy."""
     bases, covered, total = [half.rows[: _positive(half)] for half in (first, second)], 0.0, 0.0
     for basis, held_out in zip(bases, (second, first), strict=True):

@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from pmh_lightning.metrics.base import LayerRatioMetric
-from pmh_lightning.metrics.functional.jacobian import Encoder, _anisotropy_update, _norm_update
+from pmh_lightning.metrics.functional.jacobian import EncoderFunction, _anisotropy_update, _norm_update
 
 
 class JacobianNorm(LayerRatioMetric):
@@ -21,7 +21,7 @@ class JacobianNorm(LayerRatioMetric):
         super().__init__(**kwargs)
         self.probes = probes
 
-    def update(self, encoder: Encoder, x: Tensor) -> None:
+    def update(self, encoder: EncoderFunction, x: Tensor) -> None:
         self._add(_norm_update(encoder, x, self.probes))
 
     def compute(self) -> Tensor:
@@ -44,5 +44,5 @@ class JacobianAnisotropy(LayerRatioMetric):
         super().__init__(**kwargs)
         self.probes, self.iterations = probes, iterations
 
-    def update(self, encoder: Encoder, x: Tensor) -> None:
+    def update(self, encoder: EncoderFunction, x: Tensor) -> None:
         self._add(_anisotropy_update(encoder, x, self.probes, self.iterations))

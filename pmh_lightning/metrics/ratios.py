@@ -4,7 +4,7 @@ from torch import Tensor
 
 from pmh_lightning.metrics.base import LayerRatioMetric
 from pmh_lightning.metrics.functional import ratios
-from pmh_lightning.metrics.functional.jacobian import Encoder
+from pmh_lightning.metrics.functional.jacobian import EncoderFunction
 from pmh_lightning.metrics.functional.movement import Layers
 
 
@@ -23,7 +23,7 @@ class PathLengthRatio(LayerRatioMetric):
         super().__init__(**kwargs)
         self.segments = segments
 
-    def update(self, encoder: Encoder, x: Tensor, delta: Tensor) -> None:
+    def update(self, encoder: EncoderFunction, x: Tensor, delta: Tensor) -> None:
         self._add(ratios._path_length_update(encoder, x, delta, self.segments))
 
 

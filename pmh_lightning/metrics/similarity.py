@@ -5,7 +5,7 @@ from torch import Tensor
 
 from pmh_lightning.errors import PMHError
 from pmh_lightning.metrics.base import LayerRatioMetric, TableMetric
-from pmh_lightning.metrics.functional.jacobian import Encoder
+from pmh_lightning.metrics.functional.jacobian import EncoderFunction
 from pmh_lightning.metrics.functional.similarity import _alignment, _cka_rows, _saliency_update
 
 _WIDEST = 8192
@@ -60,5 +60,5 @@ class SaliencyStability(LayerRatioMetric):
     higher_is_better = True
     plot_upper_bound = 1.0
 
-    def update(self, model: Encoder, x: Tensor, delta: Tensor) -> None:
+    def update(self, model: EncoderFunction, x: Tensor, delta: Tensor) -> None:
         self._add(_saliency_update(model, x, delta))

@@ -6,6 +6,7 @@ from typing import Literal, get_args
 import torch
 from torch import Generator, Tensor
 
+from pmh_lightning._core.randomness import generator_for
 from pmh_lightning.nuisance.base import Nuisance
 from pmh_lightning.nuisance.factor import orthonormal
 from pmh_lightning.nuisance.isotropic import Isotropic
@@ -14,7 +15,6 @@ from pmh_lightning.nuisance.pixels import InPixels
 from pmh_lightning.nuisance.placed import AtTokens, ByLayer
 from pmh_lightning.nuisance.subspace import Subspace, energy
 from pmh_lightning.nuisance.sum import Sum
-from pmh_lightning.randomness import generator_for
 
 Arm = Literal["erm", "augment", "matched", "isotropic", "wrong", "signal"]
 ARMS: tuple[Arm, ...] = get_args(Arm)

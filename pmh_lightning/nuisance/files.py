@@ -9,8 +9,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as serialised
 from torch import Tensor
 
+from pmh_lightning._batches.nested import map_tensors, tensors_in
+from pmh_lightning._core.stored import format_of, write_whole
 from pmh_lightning.errors import PMHError
-from pmh_lightning.nested import map_tensors, tensors_in
 from pmh_lightning.nuisance.base import Nuisance
 from pmh_lightning.nuisance.isotropic import Isotropic
 from pmh_lightning.nuisance.per_position import PerPosition
@@ -18,7 +19,6 @@ from pmh_lightning.nuisance.pixels import InPixels
 from pmh_lightning.nuisance.placed import AtTokens, ByLayer
 from pmh_lightning.nuisance.subspace import Evidence, Subspace
 from pmh_lightning.nuisance.sum import Sum
-from pmh_lightning.stored import format_of, write_whole
 
 _KIND = "pmh-lightning subspace"
 _FORMAT = 2

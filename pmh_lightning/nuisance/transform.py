@@ -4,9 +4,9 @@ from collections.abc import Callable
 import torch
 from torch import Generator, Tensor
 
+from pmh_lightning._core.randomness import derive_seed, forked
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance.base import Nuisance
-from pmh_lightning.randomness import derive_seed, forked
 
 
 class Transform(Nuisance):

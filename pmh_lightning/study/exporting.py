@@ -7,14 +7,14 @@ from typing import Any
 import torch
 import yaml
 
+from pmh_lightning._core.stored import made
+from pmh_lightning._core.trainers import as_callbacks
 from pmh_lightning.errors import PMHError, require_choice
 from pmh_lightning.nuisance.controls import ARMS
-from pmh_lightning.stored import made
-from pmh_lightning.study import summary
-from pmh_lightning.study.arms import SIZES
 from pmh_lightning.study.result import PROJECTION_FILE, Job, Run, StudyResult
+from pmh_lightning.study.running.arms import SIZES
+from pmh_lightning.study.showing import summary
 from pmh_lightning.study.tuning import Rule, Trial, Values
-from pmh_lightning.trainers import as_callbacks
 
 _OF_TRAINING_ALONE = ("optimizer_states", "lr_schedulers", "callbacks")
 _PROJECTION = "pmh_lightning.callbacks.Projection"

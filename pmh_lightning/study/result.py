@@ -5,12 +5,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pmh_lightning._core.stored import read_json, write_json
 from pmh_lightning.estimate import Outlook
 from pmh_lightning.nuisance.controls import ARMS
-from pmh_lightning.stored import read_json, write_json
-from pmh_lightning.study.statistics import Interval, interval, paired_difference
+from pmh_lightning.study.judging.statistics import Interval, interval, paired_difference
+from pmh_lightning.study.judging.verdict import Verdict, judge, unknown
 from pmh_lightning.study.tuning import Rule, Trial, Values
-from pmh_lightning.study.verdict import Verdict, judge, unknown
 
 _FORMAT = 1
 FILE_NAME = "study.json"

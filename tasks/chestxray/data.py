@@ -6,7 +6,7 @@ import pandas as pd
 import torch
 from pmh_tasks.chestxray import files
 from pmh_tasks.chestxray.shifts import SHIFTS
-from pmh_tasks.subsets import held_out
+from pmh_tasks.common.subsets import held_out
 from pmh_tasks.vision.data import ImageDataModule
 from pmh_tasks.vision.images import LabelledImages
 from torchvision.transforms import v2

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 from lightning.pytorch.utilities import rank_zero_warn
-from pmh_tasks import archives
-from pmh_tasks.layout import Layout, find
-from pmh_tasks.subsets import held_out
-from pmh_tasks.tables import read_table, read_text, require_values
+from pmh_tasks.common import archives
+from pmh_tasks.common.layout import Layout, find
+from pmh_tasks.common.subsets import held_out
+from pmh_tasks.common.tables import read_table, read_text, require_values
 from pmh_tasks.vision.images import image_names
 
 from pmh_lightning.errors import PMHError

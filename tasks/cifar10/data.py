@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from pmh_tasks.cifar10 import files
-from pmh_tasks.public import may_download
-from pmh_tasks.splits import Shifted, SplitDataModule
-from pmh_tasks.subsets import first_rows
+from pmh_tasks.common.public import may_download
+from pmh_tasks.common.splits import Shifted, SplitDataModule
+from pmh_tasks.common.subsets import first_rows
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 from torchvision.datasets import CIFAR10

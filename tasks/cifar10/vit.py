@@ -1,7 +1,7 @@
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from pmh_tasks.classifier import Classifier
-from pmh_tasks.schedules import one_cycle
+from pmh_tasks.common.classifier import Classifier
+from pmh_tasks.common.schedules import one_cycle
 from timm.models import VisionTransformer
 
 

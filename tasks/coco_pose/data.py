@@ -2,8 +2,8 @@ import numpy as np
 from pmh_tasks.coco_pose import files
 from pmh_tasks.coco_pose.crops import PersonCrops
 from pmh_tasks.coco_pose.shifts import SHIFTS
-from pmh_tasks.public import may_download
-from pmh_tasks.subsets import held_out
+from pmh_tasks.common.public import may_download
+from pmh_tasks.common.subsets import held_out
 from pmh_tasks.vision.data import ImageDataModule
 
 from pmh_lightning.errors import PMHError

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pmh_tasks import archives
-from pmh_tasks.layout import Layout, find
+from pmh_tasks.common import archives
+from pmh_tasks.common.layout import Layout, find
 from pmh_tasks.vision.images import image_names
 
 from pmh_lightning.errors import PMHError

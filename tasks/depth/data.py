@@ -1,8 +1,8 @@
 import numpy as np
+from pmh_tasks.common.subsets import held_out
 from pmh_tasks.depth import files
 from pmh_tasks.depth.shifts import SHIFTS
 from pmh_tasks.depth.views import Views
-from pmh_tasks.subsets import held_out
 from pmh_tasks.vision.data import ImageDataModule
 
 from pmh_lightning.errors import require_number

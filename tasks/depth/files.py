@@ -8,8 +8,8 @@ import h5py
 import numpy as np
 import scipy.io
 from PIL import Image
-from pmh_tasks import archives
-from pmh_tasks.layout import Layout, find, visible_entries
+from pmh_tasks.common import archives
+from pmh_tasks.common.layout import Layout, find, visible_entries
 from pmh_tasks.vision.images import image_names
 
 from pmh_lightning.errors import PMHError

@@ -1,5 +1,5 @@
 import torch
-from pmh_tasks.splits import SplitDataModule
+from pmh_tasks.common.splits import SplitDataModule
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch.utils.data import TensorDataset

@@ -2,9 +2,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
+from pmh_tasks.common.splits import SplitDataModule
 from pmh_tasks.digits import files
 from pmh_tasks.digits.files import Collection
-from pmh_tasks.splits import SplitDataModule
 from sklearn.model_selection import train_test_split
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset

@@ -10,13 +10,13 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pmh_tasks.layout import Layout, find
+from pmh_tasks.common.layout import Layout, find
 from sklearn.datasets import load_digits, load_svmlight_file
 from torch import Tensor
 from torch.nn import functional as F
 
+from pmh_lightning._core.extras import missing_extra
 from pmh_lightning.errors import PMHError
-from pmh_lightning.extras import missing_extra
 
 Collection = Literal["mnist_5k", "optdigits", "mnist", "usps"]
 _Digits = tuple[NDArray[Any], NDArray[Any]]

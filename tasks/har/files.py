@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pmh_tasks.layout import Layout
-from pmh_tasks.public import PublicData
+from pmh_tasks.common.layout import Layout
+from pmh_tasks.common.public import PublicData
 from torch import Tensor
 
 from pmh_lightning.errors import PMHError

@@ -2,9 +2,9 @@ from collections import OrderedDict
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from pmh_tasks.classifier import Classifier
+from pmh_tasks.common.classifier import Classifier
+from pmh_tasks.common.schedules import one_cycle
 from pmh_tasks.har.files import ACTIVITIES, SENSORS
-from pmh_tasks.schedules import one_cycle
 from torch import nn
 from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassRecall

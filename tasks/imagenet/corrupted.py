@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from pmh_tasks import archives
+from pmh_tasks.common import archives
+from pmh_tasks.common.layout import Layout, find
 from pmh_tasks.imagenet.data import ImageNetData, labelled_images
-from pmh_tasks.layout import Layout, find
 from pmh_tasks.vision.images import LabelledImages, image_names
 from torch.utils.data import Dataset
 from torchvision.transforms import v2

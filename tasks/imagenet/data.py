@@ -4,9 +4,9 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from pmh_tasks.common.subsets import in_fixed_order
 from pmh_tasks.imagenet import files, labels, packed
 from pmh_tasks.imagenet.shifts import SHIFTS
-from pmh_tasks.subsets import in_fixed_order
 from pmh_tasks.vision.data import ImageDataModule
 from pmh_tasks.vision.images import LabelledImages
 from torchvision.transforms import v2

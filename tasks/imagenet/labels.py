@@ -4,9 +4,9 @@ from functools import cache
 from pathlib import Path
 
 import scipy.io
-from pmh_tasks import archives
-from pmh_tasks.layout import Layout, find
-from pmh_tasks.tables import read_table, read_text, require_values
+from pmh_tasks.common import archives
+from pmh_tasks.common.layout import Layout, find
+from pmh_tasks.common.tables import read_table, read_text, require_values
 from timm.data import ImageNetInfo
 
 from pmh_lightning.errors import PMHError

@@ -2,8 +2,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from pmh_tasks.classifier import Classifier
-from pmh_tasks.schedules import adamw_on_a_cosine
+from pmh_tasks.common.classifier import Classifier
+from pmh_tasks.common.schedules import adamw_on_a_cosine
 from pmh_tasks.vision.gathered import Gathered
 from pmh_tasks.vision.networks import Normalize
 from torch import Tensor, nn

@@ -7,9 +7,9 @@ from pathlib import Path, PurePosixPath
 
 import pyarrow
 import pyarrow.parquet
-from pmh_tasks import archives
+from pmh_tasks.common import archives
+from pmh_tasks.common.layout import find
 from pmh_tasks.imagenet import files, labels
-from pmh_tasks.layout import find
 
 from pmh_lightning.errors import PMHError
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from pmh_tasks.common.splits import SplitDataModule
 from pmh_tasks.librispeech import files
-from pmh_tasks.splits import SplitDataModule
 from torch import Tensor
 from torch.utils.data import Dataset
 

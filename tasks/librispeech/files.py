@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import soundfile
 import torch
-from pmh_tasks.layout import Layout, find, visible_entries
-from pmh_tasks.tables import read_text
+from pmh_tasks.common.layout import Layout, find, visible_entries
+from pmh_tasks.common.tables import read_text
 from scipy.signal import resample_poly
 from torch import Tensor
 

@@ -3,9 +3,9 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from pmh_tasks.common.schedules import adamw_on_a_line
+from pmh_tasks.common.scored import ScoredModule
 from pmh_tasks.librispeech.files import SAMPLE_RATE
-from pmh_tasks.schedules import adamw_on_a_line
-from pmh_tasks.scored import ScoredModule
 from pmh_tasks.text.pretrained import loading, require_vocabulary
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -44,7 +44,7 @@ class Transcriber(ScoredModule):
         super().__init__()
         self.save_hyperparameters()
         self.whisper, processor = _load(pretrained, seconds)
-        self.backbone = _Encoder(self.whisper.model.encoder)
+        self.backbone = _SpeechEncoder(self.whisper.model.encoder)
         self.extractor, self.tokenizer = processor.feature_extractor, processor.tokenizer
         if getattr(self.whisper.generation_config, "is_multilingual", True):
             self.tokenizer.set_prefix_tokens(language="english", task="transcribe")
@@ -116,7 +116,7 @@ class Transcriber(ScoredModule):
         return adamw_on_a_line(self, self.learning_rate, self.weight_decay)
 
 
-class _Encoder(nn.Module):
+class _SpeechEncoder(nn.Module):
     def __init__(self, encoder: nn.Module) -> None:
         super().__init__()
         self.encoder = encoder

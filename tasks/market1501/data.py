@@ -2,10 +2,10 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+from pmh_tasks.common.subsets import held_out
 from pmh_tasks.market1501 import files
 from pmh_tasks.market1501.files import Sighting
 from pmh_tasks.market1501.shifts import SHIFTS
-from pmh_tasks.subsets import held_out
 from pmh_tasks.vision.data import ImageDataModule
 from pmh_tasks.vision.images import LabelledImages
 from torch.utils.data import Dataset, Subset

@@ -1,9 +1,9 @@
 from typing import Any
 
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from pmh_tasks.common.schedules import adamw_on_a_cosine
+from pmh_tasks.common.scored import ScoredModule
 from pmh_tasks.market1501.scores import Search
-from pmh_tasks.schedules import adamw_on_a_cosine
-from pmh_tasks.scored import ScoredModule
 from pmh_tasks.vision.networks import on_pixels, timm_network
 from torch import Tensor, nn
 from torch.nn import functional as F

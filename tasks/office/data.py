@@ -6,9 +6,9 @@ from typing import Any, Literal, get_args
 import numpy as np
 import scipy.io
 import torch
-from pmh_tasks import archives
-from pmh_tasks.layout import find
-from pmh_tasks.splits import SplitDataModule
+from pmh_tasks.common import archives
+from pmh_tasks.common.layout import find
+from pmh_tasks.common.splits import SplitDataModule
 from sklearn.model_selection import train_test_split
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset

@@ -1,5 +1,5 @@
 import torch
-from pmh_tasks.classifier import Classifier
+from pmh_tasks.common.classifier import Classifier
 from torch import nn
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from pmh_tasks.common.tables import name_key
 from pmh_tasks.own.domains import listed, note
 from pmh_tasks.own.table_files import holds_numbers
-from pmh_tasks.tables import name_key
 from torch import Tensor
 
 from pmh_lightning.errors import PMHError
@@ -19,7 +19,7 @@ _MOST_CATEGORIES = 50
 
 
 @dataclass(frozen=True)
-class Table:
+class DataTable:
     path: Path
     cells: pd.DataFrame
 
@@ -36,7 +36,11 @@ def as_names(column: pd.Series) -> pd.Series:
 
 
 def encoded(
-    source: Table, deployment: Table, columns: Sequence[str], categories: Sequence[str], training_rows: np.ndarray
+    source: DataTable,
+    deployment: DataTable,
+    columns: Sequence[str],
+    categories: Sequence[str],
+    training_rows: np.ndarray,
 ) -> tuple[Tensor, Tensor]:
     """Numbers are standardised and categories one-hot, both by the source's training rows."""
     unusable = {name: why for name in columns if name not in categories and (why := _why_unusable(source, name))}
@@ -71,7 +75,7 @@ def encoded(
     return first, second
 
 
-def _why_unusable(table: Table, name: str) -> str | None:
+def _why_unusable(table: DataTable, name: str) -> str | None:
     present = table.cells[name].dropna()
     if present.empty:
         return "they are empty in the source"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from pmh_tasks.splits import SplitDataModule
+from pmh_tasks.common.splits import SplitDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageOps
-from pmh_tasks.layout import visible_entries
+from pmh_tasks.common.layout import visible_entries
 from pmh_tasks.own.domains import Side, TwoDomains, listed, note
 from pmh_tasks.vision.images import ImageFiles, LabelledImages, is_image
 from torch import Tensor

@@ -1,6 +1,6 @@
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from pmh_tasks.common.schedules import adamw_on_a_cosine
 from pmh_tasks.own.model import SizedByData
-from pmh_tasks.schedules import adamw_on_a_cosine
 from pmh_tasks.vision.networks import on_pixels, timm_network
 from torch import nn
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from pmh_tasks.classifier import Classifier
+from pmh_tasks.common.classifier import Classifier
 from torch import nn
 
 from pmh_lightning.errors import PMHError

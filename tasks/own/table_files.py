@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 import pandas as pd
-from pmh_tasks.tables import read_every_column
+from pmh_tasks.common.tables import read_every_column
 
 from pmh_lightning.errors import PMHError
 

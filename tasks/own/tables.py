@@ -3,7 +3,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from pmh_tasks.own.columns import Table, as_names, encoded
+from pmh_tasks.own.columns import DataTable, as_names, encoded
 from pmh_tasks.own.domains import Side, TwoDomains, listed, note
 from pmh_tasks.own.table_files import MISSING, Decimal, read_any_table
 from torch import Tensor
@@ -65,13 +65,13 @@ class TableData(TwoDomains):
     def dataset(self, side: Side, rows: Tensor, labels: Tensor) -> Dataset[Any]:
         return TensorDataset(self._values[side][rows], labels)
 
-    def _read(self, path: Path, some_columns: list[str]) -> Table:
+    def _read(self, path: Path, some_columns: list[str]) -> DataTable:
         if not path.is_file():
             raise PMHError(f"{path} is not a file. Give a table: CSV, Parquet, .npz or .npy.")
         cells = _read_once(path.resolve(), path.stat().st_mtime_ns, tuple(some_columns), self._decimal)
         if stray := cells.attrs.get("left_out"):
             note(f"Left out of {path.name}, as they hold a total, units or a remark: the rows {listed(stray)}.")
-        return Table(path, cells)
+        return DataTable(path, cells)
 
 
 @lru_cache(maxsize=2)
@@ -80,19 +80,19 @@ def _read_once(path: Path, changed: int, some_columns: tuple[str, ...], decimal:
     return read_any_table(path, some_columns, decimal)
 
 
-def _column(table: Table, argument: str, name: str) -> str:
+def _column(table: DataTable, argument: str, name: str) -> str:
     if (found := table.find(name)) is None:
         raise PMHError(f"{argument}: {table.path} has no column {name!r}. {choices_hint(name, table.cells)}")
     return found
 
 
-def _labels(table: Table, label: str) -> list[str | None]:
+def _labels(table: DataTable, label: str) -> list[str | None]:
     if (column := table.find(label)) is None:
         return [None] * len(table.cells)
     return [None if pd.isna(name) else name for name in as_names(table.cells[column])]
 
 
-def _require_classes(table: Table, label: str) -> None:
+def _require_classes(table: DataTable, label: str) -> None:
     values = table.cells[label].dropna()
     count = values.nunique()
     are_fractions = values.dtype.kind == "f" and (values % 1 != 0).any()

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pmh_tasks.common.splits import Shifted, SplitDataModule
 from pmh_tasks.poj104 import files, shifts
 from pmh_tasks.poj104.identifiers import Program, parsed
-from pmh_tasks.splits import Shifted, SplitDataModule
 from torch.utils.data import Dataset
 
 from pmh_lightning.errors import PMHError, require_number

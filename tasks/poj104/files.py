@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pmh_tasks.layout import Layout, find, visible_entries
+from pmh_tasks.common.layout import Layout, find, visible_entries
 from pmh_tasks.poj104.identifiers import Syntax
 
 from pmh_lightning.errors import PMHError

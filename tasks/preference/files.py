@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pmh_tasks.layout import Layout, find
+from pmh_tasks.common.layout import Layout, find
+from pmh_tasks.common.public import PublicData
+from pmh_tasks.common.tables import read_table, read_text
 from pmh_tasks.preference.pairs import Message, Pair
 from pmh_tasks.preference.styles import STYLES
-from pmh_tasks.public import PublicData
-from pmh_tasks.tables import read_table, read_text
 from pyarrow import parquet
 
 from pmh_lightning.errors import PMHError

@@ -3,11 +3,11 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from pmh_tasks.common.schedules import adamw_on_a_line
+from pmh_tasks.common.scored import shift_names
 from pmh_tasks.preference.language_model import Policy, Reader, Template, Tokens, load
 from pmh_tasks.preference.pairs import Answer
 from pmh_tasks.preference.scores import StyleScores
-from pmh_tasks.schedules import adamw_on_a_line
-from pmh_tasks.scored import shift_names
 from torch import Tensor, nn
 from torch.nn import functional as F
 

@@ -1,10 +1,10 @@
 from pathlib import Path
 from typing import Any
 
-from pmh_tasks.graphs import GraphDataModule
+from pmh_tasks.common.graphs import GraphDataModule
+from pmh_tasks.common.splits import Shifted
 from pmh_tasks.proteins import files
 from pmh_tasks.proteins.shifts import SHIFTS
-from pmh_tasks.splits import Shifted
 from sklearn.model_selection import StratifiedKFold
 from sklearn.utils import shuffle
 from torch.utils.data import Dataset, Subset

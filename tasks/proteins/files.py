@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from pmh_tasks.layout import Layout
-from pmh_tasks.public import PublicData, beside
-from pmh_tasks.tables import read_text
+from pmh_tasks.common.layout import Layout
+from pmh_tasks.common.public import PublicData, beside
+from pmh_tasks.common.tables import read_text
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.utils import coalesce, one_hot, remove_self_loops, unbatch

@@ -2,7 +2,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from pmh_tasks.classifier import Classifier
+from pmh_tasks.common.classifier import Classifier
 from pmh_tasks.proteins.files import NODE_KINDS
 from torch import Tensor, nn
 from torch_geometric.data import Batch
@@ -22,7 +22,7 @@ class ProteinsGCN(Classifier):
     """
 
     def __init__(self, width: int = 128, depth: int = 4, learning_rate: float = 0.01) -> None:
-        super().__init__(_Encoder(width, depth), width, classes=2)
+        super().__init__(_GraphEncoder(width, depth), width, classes=2)
         self.save_hyperparameters()
         self.learning_rate = learning_rate
 
@@ -40,7 +40,7 @@ class ProteinsGCN(Classifier):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, step_size=50, gamma=0.5)]
 
 
-class _Encoder(nn.Module):
+class _GraphEncoder(nn.Module):
     def __init__(self, width: int, depth: int) -> None:
         super().__init__()
         # With an output size, PyG leaves the last layer bare. Jumping knowledge has it normalised like the others.

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from pmh_tasks.graphs import with_noise
+from pmh_tasks.common.graphs import with_noise
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.utils import dropout_edge

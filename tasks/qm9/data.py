@@ -2,11 +2,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pmh_tasks.graphs import GraphDataModule
+from pmh_tasks.common.graphs import GraphDataModule
+from pmh_tasks.common.splits import Shifted
+from pmh_tasks.common.subsets import first_rows
 from pmh_tasks.qm9 import files
 from pmh_tasks.qm9.shifts import NOISE_LEVELS, position_noise
-from pmh_tasks.splits import Shifted
-from pmh_tasks.subsets import first_rows
 from torch.utils.data import Dataset, Subset
 
 from pmh_lightning.errors import PMHError, require_number

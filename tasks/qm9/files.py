@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from pmh_tasks.layout import Layout, find
-from pmh_tasks.public import PublicData, beside
+from pmh_tasks.common.layout import Layout, find
+from pmh_tasks.common.public import PublicData, beside
+from pmh_tasks.common.tables import read_table, read_text, require_values
 from pmh_tasks.qm9.molecules import ELEMENTS, FREE_ATOMS, SCALE, UNITS, Molecule, Molecules
-from pmh_tasks.tables import read_table, read_text, require_values
 from torch_geometric import datasets
 from torch_geometric.datasets.qm9 import HAR2EV
 

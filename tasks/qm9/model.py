@@ -2,9 +2,9 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from pmh_tasks.common.schedules import one_cycle
+from pmh_tasks.common.scored import ScoredModule
 from pmh_tasks.qm9.molecules import ELEMENTS, UNITS, Target
-from pmh_tasks.schedules import one_cycle
-from pmh_tasks.scored import ScoredModule
 from torch import Tensor
 from torch.nn import functional as F
 from torch_geometric.data import Batch

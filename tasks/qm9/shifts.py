@@ -2,7 +2,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from pmh_tasks.graphs import with_noise
+from pmh_tasks.common.graphs import with_noise
 
 NOISE_LEVELS = (0.01, 0.02, 0.05, 0.1)
 

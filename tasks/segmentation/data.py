@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pmh_tasks.common.splits import Shifted
+from pmh_tasks.common.subsets import held_out, in_fixed_order
 from pmh_tasks.segmentation import files
 from pmh_tasks.segmentation.files import Scene
 from pmh_tasks.segmentation.scenes import Scenes
-from pmh_tasks.splits import Shifted
-from pmh_tasks.subsets import held_out, in_fixed_order
 from pmh_tasks.vision.data import ImageDataModule
 from pmh_tasks.vision.shifts import Shift
 from torch.utils.data import DataLoader, Dataset

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from pmh_tasks import archives
-from pmh_tasks.layout import Layout, find, visible_entries
+from pmh_tasks.common import archives
+from pmh_tasks.common.layout import Layout, find, visible_entries
 from pmh_tasks.vision.images import image_names
 
 from pmh_lightning.errors import PMHError

@@ -2,8 +2,8 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from pmh_tasks.schedules import adamw_on_a_cosine
-from pmh_tasks.scored import ScoredModule
+from pmh_tasks.common.schedules import adamw_on_a_cosine
+from pmh_tasks.common.scored import ScoredModule
 from pmh_tasks.segmentation.scenes import CLASSES, VOID
 from pmh_tasks.segmentation.scores import Overlaps
 from pmh_tasks.vision.dense import pyramid_backbone, resized

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pmh_tasks.splits import Shifted, SplitDataModule
+from pmh_tasks.common.splits import Shifted, SplitDataModule
+from pmh_tasks.common.subsets import first_rows
 from pmh_tasks.sst2 import files
 from pmh_tasks.sst2.files import Sentence
 from pmh_tasks.sst2.shifts import SHIFTS
-from pmh_tasks.subsets import first_rows
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler, Subset
 
 from pmh_lightning.errors import PMHError

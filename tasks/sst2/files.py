@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
-from pmh_tasks.layout import Layout, find
-from pmh_tasks.public import PublicData
-from pmh_tasks.tables import read_table, require_values
+from pmh_tasks.common.layout import Layout, find
+from pmh_tasks.common.public import PublicData
+from pmh_tasks.common.tables import read_table, require_values
 
 from pmh_lightning.errors import PMHError
 

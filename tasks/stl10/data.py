@@ -2,11 +2,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pmh_tasks.archives import unpack
-from pmh_tasks.layout import find
-from pmh_tasks.splits import SplitDataModule
+from pmh_tasks.common.archives import unpack
+from pmh_tasks.common.layout import find
+from pmh_tasks.common.splits import SplitDataModule
+from pmh_tasks.common.subsets import first_rows, in_fixed_order
 from pmh_tasks.stl10 import files
-from pmh_tasks.subsets import first_rows, in_fixed_order
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset
 

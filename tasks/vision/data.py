@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
-from pmh_tasks.splits import Shifted, SplitDataModule
+from pmh_tasks.common.splits import Shifted, SplitDataModule
 from pmh_tasks.vision.images import ImageFiles
 from pmh_tasks.vision.shifts import Shift
 from torch.utils.data import Dataset

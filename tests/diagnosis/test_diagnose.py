@@ -13,11 +13,11 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchmetrics.regression import MeanAbsoluteError
 
+from pmh_lightning._core.weights import weights_for
 from pmh_lightning.cli import main
 from pmh_lightning.diagnosis import Diagnosis, diagnose
 from pmh_lightning.diagnosis.corruptions import CORRUPTIONS, corruption
 from pmh_lightning.errors import PMHError
-from pmh_lightning.weights import weights_for
 from tests.support import Net, loader, rows
 
 LITTLE = {"noise": [0.1], "radii": [], "corruptions": []}

@@ -14,7 +14,8 @@ from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import Estimated, Outlook
 from pmh_lightning.estimate.outlook import Check
 from pmh_lightning.nuisance import Nuisance
-from pmh_lightning.study import Run, StudyResult, summary
+from pmh_lightning.study import Run, StudyResult
+from pmh_lightning.study.showing import summary
 from tests.callbacks.test_baselines import NUISANCE, Projected
 from tests.study.test_study import accuracy, run
 from tests.support import Net, fit, rows

@@ -8,7 +8,7 @@ import torch
 from pmh_lightning.cli import main
 from pmh_lightning.errors import PMHError
 from pmh_lightning.study import StudyResult
-from pmh_lightning.study.pace import Pace, expected_time
+from pmh_lightning.study.running.pace import Pace, expected_time
 from tests.study.test_study import run
 from tests.support import Net, fit, loader, weights
 

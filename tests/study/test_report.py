@@ -7,7 +7,8 @@ from safetensors.torch import load_file
 from pmh_lightning.cli import main
 from pmh_lightning.metrics.functional import drift
 from pmh_lightning.report.tables import Table
-from pmh_lightning.study import Run, StudyResult, plots
+from pmh_lightning.study import Run, StudyResult
+from pmh_lightning.study.showing import plots
 from tests.study.test_study import accuracy, run
 from tests.support import Net, fit, rows, wobble
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pmh_lightning.study.statistics import paired_difference
-from pmh_lightning.study.verdict import judge
+from pmh_lightning.study.judging.statistics import paired_difference
+from pmh_lightning.study.judging.verdict import judge
 
 SEED_EFFECT = np.array([0.0, 0.1, -0.1, 0.05, -0.05])  # far larger than the effects below, which pairing must find
 WIGGLE = np.array([1, -1, 0.5, -0.5, 0])

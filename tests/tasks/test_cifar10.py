@@ -8,12 +8,12 @@ import torch
 
 pytest.importorskip("torchvision")
 
-from pmh_tasks.archives import extract
 from pmh_tasks.cifar10 import data as cifar_data
 from pmh_tasks.cifar10 import files
 from pmh_tasks.cifar10.data import CIFAR10Data
 from pmh_tasks.cifar10.model import ResNet18
 from pmh_tasks.cifar10.vit import SmallViT
+from pmh_tasks.common.archives import extract
 from sklearn.metrics import accuracy_score
 
 from pmh_lightning.cli import main

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import pytest
-from pmh_tasks.layout import Layout, find
+from pmh_tasks.common.layout import Layout, find
 
 from pmh_lightning.errors import PMHError
 

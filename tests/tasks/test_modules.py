@@ -8,7 +8,7 @@ import pytest
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.demos.boring_classes import BoringModel
-from pmh_tasks import schedules
+from pmh_tasks.common import schedules
 
 from pmh_lightning.errors import PMHError
 

@@ -5,9 +5,9 @@ import urllib.error
 from pathlib import Path
 
 import pytest
-from pmh_tasks import public
-from pmh_tasks.layout import Layout
-from pmh_tasks.public import PublicData
+from pmh_tasks.common import public
+from pmh_tasks.common.layout import Layout
+from pmh_tasks.common.public import PublicData
 
 from pmh_lightning.errors import PMHError
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
+from pmh_tasks.common.splits import Shifted
 from pmh_tasks.digits.data import DigitsData
 from pmh_tasks.digits.model import DigitsMLP
-from pmh_tasks.splits import Shifted
 
 from pmh_lightning import GeometryMonitor
 from tests.support import trainer

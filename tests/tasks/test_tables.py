@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("pandas")
 
-from pmh_tasks.tables import read_table, require_values
+from pmh_tasks.common.tables import read_table, require_values
 
 from pmh_lightning.errors import PMHError
 

@@ -11,8 +11,8 @@ pytest.importorskip("timm")
 
 import scipy.ndimage
 from PIL import Image
-from pmh_tasks import archives
-from pmh_tasks.subsets import held_out
+from pmh_tasks.common import archives
+from pmh_tasks.common.subsets import held_out
 from pmh_tasks.vision import shifts
 from pmh_tasks.vision.images import LabelledImages, image_names, read_image
 from pmh_tasks.vision.networks import on_pixels, timm_network

@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Generator, Tensor
 
+from pmh_lightning._core.randomness import generator_for
 from pmh_lightning.callbacks.base import StepCallback
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.probe import Findings
@@ -20,7 +21,6 @@ from pmh_lightning.callbacks.step import loss_of, with_loss
 from pmh_lightning.callbacks.step_log import StepLog
 from pmh_lightning.callbacks.watcher import EncoderWatcher
 from pmh_lightning.errors import PMHError, PMHWarning
-from pmh_lightning.randomness import generator_for
 
 #: The user's step, with its arguments bound.
 Step = Callable[[], Any]

@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Generator, Tensor
 
+from pmh_lightning._core.randomness import derive_seed
 from pmh_lightning.callbacks.baselines.base import Step, TrainingBaseline
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.draws import Draws
@@ -18,7 +19,6 @@ from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.estimate.rows import Rows, require_rereadable
 from pmh_lightning.nuisance.per_position import one_vector_a_row
 from pmh_lightning.penalty import as_rows
-from pmh_lightning.randomness import derive_seed
 
 
 class DeepCORAL(TrainingBaseline):

@@ -9,14 +9,14 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Generator, Tensor
 
+from pmh_lightning._batches.labels import Labels, find_labels
+from pmh_lightning._batches.nested import tensors_in
 from pmh_lightning.callbacks.base import require_known_format
 from pmh_lightning.callbacks.baselines.base import Step, TrainingBaseline
 from pmh_lightning.callbacks.baselines.predictions import Predictions
 from pmh_lightning.callbacks.baselines.row_losses import named_loss
 from pmh_lightning.callbacks.rehearsal import Rehearsal
 from pmh_lightning.errors import PMHError, PMHWarning, require_number
-from pmh_lightning.labels import Labels, find_labels
-from pmh_lightning.nested import tensors_in
 
 RowLoss = str | Callable[[Tensor, Tensor], Tensor]
 

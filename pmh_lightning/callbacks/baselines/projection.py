@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from pmh_lightning._core.randomness import derive_seed
 from pmh_lightning.callbacks.base import require_known_format
 from pmh_lightning.callbacks.baselines.base import Baseline
 from pmh_lightning.callbacks.estimation import Estimation
@@ -24,7 +25,6 @@ from pmh_lightning.nuisance.base import require_nuisance
 from pmh_lightning.nuisance.controls import innermost
 from pmh_lightning.nuisance.factor import factor, orthonormal
 from pmh_lightning.nuisance.per_position import by_position
-from pmh_lightning.randomness import derive_seed
 
 _STATE_FORMAT = 1
 _STEPS = {"train": "training_step", "test": "test_step", "predict": "predict_step"}

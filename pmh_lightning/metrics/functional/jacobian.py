@@ -8,15 +8,15 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 
+from pmh_lightning._core.forward_mode import forward_mode, with_tangent
+from pmh_lightning._core.randomness import generator_for
 from pmh_lightning.errors import PMHError, require_number
-from pmh_lightning.forward_mode import forward_mode, with_tangent
 from pmh_lightning.penalty import as_rows
-from pmh_lightning.randomness import generator_for
 
-Encoder = Callable[[Tensor], Tensor]
+EncoderFunction = Callable[[Tensor], Tensor]
 
 
-def jacobian_norm(encoder: Encoder, x: Tensor, probes: int = 16) -> Tensor:
+def jacobian_norm(encoder: EncoderFunction, x: Tensor, probes: int = 16) -> Tensor:
     """The root of the mean over rows of ‖J‖²_F: exact for up to ``probes`` features, and estimated for more.
 
     >>> jacobian_norm(lambda x: x * torch.tensor([3.0, 4.0]), torch.ones(5, 2))
@@ -26,7 +26,7 @@ def jacobian_norm(encoder: Encoder, x: Tensor, probes: int = 16) -> Tensor:
     return (total / rows).sqrt()
 
 
-def jacobian_anisotropy(encoder: Encoder, x: Tensor, probes: int = 16, iterations: int = 10) -> Tensor:
+def jacobian_anisotropy(encoder: EncoderFunction, x: Tensor, probes: int = 16, iterations: int = 10) -> Tensor:
     """Σ‖J‖₂² / Σ‖J‖²_F: the share of the sensitivity that lies along each row's worst direction. 1 is rank one.
 
     >>> jacobian_anisotropy(lambda x: x * torch.tensor([3.0, 4.0]), torch.ones(5, 2))
@@ -36,14 +36,14 @@ def jacobian_anisotropy(encoder: Encoder, x: Tensor, probes: int = 16, iteration
     return worst / total
 
 
-def _norm_update(encoder: Encoder, x: Tensor, probes: int) -> Tensor:
+def _norm_update(encoder: EncoderFunction, x: Tensor, probes: int) -> Tensor:
     """``(1, 2)``: Σ‖J‖²_F and the number of rows."""
     with _Linearised(encoder, x).ready() as jacobian:
         total = sum(rows.square().sum() for rows in jacobian.sketch(probes))
     return torch.stack([torch.as_tensor(total), x.new_full((), len(x), dtype=jacobian.features.dtype)])[None]
 
 
-def _anisotropy_update(encoder: Encoder, x: Tensor, probes: int, iterations: int) -> Tensor:
+def _anisotropy_update(encoder: EncoderFunction, x: Tensor, probes: int, iterations: int) -> Tensor:
     """``(1, 2)``: Σ‖J‖₂² and Σ‖J‖²_F."""
     with _Linearised(encoder, x).ready() as jacobian:
         sketch = torch.stack(list(jacobian.sketch(probes)), dim=1)
@@ -58,7 +58,7 @@ def _anisotropy_update(encoder: Encoder, x: Tensor, probes: int, iterations: int
 
 
 class _Linearised:
-    def __init__(self, encoder: Encoder, x: Tensor) -> None:
+    def __init__(self, encoder: EncoderFunction, x: Tensor) -> None:
         if not isinstance(x, Tensor) or not x.is_floating_point() or x.ndim < 2:
             raise PMHError("x: a Jacobian needs floating-point inputs (rows, ...). For text, give the embeddings.")
         self._encoder, self._x = encoder, x

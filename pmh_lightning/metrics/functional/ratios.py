@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from pmh_lightning.errors import PMHError, require_number
-from pmh_lightning.metrics.functional.jacobian import Encoder
+from pmh_lightning.metrics.functional.jacobian import EncoderFunction
 from pmh_lightning.metrics.functional.movement import Layers, _mean_ratio, _paired_rows, _tdi_update
 from pmh_lightning.penalty import as_rows
 
 
-def path_length_ratio(encoder: Encoder, x: Tensor, delta: Tensor, segments: int = 8) -> Tensor:
+def path_length_ratio(encoder: EncoderFunction, x: Tensor, delta: Tensor, segments: int = 8) -> Tensor:
     """The mean over rows of (the length of φ's path / ‖δ‖)², as the input goes straight from x to x + δ.
 
     >>> path_length_ratio(lambda x: 2 * x, torch.zeros(3, 2), torch.ones(3, 2))
@@ -39,7 +39,7 @@ def blind_spot_ratio(first: Tensor, second: Tensor, same_meaning: Tensor) -> Ten
     return _blind_spot_compute(_blind_spot_update(first, second, same_meaning))
 
 
-def _path_length_update(encoder: Encoder, x: Tensor, delta: Tensor, segments: int) -> Tensor:
+def _path_length_update(encoder: EncoderFunction, x: Tensor, delta: Tensor, segments: int) -> Tensor:
     """``(1, 2)``: the sum of squared ratios, and the number of rows whose δ is not zero."""
     require_number("segments", segments, positive=True)
     if delta.shape != x.shape:

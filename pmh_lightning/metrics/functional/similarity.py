@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pmh_lightning.errors import PMHError
-from pmh_lightning.metrics.functional.jacobian import Encoder, _Linearised
+from pmh_lightning.metrics.functional.jacobian import EncoderFunction, _Linearised
 from pmh_lightning.metrics.functional.movement import _mean_ratio, _paired_rows
 from pmh_lightning.penalty import as_rows
 
@@ -25,7 +25,7 @@ def linear_cka(clean: Tensor, perturbed: Tensor) -> Tensor:
     return ((first * second).sum() / (first.norm() * second.norm())).float()
 
 
-def saliency_stability(model: Encoder, x: Tensor, delta: Tensor) -> Tensor:
+def saliency_stability(model: EncoderFunction, x: Tensor, delta: Tensor) -> Tensor:
     """The mean cosine between the saliency maps of x and x + δ: |∂output / ∂input|, for x's highest output.
 
     >>> x = torch.tensor([[1.0, 0.0]])
@@ -46,7 +46,7 @@ def _alignment(first: Tensor, across: Tensor, second: Tensor) -> Tensor:
     return (across.square().sum() / (first.norm() * second.norm())).float()
 
 
-def _saliency_update(model: Encoder, x: Tensor, delta: Tensor) -> Tensor:
+def _saliency_update(model: EncoderFunction, x: Tensor, delta: Tensor) -> Tensor:
     """``(1, 2)``: the sum of cosines and the number of rows."""
     with _Linearised(model, x).ready() as clean:
         chosen = torch.zeros_like(clean.features).scatter_(1, clean.features.argmax(dim=1, keepdim=True), 1)

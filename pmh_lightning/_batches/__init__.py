@@ -1,0 +1,1 @@
+"""What a batch holds, and how a model is called on it."""

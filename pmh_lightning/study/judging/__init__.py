@@ -1,0 +1,1 @@
+"""Turns a study's scores into intervals and a verdict."""

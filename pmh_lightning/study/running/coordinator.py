@@ -1,0 +1,104 @@
+"""A study's search and runs, in their order, with the folder kept up to date."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from pmh_lightning._core.stored import made
+from pmh_lightning.errors import PMHError
+from pmh_lightning.study.judging.agreement import add_agreements
+from pmh_lightning.study.result import FILE_NAME, Job, Run, StudyResult
+from pmh_lightning.study.running import search
+from pmh_lightning.study.running.experiment import Experiment
+from pmh_lightning.study.running.identity import require_same_study
+from pmh_lightning.study.running.launchers.base import Launcher
+from pmh_lightning.study.running.pace import expected_time
+from pmh_lightning.study.running.try_out import TryOut
+from pmh_lightning.study.running.worker import Numerics, Worker, finished_run
+from pmh_lightning.study.showing import summary
+from pmh_lightning.study.showing.report import keep_samples, page_of
+from pmh_lightning.study.showing.terminal import Terminal
+from pmh_lightning.study.tuning import Tuning
+
+
+class Coordinator:
+    """Under DDP every rank follows it, and the first one writes."""
+
+    def __init__(
+        self, result: StudyResult, experiment: Experiment, tried: TryOut, launcher: Launcher, folder: Path
+    ) -> None:
+        self._result, self._tried, self._launcher, self._folder = result, tried, launcher, folder
+        self._is_writer, self._from_first_rank = tried.trainer.is_global_zero, tried.trainer.strategy.broadcast
+        self._worker = Worker(experiment, tried.scoring, folder.absolute(), self._is_writer, Numerics.current())
+        self._terminal = Terminal(self._is_writer, summary.shifted_in_a_word(result))
+
+    def complete(self, arms: list[str], seeds: list[int], tuning: Tuning | None) -> None:
+        result, terminal = self._result, self._terminal
+        # Seed by seed, so that a study that is stopped early still compares every arm.
+        order = [(arm, seed) for seed in seeds for arm in arms]
+        self._go_on_from_folder(order)
+        done = {(run.arm, run.seed) for run in result.runs}
+        pending = [key for key in order if key not in done]
+        ranges = self._ranges(arms, tuning)
+        searched = Counter(search.runs_left(result, tuning, ranges) if tuning else {})
+        runs = searched + Counter(arm for arm, _ in pending)
+        time = expected_time(self._tried.paces, runs, self._launcher.side_by_side)
+        terminal.introduce(self._tried.plan, result, time, self._launcher.advice)
+        if tuning is not None:
+            with terminal.progress(searched.total() // tuning.seeds):
+                for trial in search.search(result, tuning, ranges, self._train):
+                    terminal.finish_trial(trial)
+                    self._save()
+        with terminal.progress(len(pending)):
+            for _, run in self._train([Job(arm, seed, result.chosen(arm)) for arm, seed in pending]):
+                result.runs.append(run)
+                terminal.finish_run(run)
+                self._save()
+        # As a study in sequence would have left them.
+        places = {key: place for place, key in enumerate(order)}
+        result.runs.sort(key=lambda run: (run.seed, places.get((run.arm, run.seed), -1)))
+        result.trials.sort(key=lambda trial: trial.arm)
+
+    def conclude(self) -> None:
+        if self._is_writer:
+            add_agreements(self._result, self._folder)
+            self._save()
+            keep_samples(self._tried.samples, self._folder)
+            page_of(self._result, self._folder).write_html(self._folder / "report.html")
+            self._terminal.conclude(self._result, self._folder)
+
+    def _go_on_from_folder(self, wanted: list[tuple[str, int]]) -> None:
+        result, stored = self._result, None
+        if self._is_writer and (self._folder / FILE_NAME).exists():
+            stored = StudyResult.load(self._folder)
+            known = {(run.arm, run.seed) for run in stored.runs}
+            uncollected = (finished_run(Job(*key), self._folder) for key in wanted if key not in known)
+            stored.runs += [run for run in uncollected if run is not None]
+        if (stored := self._from_first_rank(stored)) is not None:
+            require_same_study(stored, result, self._folder)
+            result.runs, result.trials, result.skipped = stored.runs, stored.trials, stored.skipped | result.skipped
+            result.settings["baselines"] = stored.settings.get("baselines", {}) | result.settings["baselines"]
+            if result.config and stored.config:
+                earlier = stored.config.get("study", {}).get("baselines") or {}
+                result.config["study"]["baselines"] = earlier | (result.config["study"].get("baselines") or {})
+
+    def _ranges(self, arms: list[str], tuning: Tuning | None) -> dict[str, search.Ranges]:
+        """Plain training takes one trial, whatever the arms: the limit on the clean score is set from it."""
+        if tuning is None:
+            return {}
+        sample = next(iter(self._tried.samples.values()), None)
+        width = None if sample is None else sample[0].numel()
+        estimate = self._tried.findings.nuisance
+        ranges = {arm: self._worker.experiment.arms.ranges(arm, tuning, width, estimate) for arm in ("erm", *arms)}
+        if not any(ranges.values()):
+            raise PMHError(f"tune: none of the arms {', '.join(arms)} has any of the settings to search. Leave it out.")
+        return dict(ranges)
+
+    def _train(self, jobs: list[Job]) -> Iterator[tuple[Job, Run]]:
+        self._save()
+        for job, run in self._launcher.run(self._worker, jobs, self._terminal.start):
+            yield job, self._from_first_rank(run)  # or a search could take the ranks different ways
+
+    def _save(self) -> None:
+        if self._is_writer:
+            self._result.save(made(self._folder))

@@ -1,0 +1,163 @@
+"""Scores one trained module without and with the deployment shift."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from lightning.pytorch import LightningModule, Trainer, seed_everything
+
+from pmh_lightning._core import scores
+from pmh_lightning._core.trainers import evaluator_for
+from pmh_lightning.callbacks import Projection
+from pmh_lightning.callbacks.evaluation import DeploymentShift
+from pmh_lightning.callbacks.sandbox import attributes_kept
+from pmh_lightning.errors import PMHError
+from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.nuisance.scaled import scaled
+from pmh_lightning.study.judging.agreement import PredictionKeeper, predictions_file
+from pmh_lightning.study.result import Job
+from pmh_lightning.study.running import profile
+from pmh_lightning.study.running.arms import Arms
+from pmh_lightning.study.running.assessment import FitRecord
+from pmh_lightning.study.running.callbacks import WholeSetMonitor
+from pmh_lightning.study.running.data import Data, loaders_for
+from pmh_lightning.study.running.identity import describe
+
+Split = Literal["test", "val"]
+
+#: Besides the shift's own strength, those at which the robustness curve is measured.
+_STRENGTHS = (0.5, 2.0)
+_GEOMETRY = ("drift", "tdi", "layout_tdi")
+
+
+@dataclass(frozen=True)
+class Fitted:
+    job: Job
+    module: LightningModule
+    data: Data
+    trainer: Trainer
+    diverged: bool
+    findings: FitRecord
+
+
+@dataclass(frozen=True)
+class Logged:
+    """What the module logged on clean data, what was measured beside it, and what it logged by the shift's strength.
+
+    There are no strengths if the shifts are the data's own.
+    """
+
+    clean: dict[str, float]
+    geometry: dict[str, float]
+    by_strength: dict[float, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    arms: Arms
+    shift: Nuisance | None
+    over_shifts: scores.OverShifts
+    shifted_data: Callable[[], Data] | None
+    split: Split
+    agreement: bool
+
+    def run(self, fitted: Fitted, options: Mapping[str, Any], checkpoint: str | None, folder: Path | None) -> Logged:
+        """Without a folder, it is a try-out: nothing is written, and there is no robustness curve."""
+        seed, shift = fitted.job.seed, self._shift_of(fitted)
+        encoder, layers, inject = names = self.arms.names
+        monitor = WholeSetMonitor(shift, encoder=encoder, layers=layers, inject=inject, seed=seed)
+        evaluate = partial(self._evaluate, fitted, options, checkpoint)
+        by_loader = evaluate(self.split, fitted.data, monitor, profile.Profile(shift, names, seed))
+        clean = scores.joined(by_loader)
+        ours = {f"{self.split}/{name}": name for name in _GEOMETRY}
+        ours |= {name: name.removeprefix(profile.PREFIX) for name in clean if name.startswith(profile.PREFIX)}
+        geometry = {name: clean.pop(key) for key, name in ours.items() if key in clean}
+        for shifts in ([], [DeploymentShift(shift, names, seed)]) if self.agreement else ():
+            keeper = PredictionKeeper(folder and predictions_file(folder, bool(shifts)))
+            evaluate("predict", fitted.data, keeper, *shifts)
+        further = _STRENGTHS if len(by_loader) == 1 and folder is not None else ()
+        return Logged(clean, geometry, self._shifted(fitted, partial(evaluate, self.split), len(by_loader), further))
+
+    def on_validation(self, fitted: Fitted, options: Mapping[str, Any], checkpoint: str | None) -> Logged:
+        """The scores alone."""
+        evaluate = partial(self._evaluate, fitted, options, checkpoint, "val")
+        by_loader = evaluate(fitted.data)
+        return Logged(scores.joined(by_loader), {}, self._shifted(fitted, evaluate, len(by_loader), ()))
+
+    def score_name(self, given: str | None, logged: Logged) -> str:
+        return scores.score_name(given, logged.clean, "test_step" if self.split == "test" else "validation_step")
+
+    def metrics(self, logged: Logged, score: str, higher_is_better: bool) -> dict[str, float]:
+        by_shift = scores.by_shift(score, logged.clean)
+        by_strength = {strength: values[score] for strength, values in logged.by_strength.items()}
+        if not by_strength and not by_shift:
+            raise PMHError(
+                f"There are several loaders, so all but the first are taken as shifts, but nothing is "
+                f"logged as '{score}/SHIFT'. Log the score for each loader, or name a nuisance as shift."
+            )
+        shifted = (
+            by_strength.pop(1.0)
+            if by_strength
+            else scores.over_shifts(self.over_shifts, list(by_shift.values()), higher_is_better)
+        )
+        return {
+            "clean": logged.clean[score],
+            "shifted": shifted,
+            **logged.geometry,
+            **{f"shifted/{name}": value for name, value in by_shift.items()},
+            **{f"strength/{strength:g}": value for strength, value in by_strength.items()},
+        }
+
+    def shift_in_words(self, logged: Logged) -> Any:
+        if not logged.by_strength:
+            return f"the {self.over_shifts} of the data's own shifts"
+        return describe(self.shift or self.arms.nuisance) if self.shifted_data is None else "a second data set"
+
+    def _shift_of(self, fitted: Fitted) -> Nuisance:
+        shift = self.shift or fitted.findings.nuisance
+        assert shift is not None
+        return shift
+
+    def _shifted(
+        self, fitted: Fitted, evaluate: Callable[..., list[Mapping[str, float]]], loaders: int, further: Sequence[float]
+    ) -> dict[float, dict[str, float]]:
+        if self.shifted_data is not None:
+            return {1.0: scores.joined(evaluate(self.shifted_data()))}
+        shift, strengths = self._shift_of(fitted), [1.0, *further] if loaders == 1 or self.shift is not None else []
+        shifts = {
+            s: DeploymentShift(shift if s == 1 else scaled(shift, s), self.arms.names, fitted.job.seed)
+            for s in strengths
+        }
+        return {strength: scores.joined(evaluate(fitted.data, callback)) for strength, callback in shifts.items()}
+
+    def _evaluate(
+        self,
+        fitted: Fitted,
+        options: Mapping[str, Any],
+        checkpoint: str | None,
+        stage: str,
+        data: Data,
+        *callbacks: Any,
+    ) -> list[Mapping[str, float]]:
+        trainer = evaluator_for(fitted.module, copy.deepcopy(options), [*self._projection(fitted), *callbacks])
+        seed_everything(fitted.job.seed, workers=True, verbose=False)
+        arguments = {"ckpt_path": checkpoint, "weights_only": True, **loaders_for(data, stage)}
+        with attributes_kept(fitted.module.modules()):  # a module that is tested once need not reset its metrics
+            if stage == "predict":
+                trainer.predict(fitted.module, return_predictions=False, **arguments)
+                return []
+            found = (trainer.test if stage == "test" else trainer.validate)(fitted.module, verbose=False, **arguments)
+        if not found:
+            raise PMHError(f"A study needs a {stage} loader, and there is none. Give one.")
+        return found
+
+    def _projection(self, fitted: Fitted) -> list[Projection]:
+        """A model that was trained behind one is evaluated behind it."""
+        if not isinstance(callback := self.arms.callback(fitted.job.arm, fitted.job.values), Projection):
+            return []
+        assert fitted.findings.projection_state is not None
+        callback.load_state_dict(fitted.findings.projection_state)
+        return [callback]

@@ -1,0 +1,20 @@
+"""Where a study's jobs run: in this process, side by side in others, or on a SLURM cluster."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pmh_lightning.errors import PMHError
+from pmh_lightning.study.running.launchers.base import InSequence, Jobs, Launcher
+from pmh_lightning.study.running.launchers.processes import Processes
+from pmh_lightning.study.running.launchers.slurm import Slurm
+
+
+def launcher_for(jobs: Jobs, slurm: Mapping[str, Any] | None, trainer: Mapping[str, Any], folder: Path) -> Launcher:
+    if jobs != "auto" and (not isinstance(jobs, int) or jobs < 1):
+        raise PMHError(f"jobs: got {jobs!r}. Give how many runs go side by side, 1 or more, or 'auto'.")
+    if slurm is None:
+        return InSequence() if jobs == 1 else Processes(jobs, trainer)
+    if jobs != 1:
+        raise PMHError("jobs: under slurm the scheduler decides. Leave jobs out, and give slurm an array_parallelism.")
+    return Slurm(slurm, folder)

@@ -1,0 +1,175 @@
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, get_args
+
+from lightning.pytorch import LightningModule
+from torch import nn
+
+from pmh_lightning._core.scores import OverShifts
+from pmh_lightning._core.trainers import ONE_DEVICE, as_callbacks, lightning_hushed, versions
+from pmh_lightning.callbacks import Baseline, PMHCallback
+from pmh_lightning.errors import PMHError, require_choice, require_number
+from pmh_lightning.estimate import Outlook
+from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.nuisance.base import require_nuisance
+from pmh_lightning.study.result import FILE_NAME, Job, StudyResult
+from pmh_lightning.study.running.arms import Arms
+from pmh_lightning.study.running.coordinator import Coordinator
+from pmh_lightning.study.running.data import Data
+from pmh_lightning.study.running.evaluation import Evaluation, Split
+from pmh_lightning.study.running.experiment import Experiment
+from pmh_lightning.study.running.launchers import launcher_for
+from pmh_lightning.study.running.launchers.base import Jobs
+from pmh_lightning.study.running.try_out import try_out
+from pmh_lightning.study.tuning import Tuning
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the command line knows of a study."""
+
+    recipe: dict[str, Any] | None
+    config: dict[str, Any]
+
+
+def study(
+    module: Callable[[], LightningModule],
+    data: Callable[[], Data],
+    nuisance: Nuisance,
+    *,
+    out: str | Path,
+    arms: Sequence[str] | None = None,
+    seeds: int | Sequence[int] = 5,
+    pmh: Mapping[str, Any] | None = None,
+    baselines: Mapping[str, Baseline] | None = None,
+    trainer: Mapping[str, Any] | None = None,
+    shift: Nuisance | None = None,
+    shifted_data: Callable[[], Data] | None = None,
+    over_shifts: OverShifts = "mean",
+    score: str | None = None,
+    higher_is_better: bool | None = None,
+    margin: float = 0.01,
+    drift_margin: float = 0.1,
+    split: Split = "test",
+    agreement: bool = False,
+    tune: Tuning | None = None,
+    start_from: str | Path | None = None,
+    jobs: Jobs = 1,
+    slurm: Mapping[str, Any] | None = None,
+    _origin: Origin | None = None,
+) -> StudyResult:
+    """Train every arm on every seed, print a table and a verdict, and write ``study.json`` and ``report.html``.
+
+    Args:
+        module: Makes a new, untrained LightningModule. It is called once the run's seed is set.
+        data: Makes a LightningDataModule, or loaders as ``(train, test)`` or ``(train, val, test)``. It returns None
+            for a module that has its own loaders.
+        nuisance: What the ``matched`` arm trains against.
+        out: The study's folder. Runs that it holds already are kept, and not repeated.
+        arms: Which arms to train. By default PMH's six, the baselines and, for a subspace, its projection.
+        seeds: How many seeds, or which.
+        pmh: Further arguments of ``PMHCallback``, for all arms.
+        baselines: Other methods, by the name of their arm, such as ``{"vat": VAT(radius=1.0)}``.
+        trainer: Arguments of the Trainer. They must bound the training, as ``max_epochs`` does.
+        shift: The deployment shift, applied to the test data where δ is added. By default, the test loaders after
+            the first if there are several, and ``nuisance`` if not.
+        shifted_data: Makes data that is shifted already, to score on instead. Drift is still measured under ``shift``.
+        over_shifts: Whether the mean or the worst score of those further test loaders is the shifted score.
+        score: The name under which ``test_step`` logs the task's score. It may be left out if only one is logged.
+        higher_is_better: Of the score. By default it follows from a usual name, such as accuracy or loss.
+        margin: The smallest gain in the score that counts, in the score's units.
+        drift_margin: The smallest fall in drift that counts, as a share of the ``augment`` arm's drift.
+        split: ``"val"`` scores on the validation data, for choosing settings without looking at the test data.
+        agreement: Whether ``predict_dataloader`` holds rows from deployment, on which to report how predictions agree.
+            If nothing else is shifted, the study then says that the accuracy in deployment is unknown.
+        tune: A search for each arm's settings on validation data, before its runs.
+        start_from: A ``.ckpt``, ``.pt`` or ``.safetensors`` file whose weights every run starts from.
+        jobs: How many runs go side by side, each on one of the Trainer's devices. ``"auto"`` is one for each GPU.
+        slurm: Parameters of submitit's ``SlurmExecutor``, such as ``{"time": 60, "gpus_per_node": 1}``. Each run is
+            then a task of an array job.
+    """
+    trainer, folder = dict(trainer or {}), Path(out).expanduser()
+    all_arms = Arms(nuisance, dict(pmh or {}), baselines or {})
+    _check_arguments(module, data, trainer, folder)
+    if shift is not None:
+        require_nuisance("shift", shift)
+    require_choice("over_shifts", over_shifts, get_args(OverShifts))
+    require_number("margin", margin, positive=True)
+    require_number("drift_margin", drift_margin, positive=True, at_most=1)
+    require_choice("split", split, get_args(Split))
+    if tune is not None and not isinstance(tune, Tuning):
+        raise PMHError(f"tune: got {tune!r}. Give a pmh_lightning.study.Tuning, such as Tuning(trials=16).")
+    chosen_arms, skipped = all_arms.choose(arms)
+    chosen_seeds = _choose_seeds(seeds)
+    evaluation = Evaluation(all_arms, shift, over_shifts, shifted_data, split, agreement)
+    start = None if start_from is None else Path(start_from).expanduser().absolute()
+    experiment = Experiment(module, data, all_arms, trainer, evaluation, start)
+
+    with lightning_hushed(), closing(launcher_for(jobs, slurm, trainer, folder)) as launcher:
+        here = replace(experiment, trainer=launcher.trainer(trainer))
+        tried = try_out(here, chosen_arms, score, higher_is_better, tune)
+        result = StudyResult(
+            tried.settings,
+            tried.scoring.score,
+            tried.scoring.higher_is_better,
+            margin,
+            drift_margin,
+            versions(),
+            tried.fingerprint,
+            skipped,
+            preflight=tried.findings.outlook,
+            train_rows=tried.findings.train_rows,
+            recipe=_origin.recipe if _origin else None,
+            config=_origin.config if _origin else None,
+            data_notes=tried.notes,
+            is_simulated=agreement and tried.shift_is_the_nuisance,
+            clean_limit=None if tune is None else margin if tune.clean_limit is None else tune.clean_limit,
+        )
+        coordinator = Coordinator(result, experiment, tried, launcher, folder)
+        coordinator.complete(chosen_arms, chosen_seeds, tune)
+    coordinator.conclude()
+    return result
+
+
+def preflight_of_task(
+    module: Callable[[], LightningModule],
+    data: Callable[[], Data],
+    nuisance: Nuisance,
+    pmh: Mapping[str, Any],
+    trainer: Mapping[str, Any],
+    start_from: str | None,
+) -> Outlook:
+    """The preflight that a study of this task would run, on one device."""
+    arms = Arms(nuisance, pmh, {})
+    evaluation = Evaluation(arms, nuisance, "mean", None, "val", agreement=False)
+    start = None if start_from is None else Path(start_from)
+    experiment = Experiment(module, data, arms, {**trainer, **ONE_DEVICE}, evaluation, start)
+    with lightning_hushed():
+        if (outlook := experiment.fit(Job("erm", 0), "check").findings.outlook) is None:
+            raise PMHError("The training data gave no batch, so there is nothing to check.")
+    return outlook
+
+
+def _check_arguments(module: object, data: object, trainer: dict[str, Any], folder: Path) -> None:
+    for name, factory in (("module", module), ("data", data)):
+        if isinstance(factory, nn.Module) or not callable(factory):
+            raise PMHError(f"{name}: every run needs a new one, so pass a function that makes it, or its class.")
+    if all(trainer.get(name) in (None, -1) for name in ("max_epochs", "max_steps", "max_time")) and not trainer.get(
+        "callbacks"
+    ):
+        raise PMHError("trainer: say how long each run trains, as in trainer={'max_epochs': 10}.")
+    if any(isinstance(callback, PMHCallback | Baseline) for callback in as_callbacks(trainer.get("callbacks"))):
+        raise PMHError(
+            "trainer: a study adds each arm's PMHCallback or baseline itself. Move this one to pmh or baselines."
+        )
+    if not (folder / FILE_NAME).exists() and ((folder / "runs").exists() or (folder / "report.html").exists()):
+        raise PMHError(f"out: {folder} holds runs or a report.html that are not a study's. Choose another folder.")
+
+
+def _choose_seeds(given: int | Sequence[int]) -> list[int]:
+    seeds = list(range(given) if isinstance(given, int) else dict.fromkeys(given))
+    if not seeds or not all(isinstance(seed, int) and 0 <= seed < 2**32 for seed in seeds):
+        raise PMHError(f"seeds: got {given!r}. Give how many, 1 or more, or a list of whole numbers from 0 up.")
+    return seeds

@@ -1,0 +1,101 @@
+"""A few steps of each arm and one batch of evaluation meet, in seconds, the errors that would end a study hours in."""
+
+import re
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from pmh_lightning._core import scores
+from pmh_lightning.errors import DataWarning, PMHError, PMHWarning
+from pmh_lightning.study.result import Job
+from pmh_lightning.study.running.assessment import FitRecord
+from pmh_lightning.study.running.evaluation import Fitted
+from pmh_lightning.study.running.experiment import ONE_BATCH, Experiment, Scoring
+from pmh_lightning.study.running.identity import describe, describe_trainer
+from pmh_lightning.study.running.pace import Pace
+from pmh_lightning.study.tuning import Tuning
+
+
+@dataclass(frozen=True)
+class TryOut:
+    scoring: Scoring
+    settings: dict[str, Any]
+    fingerprint: list[float]
+    findings: FitRecord
+    #: By arm, a few training inputs under its perturbation.
+    samples: dict[str, Tensor]
+    paces: dict[str, Pace]
+    #: Of the first arm that has one.
+    plan: str | None
+    #: Whether the shifted score is under the nuisance that is trained against, for want of any other shift.
+    shift_is_the_nuisance: bool
+    #: What the data warned of.
+    notes: list[str]
+    trainer: Trainer
+
+
+def try_out(
+    experiment: Experiment, arms: list[str], score: str | None, higher_is_better: bool | None, tuning: Tuning | None
+) -> TryOut:
+    evaluation = experiment.evaluation
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore", PMHWarning)  # a few steps are not a run
+        warnings.simplefilter("always", DataWarning)
+        timed = {arm: experiment.fit(Job(arm, 0), "pace").findings for arm in arms}
+        fitted = experiment.fit(Job("erm", 0), "check")
+        logged = evaluation.run(fitted, {**experiment.trainer, **ONE_BATCH}, None, None)
+        score = evaluation.score_name(score, logged)
+        higher_is_better = scores.direction_of(score) if higher_is_better is None else higher_is_better
+        measured = evaluation.metrics(logged, score, higher_is_better)
+        val_score = _val_score(experiment, fitted, score, tuning)
+    for other in (warning for warning in caught if warning.category is not DataWarning):
+        warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
+    module, data = fitted.module, fitted.data
+    settings = {
+        "module": {"class": type(module).__name__, "parameters": sum(p.numel() for p in module.parameters())}
+        | describe(module.hparams),
+        "data": {"class": type(data).__name__} | describe(getattr(data, "hparams", {})),
+        "nuisance": describe(experiment.arms.nuisance),
+        "shift": evaluation.shift_in_words(logged),
+        "pmh": describe(experiment.arms.pmh),
+        "baselines": describe(experiment.arms.baselines),
+        "trainer": describe_trainer(experiment.trainer, fitted.trainer.world_size),
+        "split": evaluation.split,
+        "start_from": experiment.start_from and experiment.start_from.name,
+        "tune": tuning and describe(vars(tuning)),
+    }
+    return TryOut(
+        Scoring(score, higher_is_better, val_score),
+        settings,
+        [measured[name] for name in ("drift", "tdi", "clean", "shifted")],
+        fitted.findings,
+        {arm: found.sample for arm, found in ({"erm": fitted.findings} | timed).items() if found.sample is not None},
+        {arm: found.pace for arm, found in timed.items() if found.pace is not None},
+        next((found.plan for found in timed.values() if found.plan), None),
+        bool(logged.by_strength) and evaluation.shift is None and evaluation.shifted_data is None,
+        list(dict.fromkeys(str(warning.message) for warning in caught if warning.category is DataWarning)),
+        fitted.trainer,
+    )
+
+
+def _val_score(experiment: Experiment, fitted: Fitted, score: str, tuning: Tuning | None) -> str | None:
+    """Only a search needs one. Without it, an export must be told its arm."""
+    evaluation = experiment.evaluation
+    try:
+        if experiment.trainer.get("limit_val_batches") == 0:
+            raise PMHError("trainer.limit_val_batches is 0.")
+        logged = evaluation.on_validation(fitted, {**experiment.trainer, **ONE_BATCH}, None)
+        usual = [re.sub(r"(?i)(?<![a-z])test(?![a-z])", word, score) for word in ("val", "valid", "validation")]
+        given = tuning and tuning.score
+        name = given or next((name for name in usual if name in logged.clean), None)
+        if name is None:
+            raise PMHError(f"validation_step does not log {usual[0]!r}. Name its score as tune.score.")
+        evaluation.metrics(logged, scores.score_name(name, logged.clean, "validation_step"), True)
+    except Exception as error:  # a module that was never meant to be validated so can fail in any way
+        if tuning is None:
+            return None
+        raise PMHError(f"tune: the search needs the score on validation data. {error}") from error
+    return name

@@ -1,0 +1,81 @@
+"""One job of a study, in whichever process it runs."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pmh_lightning._core.stored import read_json, write_json
+from pmh_lightning._core.trainers import ONE_DEVICE, lightning_hushed
+from pmh_lightning.study.result import Job, Run
+from pmh_lightning.study.running.experiment import Experiment, Scoring
+
+_FORMAT = 1
+_RUN_FILE = "run.json"
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """The settings of a process that change torch's results, which a new process would not have."""
+
+    threads: int
+    dtype: torch.dtype
+    matmul_precision: str
+    is_deterministic: bool
+    cudnn: dict[str, bool]
+
+    @staticmethod
+    def current() -> "Numerics":
+        return Numerics(
+            torch.get_num_threads(),
+            torch.get_default_dtype(),
+            torch.get_float32_matmul_precision(),
+            torch.are_deterministic_algorithms_enabled(),
+            {name: getattr(torch.backends.cudnn, name) for name in ("benchmark", "deterministic", "allow_tf32")},
+        )
+
+    def apply(self) -> None:
+        torch.set_num_threads(self.threads)
+        torch.set_default_dtype(self.dtype)
+        torch.set_float32_matmul_precision(self.matmul_precision)
+        torch.use_deterministic_algorithms(self.is_deterministic)
+        for name, value in self.cudnn.items():
+            setattr(torch.backends.cudnn, name, value)
+
+
+@dataclass(frozen=True)
+class Worker:
+    """A finished run is also written into its own folder, so that it outlives the process that waits for it."""
+
+    experiment: Experiment
+    scoring: Scoring
+    folder: Path
+    is_writer: bool
+    numerics: Numerics
+
+    def here(self, job: Job, report: Callable[[float], None] | None) -> Run:
+        folder = job.folder_in(self.folder)
+        if self.is_writer:
+            shutil.rmtree(folder, ignore_errors=True)  # what a killed run left
+        run = self.experiment.run(job, self.scoring, folder, report)
+        if self.is_writer and job.trial is None:
+            write_json(folder / _RUN_FILE, {"format": _FORMAT, **asdict(run)})
+        elif self.is_writer:
+            shutil.rmtree(folder, ignore_errors=True)
+        return run
+
+    def elsewhere(self, job: Job, devices: Any = 1) -> Run:
+        """In a process of its own, on one device."""
+        self.numerics.apply()
+        options = {**self.experiment.trainer, **ONE_DEVICE, "devices": devices}
+        with lightning_hushed():
+            return replace(self, experiment=replace(self.experiment, trainer=options)).here(job, None)
+
+
+def finished_run(job: Job, folder: Path) -> Run | None:
+    if not (path := job.folder_in(folder) / _RUN_FILE).exists():
+        return None
+    return read_json(path, _FORMAT, "a run's result", lambda c: Run(**{k: c[k] for k in c.keys() - {"format"}}))

@@ -1,0 +1,1 @@
+"""Shows a study in the terminal and in its report."""

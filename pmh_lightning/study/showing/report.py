@@ -1,0 +1,200 @@
+"""A study's page: the verdict first, then what it rests on."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from pmh_lightning.report import figures
+from pmh_lightning.report.page import Card, Page, Plot, Section
+from pmh_lightning.report.tables import Table, number
+from pmh_lightning.study.result import METRICS, StudyResult
+from pmh_lightning.study.showing import plots, summary
+
+_SAMPLES = "samples.safetensors"
+_ARMS = {
+    "erm": "plain training",
+    "augment": "the same perturbed rows as matched, but no penalty",
+    "matched": "PMH, the penalty along the nuisance",
+    "isotropic": "the penalty with the same noise energy in all directions",
+    "wrong": "the penalty with that energy in a random subspace",
+    "signal": "the penalty along the directions that carry the label",
+    "projection": "no penalty, but the nuisance's subspace is removed from every input",
+}
+_BETTER = {True: "higher is better", False: "lower is better"}
+
+
+def page_of(result: StudyResult, folder: Path) -> Page:
+    seeds = sorted({run.seed for run in result.runs})
+    settings = {**result.settings, "seeds": seeds, "recipe": result.recipe, "versions": result.versions}
+    makers = (_verdict, _data, _agreement, _arms, _contrasts, _search, _preflight, _robustness, _geometry)
+    sections = [*(section for make in makers for section in make(result)), *_samples(result, folder), _runs(result)]
+    return Page(f"Did PMH help {result.settings['module']['class']}?", sections, settings)
+
+
+def keep_samples(samples: dict[str, Tensor], folder: Path) -> None:
+    """Beside those of the arms that an earlier call trained."""
+    if samples := _stored_samples(folder) | samples:
+        save_file({name: x.contiguous() for name, x in samples.items()}, folder / _SAMPLES, {"format": "1"})
+
+
+def _stored_samples(folder: Path) -> dict[str, Tensor]:
+    if not (folder / _SAMPLES).exists():
+        return {}
+    with safe_open(folder / _SAMPLES, framework="pt") as file:
+        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (it is no mapping)
+
+
+def _verdict(result: StudyResult) -> Iterator[Section]:
+    cards = [
+        Card(
+            summary.titles(result)[name],
+            verdict.label.capitalize(),
+            verdict.reason,
+            "good" if verdict.label == "helps" else "bad" if verdict.label == "hurts" else "neutral",
+        )
+        for name, verdict in result.verdicts.items()
+    ]
+    text = [summary.clean_cost(result), " ".join(summary.against_baselines(result))]
+    yield Section("", cards, [paragraph for paragraph in text if paragraph], notes=summary.notes(result))
+
+
+def _data(result: StudyResult) -> Iterator[Section]:
+    if result.data_notes:
+        yield Section("How the data was read", text=result.data_notes)
+
+
+def _agreement(result: StudyResult) -> Iterator[Section]:
+    if (table := summary.table_of_agreement(result)).rows:
+        note = (
+            "The share of the deployment's rows that get the same class: from one model without and with the nuisance, "
+            "from an arm's different seeds, and from the arm and plain training on one seed. Agreement is not "
+            "accuracy: a model that gives every row one class agrees perfectly."
+        )
+        yield Section("Predictions on the deployment's rows", tables=[table], notes=[note])
+
+
+def _search(result: StudyResult) -> Iterator[Section]:
+    if (table := summary.table_of_choices(result)).rows:
+        figure = plots.trials(result, summary.shifted_in_a_word(result))
+        note = (
+            "Each mark is one trial. An arm's choice is ringed: its best shifted score among the trials that lose at "
+            f"most {result.clean_limit:g} of plain training's clean score, which is the dashed line. The best of "
+            "several tries flatters itself, so the verdict rests on test data and other seeds. Each arm chooses its "
+            "own sigma, so their noise energies differ."
+        )
+        plot = Plot("trials", "Each trial's clean score against its shifted score", figure)
+        yield Section("The search", tables=[table], plots=[plot], notes=[note])
+
+
+def _arms(result: StudyResult) -> Iterator[Section]:
+    labels = {
+        "shifted": f"{summary.shifted_in_a_word(result)} {result.score} ({_BETTER[result.higher_is_better]})",
+        "clean": f"clean {result.score} ({_BETTER[result.higher_is_better]})",
+        "drift": f"drift ({_BETTER[False]})",
+        "tdi": f"TDI ({_BETTER[False]})",
+    }
+    baselines = {
+        arm: f"the baseline {next(iter(given))}" for arm, given in result.settings.get("baselines", {}).items()
+    }
+    yield Section(
+        "The arms",
+        tables=[summary.table(result)],
+        plots=[
+            *(Plot(f"{m}_by_arm", f"By arm: {label}", plots.by_arm(result, m, label)) for m, label in labels.items()),
+            Plot(
+                "clean_against_shifted",
+                "Each run's clean score against its shifted score",
+                plots.clean_against_shifted(result, summary.shifted_in_a_word(result)),
+            ),
+        ],
+        notes=[
+            f"{summary.INTERVALS} Each tick below an interval is one seed. Clean and shifted are {result.score}. Drift "
+            "is how far the normalised features move under the shift, from 0 to 2. TDI is their relative squared "
+            "movement under faint isotropic noise.",
+            " ".join(f"{arm}: {(_ARMS | baselines).get(arm, 'a baseline')}." for arm in result.arms),
+        ],
+    )
+
+
+def _contrasts(result: StudyResult) -> Iterator[Section]:
+    score, drift = result.verdicts["score"], result.verdicts["drift"]
+    if not score.differences:
+        return
+    rows = [[arm, change.as_change(), drift.differences[arm].as_change()] for arm, change in score.differences.items()]
+    shifted = f"{summary.shifted_in_a_word(result)} score"
+    shown = (("score", shifted, score, result.higher_is_better), ("drift", "drift", drift, False))
+    yield Section(
+        "PMH against each arm, seed by seed",
+        tables=[Table("differences", ["matched minus", shifted, "drift"], rows)],
+        plots=[
+            Plot(f"{name}_differences", label, plots.differences(verdict, higher, f"matched − arm: {label}"))
+            for name, label, verdict, higher in shown
+        ],
+        notes=[
+            "Arms that share a seed share their initial weights and data order, so the verdict rests on these paired "
+            f"differences. Gains in the shaded margin are too small to count: {score.margin:.3g} for the score and "
+            f"{drift.margin:.3g} for drift."
+        ],
+    )
+
+
+def _preflight(result: StudyResult) -> Iterator[Section]:
+    outlook, outcome = result.preflight, summary.prediction_and_outcome(result)
+    if outlook is None or outcome is None:
+        return
+    rows = [[check.name, check.status, check.shown] for check in outlook.checks]
+    reasons = outlook.recommendation.removeprefix(outlook.headline)
+    yield Section(
+        "What the preflight predicted",
+        cards=[Card("Before training", outlook.headline, reasons), Card("The outcome", "", outcome)],
+        tables=[Table("preflight", ["check", "result", "value"], rows, text_columns=2)],
+        plots=[Plot("spectrum", "The estimate's spectrum", outlook.plot())] if outlook.spectra else [],
+    )
+
+
+def _robustness(result: StudyResult) -> Iterator[Section]:
+    curves = [
+        Plot(f"robustness_{name}", f"{result.score} by {name}", f) for name, f in plots.robustness(result).items()
+    ]
+    by_shift = summary.table_by_shift(result)
+    if curves or by_shift.rows:
+        yield Section("Robustness", tables=[by_shift] if by_shift.rows else [], plots=curves)
+
+
+def _geometry(result: StudyResult) -> Iterator[Section]:
+    shown = [Plot(name, name.replace("_", " "), figure) for name, figure in plots.geometry(result).items()]
+    if shown:
+        note = (
+            "Each mark is one run. Layout TDI is the spread within a class over the distance between classes. The "
+            "Jacobian's norm and the drift by layer are from the first batch alone."
+        )
+        yield Section("Geometry", tables=[summary.table_of_geometry(result)], plots=shown, notes=[note])
+
+
+def _samples(result: StudyResult, folder: Path) -> Iterator[Section]:
+    stored = _stored_samples(folder)
+    shown = {
+        name: stored[arm]
+        for arm in ("erm", *result.arms)
+        if arm in stored
+        for name in ["clean" if arm == "erm" else arm]
+    }
+    if "clean" in shown and len(shown) > 1:
+        plot = Plot("samples", "Training inputs under each arm's perturbation", figures.samples(shown), is_wide=True)
+        note = (
+            "One draw, where δ is added. Other inputs than images show their first numbers, with the clean ones grey."
+        )
+        yield Section("What each arm trains on", plots=[plot], notes=[note])
+
+
+def _runs(result: StudyResult) -> Section:
+    rows = [
+        [run.arm, str(run.seed), *("diverged" if run.diverged else number(run.metrics[name]) for name in METRICS)]
+        for run in result.runs
+    ]
+    return Section(
+        "Every run", tables=[Table("runs", ["arm", "seed", "clean", "shifted", "drift", "TDI"], rows)], is_folded=True
+    )

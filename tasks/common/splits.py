@@ -1,0 +1,84 @@
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from pmh_lightning._core.randomness import derive_seed, forked
+from pmh_lightning.errors import require_number
+
+Loaders = DataLoader[Any] | dict[str, DataLoader[Any]]
+
+
+class SplitDataModule(LightningDataModule):
+    """Loaders over the three data sets that a subclass's ``setup`` makes. Predictions are of the test set."""
+
+    train_set: Dataset[Any]
+    val_set: Dataset[Any]
+    test_set: Dataset[Any]
+    collate: Callable[[list[Any]], Any] = staticmethod(default_collate)
+    #: Whether training leaves out a last batch of one row, of which BatchNorm may have no statistics.
+    drops_lone_row = False
+
+    def __init__(self, batch_size: int, num_workers: int = 0) -> None:
+        super().__init__()
+        require_number("batch_size", batch_size, positive=True)
+        require_number("num_workers", num_workers)
+        self.batch_size = batch_size
+        self.num_workers = num_workers
+
+    def shifted(self, dataset: Dataset[Any]) -> dict[str, Dataset[Any]]:
+        """The validation or the test set under each deployment shift, by name."""
+        return {}
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        rows = math.ceil(len(self.train_set) / (self.trainer.world_size if self.trainer else 1))  # type: ignore[arg-type]
+        drop_last = self.drops_lone_row and rows > 1 and rows % self.batch_size == 1
+        return self._loader(self.train_set, shuffle=True, drop_last=drop_last)
+
+    def val_dataloader(self) -> Loaders:
+        """The shifts are left out while training, where they would multiply the cost of each validation."""
+        is_fitting = self.trainer is not None and self.trainer.state.fn == "fit"
+        return self._loader(self.val_set) if is_fitting else self._with_shifts(self.val_set)
+
+    def test_dataloader(self) -> Loaders:
+        return self._with_shifts(self.test_set)
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        return self._loader(self.test_set)
+
+    def in_precision(self, values: Tensor) -> Tensor:
+        """Lightning casts a batch before the transfer hooks, so what they make or uncover must be cast again."""
+        return self.trainer.precision_plugin.convert_input(values) if self.trainer else values
+
+    def _with_shifts(self, dataset: Dataset[Any]) -> Loaders:
+        shifts = {name: self._loader(shifted) for name, shifted in self.shifted(dataset).items()}
+        return {"clean": self._loader(dataset), **shifts} if shifts else self._loader(dataset)
+
+    def _loader(self, dataset: Dataset[Any], shuffle: bool = False, drop_last: bool = False) -> DataLoader[Any]:
+        return DataLoader(
+            dataset,
+            batch_size=self.batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            collate_fn=self.collate,
+            num_workers=self.num_workers,
+            persistent_workers=shuffle and self.num_workers > 0,
+        )
+
+
+class Shifted(Dataset[Any]):
+    """``change(item)`` for each item. Its random draws follow from the index alone, so every run sees the same data."""
+
+    def __init__(self, dataset: Dataset[Any], change: Callable[[Any], Any]) -> None:
+        self._dataset, self._change = dataset, change
+
+    def __len__(self) -> int:
+        return len(self._dataset)  # type: ignore[arg-type]
+
+    def __getitem__(self, index: int) -> Any:
+        with forked(torch.device("cpu"), derive_seed("shift", int(index))):
+            return self._change(self._dataset[index])

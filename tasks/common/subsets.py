@@ -1,0 +1,28 @@
+"""Choices of rows that are the same in every run."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pmh_lightning._core.randomness import derive_seed
+from pmh_lightning.errors import require_number
+
+
+def held_out(groups: ArrayLike, share: float, purpose: str = "validation") -> NDArray[np.bool_]:
+    """Which rows belong to a ``share`` of the groups, at least one."""
+    distinct = np.unique(groups)
+    return np.isin(groups, in_fixed_order(distinct.tolist(), purpose)[: max(1, round(share * len(distinct)))])
+
+
+def in_fixed_order(keys: list[Any], purpose: str) -> list[Any]:
+    """Shuffled by a hash of each key, which no version of a random number generator can change."""
+    return sorted(keys, key=partial(derive_seed, purpose))
+
+
+def first_rows(argument: str, count: int | None, rows: Any) -> Any:
+    """For a reduced run, as many as the DataModule's ``argument`` asks for. None is all."""
+    if count is not None:
+        require_number(argument, count, positive=True, at_most=len(rows))
+    return rows[:count]
