@@ -1,0 +1,74 @@
+"""Boosted decision trees as tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pmh_lightning._portable.stages import Stage
+
+#: How many pairs of a row and a tree are followed at once.
+_MOST_PATHS = 2**22
+
+
+class Trees(Stage):
+    """The sum of trees, whose nodes are numbered across all of them. A leaf is both of its own children.
+
+    Args:
+        roots: The first node of each tree, of shape ``(rounds, outputs)``.
+        feature: The column that each node looks at.
+        threshold: A row goes ``left`` if its value is at most this, and ``right`` if not.
+        left: Each node's child.
+        right: Each node's other child.
+        value: What each leaf adds to its output.
+        depth: The most steps from a root to a leaf.
+    """
+
+    roots: Tensor
+    feature: Tensor
+    threshold: Tensor
+    left: Tensor
+    right: Tensor
+    value: Tensor
+    depth: int
+
+    def __init__(
+        self, roots: Tensor, feature: Tensor, threshold: Tensor, left: Tensor, right: Tensor, value: Tensor, depth: int
+    ) -> None:
+        super().__init__(
+            roots=roots, feature=feature, threshold=threshold, left=left, right=right, value=value, depth=depth
+        )
+
+    @classmethod
+    def of_boosting(cls, model: Any) -> "Trees":
+        """The trees of a fitted ``HistGradientBoosting`` model, without the constant that it starts from."""
+        trees = [tree.nodes for one_round in model._predictors for tree in one_round]
+        sizes = [len(nodes) for nodes in trees]
+        roots, nodes = np.cumsum([0, *sizes[:-1]]), np.concatenate(trees)
+        own, first = np.arange(len(nodes)), np.repeat(roots, sizes)
+        left, right = (np.where(nodes["is_leaf"], own, first + nodes[side]) for side in ("left", "right"))
+        # Rounded down, a threshold parts float32 values exactly as it did in float64.
+        threshold = nodes["num_threshold"].astype(np.float32)
+        threshold = np.where(threshold > nodes["num_threshold"], np.nextafter(threshold, -np.inf), threshold)
+        arrays = (
+            roots.reshape(len(model._predictors), -1),
+            nodes["feature_idx"].astype(np.int64),
+            threshold,
+            left,
+            right,
+            nodes["value"].astype(np.float32),
+        )
+        return cls(*map(torch.from_numpy, arrays), depth=int(nodes["depth"].max()))  # type: ignore[misc]
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_exporting():
+            return self._summed(x)
+        return torch.cat([self._summed(rows) for rows in x.split(max(_MOST_PATHS // self.roots.numel(), 1))])
+
+    def _summed(self, x: Tensor) -> Tensor:
+        nodes = self.roots.flatten().expand(x.shape[0], -1)
+        for _ in range(self.depth):
+            goes_left = x.gather(1, self.feature[nodes]) <= self.threshold[nodes]
+            nodes = torch.where(goes_left, self.left[nodes], self.right[nodes])
+        return self.value[nodes].unflatten(1, self.roots.shape).sum(dim=1)
