@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from pmh_lightning._batches.nested import map_tensors, tensors_in
+from pmh_lightning._batches.pooling import first_features
 from pmh_lightning._core.randomness import generator_for
 from pmh_lightning.adapters.digest import digest
-from pmh_lightning.callbacks.injection import first_features
 from pmh_lightning.errors import PMHError, require_choice
 from pmh_lightning.nuisance import Nuisance, Transform
-from pmh_lightning.nuisance.base import require_nuisance
+from pmh_lightning.nuisance.base import Placement, require_nuisance
 from pmh_lightning.nuisance.files import as_plain
-from pmh_lightning.nuisance.placed import Placement, placements
+from pmh_lightning.nuisance.placed import placements
 
 Seed = tuple[int | str, ...]
 

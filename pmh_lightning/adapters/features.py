@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from pmh_lightning._batches.labels import find_labels
 from pmh_lightning._batches.nested import map_tensors, tensors_in
+from pmh_lightning._batches.reading import Rows, as_columns, items
 from pmh_lightning._core.modes import in_eval_mode
 from pmh_lightning._core.randomness import derive_seed, forked
 from pmh_lightning.adapters.augmentation import Augmentation, as_nuisance
@@ -22,7 +23,6 @@ from pmh_lightning.adapters.cache import DEFAULT_CACHE, FeatureCache
 from pmh_lightning.adapters.digest import digest
 from pmh_lightning.adapters.pooled import Pooled
 from pmh_lightning.errors import PMHError, require_count
-from pmh_lightning.estimate.rows import Rows, as_columns, items
 from pmh_lightning.nuisance import Nuisance
 
 _BATCH_SIZE = 64

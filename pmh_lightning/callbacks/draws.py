@@ -6,12 +6,12 @@ from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
 from pmh_lightning._batches.labels import find_inputs
+from pmh_lightning._batches.loaders import Indexed, named_source
 from pmh_lightning._batches.nested import tensors_in
+from pmh_lightning._batches.reading import Rows, items
 from pmh_lightning._core.randomness import forked
 from pmh_lightning.callbacks.rehearsal import Rehearsal
-from pmh_lightning.callbacks.sources import Indexed, named_source
 from pmh_lightning.errors import PMHError
-from pmh_lightning.estimate.rows import Rows, items
 
 
 class Draws:

@@ -2,27 +2,28 @@
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
+from pmh_lightning._batches.loaders import named_source, training_rows
+from pmh_lightning._batches.pooling import pooled
+from pmh_lightning._batches.reading import Rows, items
 from pmh_lightning._core.randomness import forked, generator_for
 from pmh_lightning.callbacks.labelled import NoLabelledRows, labelled_rows
 from pmh_lightning.callbacks.rehearsal import Rehearsal
-from pmh_lightning.callbacks.sources import named_source, training_rows
 from pmh_lightning.errors import PMHError, PMHWarning
 from pmh_lightning.estimate import PGD, Estimated, allocate, resized
 from pmh_lightning.estimate.checks import outlook_of
-from pmh_lightning.estimate.rows import OfWholeBatch, Rows, items
+from pmh_lightning.estimate.rows import OfWholeBatch
 from pmh_lightning.estimate.sketch import Sketch
 from pmh_lightning.estimate.spectrum import TooFewDirections, principal_subspace
-from pmh_lightning.nuisance import AtTokens, Nuisance, PerPosition, Sum
-from pmh_lightning.nuisance.controls import innermost
+from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace, Sum
+from pmh_lightning.nuisance.base import Placement, innermost, map_innermost
 from pmh_lightning.nuisance.files import as_plain, from_plain
-from pmh_lightning.nuisance.per_position import pooled
-from pmh_lightning.nuisance.placed import Placement, map_placements, placements
+from pmh_lightning.nuisance.placed import map_placements, placements
 from pmh_lightning.nuisance.scaled import scaled
 
 
@@ -184,16 +185,12 @@ def _attacks(values: _Values, source: Rows, attack: PGD, seed: int) -> Iterator[
         yield values.pooled(attack.delta(rehearsal.loss_by_delta(batch, values.layer), x, generator), tokens)
 
 
-def _allocated(estimate: Any, wanted: Estimated, values: _Values, seed: int) -> Nuisance:
-    if isinstance(estimate, AtTokens):
-        return AtTokens(_allocated(estimate.nuisance, wanted, values, seed), estimate.tokens)
+def _allocated(estimate: Nuisance, wanted: Estimated, values: _Values, seed: int) -> Nuisance:
     data = None
     if wanted.allocation == "cube_root":
         try:
-            rows = labelled_rows(values.rehearsal, Placement(estimate, values.layer), seed)
+            rows = labelled_rows(values.rehearsal, replace(placements(estimate)[0], layer=values.layer), seed)
         except NoLabelledRows as error:
             raise PMHError(f"allocation='cube_root' cannot fit a predictor: {error}. Use another allocation.") from None
         data = rows.x, rows.y
-    if isinstance(estimate, PerPosition):
-        return estimate._like(allocate(estimate.nuisance, wanted.allocation, data=data))  # type: ignore[arg-type]
-    return allocate(estimate, wanted.allocation, data=data)
+    return map_innermost(estimate, lambda part: allocate(cast(Subspace, part), wanted.allocation, data=data))

@@ -10,9 +10,10 @@ import torch
 from torch import Generator, Tensor
 
 from pmh_lightning._batches.nested import map_tensors, tensors_in
+from pmh_lightning._batches.pooling import first_features
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.patching import Patch
-from pmh_lightning.callbacks.plan import Plan, Site, Tap
+from pmh_lightning.callbacks.plan import Plan, Site
 from pmh_lightning.callbacks.repeats import repeat_state
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Nuisance
@@ -65,14 +66,6 @@ def inject(plan: Plan, call: Call, edit: Edit | None, hooks: ExitStack) -> Call:
                 "Name a submodule that every call runs as inject."
             )
     return call
-
-
-def first_features(value: Any, place: Tap | Site | str) -> tuple[str, Tensor]:
-    """The first floating-point tensor that has rows, which passes over the loss in a ``ModelOutput``."""
-    for path, tensor in tensors_in(value):
-        if tensor.is_floating_point() and tensor.ndim > 0:
-            return path, tensor
-    raise PMHError(f"There is no floating-point tensor in {place}. Name another submodule.")
 
 
 def _perturbed(nuisance: Nuisance, generator: Generator, x: Tensor) -> Tensor:

@@ -7,12 +7,11 @@ from torch import Tensor, nn
 
 from pmh_lightning._batches.calling import call_with
 from pmh_lightning._batches.nested import map_tensors
+from pmh_lightning._batches.pooling import first_features, pooled
 from pmh_lightning._core.modes import in_eval_mode
-from pmh_lightning.callbacks.injection import first_features
 from pmh_lightning.callbacks.patching import Patch
 from pmh_lightning.callbacks.rehearsal import Enough
 from pmh_lightning.errors import PMHError, require_choice
-from pmh_lightning.nuisance.per_position import pooled
 
 
 class LayerOutput:

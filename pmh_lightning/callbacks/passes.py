@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pmh_lightning._batches.pooling import first_features
 from pmh_lightning._core.randomness import RandomState
 from pmh_lightning.callbacks.batch_norm import BatchStatistics
 from pmh_lightning.callbacks.call import Call
-from pmh_lightning.callbacks.injection import Edit, first_features, inject
+from pmh_lightning.callbacks.injection import Edit, inject
 from pmh_lightning.callbacks.patching import Patch, substituted
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.repeats import repeat_state, repeating

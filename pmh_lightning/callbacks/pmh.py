@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
+from pmh_lightning._batches.reading import Rows, require_rereadable
 from pmh_lightning._core.randomness import derive_seed
 from pmh_lightning.callbacks.arm import ArmNuisance
 from pmh_lightning.callbacks.base import StepCallback, require_known_format
@@ -26,7 +27,6 @@ from pmh_lightning.callbacks.step_log import StepLog, is_logging_step
 from pmh_lightning.callbacks.tangents import required_factor
 from pmh_lightning.callbacks.unlabelled import UnlabelledRows
 from pmh_lightning.callbacks.watcher import EncoderWatcher
-from pmh_lightning.estimate.rows import Rows, require_rereadable
 from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
 from pmh_lightning.nuisance.base import require_nuisance
 from pmh_lightning.nuisance.controls import Arm

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from pmh_lightning._batches.labels import find_inputs
+from pmh_lightning._batches.loaders import training_rows
 from pmh_lightning._batches.nested import cloned, map_tensors, tensors_in
 from pmh_lightning._core.randomness import forked
 from pmh_lightning.callbacks.call import Call
@@ -21,7 +22,6 @@ from pmh_lightning.callbacks.patching import Patch, substituted
 from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.repeats import repeating
 from pmh_lightning.callbacks.sandbox import sandboxed
-from pmh_lightning.callbacks.sources import training_rows
 from pmh_lightning.callbacks.step import loss_of
 from pmh_lightning.callbacks.watcher import EncoderWatcher, Handler, first_call_only
 from pmh_lightning.errors import PMHError

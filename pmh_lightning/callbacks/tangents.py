@@ -11,7 +11,8 @@ from pmh_lightning.callbacks.passes import Passes
 from pmh_lightning.callbacks.settings import Settings
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Nuisance
-from pmh_lightning.nuisance.factor import MOST_COORDINATES, factor
+from pmh_lightning.nuisance.factor import factor
+from pmh_lightning.nuisance.isotropic import MOST_COORDINATES
 from pmh_lightning.nuisance.placed import placements
 from pmh_lightning.penalty import tangent_energy
 

@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from torch import Generator, Tensor
 
 from pmh_lightning._batches.nested import tensors_in
+from pmh_lightning._batches.reading import Rows
 from pmh_lightning._core.randomness import derive_seed, generator_for
 from pmh_lightning.callbacks import tangents
 from pmh_lightning.callbacks.call import Call
@@ -19,7 +20,6 @@ from pmh_lightning.callbacks.plan import Plan
 from pmh_lightning.callbacks.rehearsal import Enough, Rehearsal
 from pmh_lightning.callbacks.settings import Settings
 from pmh_lightning.errors import PMHError
-from pmh_lightning.estimate.rows import Rows
 from pmh_lightning.nuisance import Nuisance
 
 

@@ -15,12 +15,12 @@ from rich.table import Table
 from torch import nn
 
 from pmh_lightning import adapters
+from pmh_lightning._batches.loaders import first_loader
 from pmh_lightning._core.stored import made
 from pmh_lightning.adapters.cache import DEFAULT_CACHE
 from pmh_lightning.adapters.comparison import SEEDS, require_comparison
 from pmh_lightning.adapters.settings import METHODS
 from pmh_lightning.adapters.training import make_trainer, require_fit
-from pmh_lightning.callbacks.sources import first_loader
 from pmh_lightning.cli.configs import with_config
 from pmh_lightning.cli.parser import Parser
 from pmh_lightning.errors import PMHError, require_choice, require_count

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Generator, Tensor, nn
 
 from pmh_lightning._batches.labels import find_labels
+from pmh_lightning._batches.pooling import one_vector_a_row
 from pmh_lightning._core.randomness import generator_for
 from pmh_lightning.callbacks.call import Call
 from pmh_lightning.callbacks.evaluation import EvaluationCallback, Names
@@ -27,7 +28,6 @@ from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import PGD
 from pmh_lightning.metrics import TDI, Drift, functional
 from pmh_lightning.nuisance import Isotropic, Nuisance
-from pmh_lightning.nuisance.per_position import one_vector_a_row
 from pmh_lightning.penalty import as_rows
 
 _JACOBIAN_ROWS = 32

@@ -11,7 +11,7 @@ from torchmetrics import Metric
 
 from pmh_lightning._batches.calling import call_with
 from pmh_lightning._batches.labels import count_inputs, find_labels
-from pmh_lightning.callbacks.injection import first_features
+from pmh_lightning._batches.pooling import first_features
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate.signal import are_classes
 

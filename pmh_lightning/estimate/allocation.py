@@ -6,8 +6,9 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
+from pmh_lightning._batches.reading import Rows
 from pmh_lightning.errors import PMHError, require_choice, require_number
-from pmh_lightning.estimate.rows import FeatureFunction, Rows
+from pmh_lightning.estimate.rows import FeatureFunction
 from pmh_lightning.estimate.signal import labelled_sample, linear_predictor
 from pmh_lightning.estimate.sketch import SecondMoment
 from pmh_lightning.estimate.spectrum import ROUNDING

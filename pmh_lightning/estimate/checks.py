@@ -4,18 +4,19 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from pmh_lightning._batches.pooling import pooled
+from pmh_lightning._batches.reading import Rows
 from pmh_lightning._core.randomness import generator_for
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import label_probes
 from pmh_lightning.estimate.estimated import Estimated
 from pmh_lightning.estimate.outlook import Check, Outlook, Spectrum, Status
-from pmh_lightning.estimate.rows import FeatureFunction, Rows
+from pmh_lightning.estimate.rows import FeatureFunction
 from pmh_lightning.estimate.signal import labelled_sample, signal_of
 from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
-from pmh_lightning.nuisance.base import require_nuisance
-from pmh_lightning.nuisance.controls import innermost, is_isotropic
+from pmh_lightning.nuisance.base import innermost, require_nuisance
+from pmh_lightning.nuisance.controls import is_isotropic
 from pmh_lightning.nuisance.factor import factor, orthonormal
-from pmh_lightning.nuisance.per_position import pooled
 from pmh_lightning.nuisance.placed import placements
 
 SMALLEST_EIGENGAP = 1.2

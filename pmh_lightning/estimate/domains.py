@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from pmh_lightning._batches.reading import Rows, as_columns, require_rereadable
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate.groups import Means, Residuals
-from pmh_lightning.estimate.rows import FeatureFunction, Rows, as_columns, read, require_rereadable, require_same_shape
+from pmh_lightning.estimate.rows import FeatureFunction, read, require_same_shape
 from pmh_lightning.estimate.sketch import FOLDS, SecondMoment, Sketch
 from pmh_lightning.estimate.spectrum import principal_subspace
 from pmh_lightning.nuisance import Subspace

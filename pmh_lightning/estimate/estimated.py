@@ -4,13 +4,13 @@ from typing import Any, Literal, get_args
 
 from torch import Generator, Tensor
 
+from pmh_lightning._batches.reading import Rows
 from pmh_lightning.errors import PMHError, choices_hint, require_choice, require_number
 from pmh_lightning.estimate.allocation import Allocation
 from pmh_lightning.estimate.attack import from_attacks
 from pmh_lightning.estimate.domains import from_domain_gram, from_domains, from_environments
 from pmh_lightning.estimate.noise import from_noise
 from pmh_lightning.estimate.pairs import from_augmentation, from_pairs, from_rewrites, from_sequences
-from pmh_lightning.estimate.rows import Rows
 from pmh_lightning.estimate.scatter import from_class_scatter, from_coordinates, from_tokens
 from pmh_lightning.estimate.sketch import require_rank
 from pmh_lightning.nuisance import Nuisance

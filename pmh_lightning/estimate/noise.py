@@ -2,10 +2,11 @@
 
 import math
 
+from pmh_lightning._batches.reading import Rows
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import pairs
 from pmh_lightning.estimate.groups import Residuals
-from pmh_lightning.estimate.rows import FeatureFunction, Rows, read
+from pmh_lightning.estimate.rows import FeatureFunction, read
 from pmh_lightning.nuisance import Isotropic
 
 

@@ -4,9 +4,8 @@ from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.estimate.estimated import Estimated
 from pmh_lightning.estimate.sketch import require_rank
 from pmh_lightning.nuisance import Nuisance, Subspace
-from pmh_lightning.nuisance.base import require_nuisance
-from pmh_lightning.nuisance.controls import innermost
-from pmh_lightning.nuisance.scaled import map_innermost, scaled
+from pmh_lightning.nuisance.base import innermost, map_innermost, require_nuisance
+from pmh_lightning.nuisance.scaled import scaled
 
 
 def resized(nuisance: Nuisance, sigma: float = 1.0, rank: int | None = None) -> Nuisance:

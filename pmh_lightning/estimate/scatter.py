@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from pmh_lightning._batches.reading import Rows
 from pmh_lightning.errors import PMHError, require_choice
 from pmh_lightning.estimate.groups import Residuals
-from pmh_lightning.estimate.rows import FeatureFunction, Rows, read
+from pmh_lightning.estimate.rows import FeatureFunction, read
 from pmh_lightning.estimate.sketch import Sketch
 from pmh_lightning.estimate.spectrum import principal_subspace
 from pmh_lightning.nuisance import AtTokens, PerPosition, Subspace

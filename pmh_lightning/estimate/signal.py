@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from pmh_lightning._batches.reading import Rows
 from pmh_lightning.errors import PMHError
-from pmh_lightning.estimate.rows import FeatureFunction, Rows, read, require_same_shape
+from pmh_lightning.estimate.rows import FeatureFunction, read, require_same_shape
 from pmh_lightning.estimate.sketch import MOST_CHOSEN_RANK, SecondMoment
 from pmh_lightning.estimate.spectrum import ROUNDING
 from pmh_lightning.nuisance import Subspace

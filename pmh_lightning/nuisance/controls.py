@@ -7,14 +7,12 @@ import torch
 from torch import Generator, Tensor
 
 from pmh_lightning._core.randomness import generator_for
-from pmh_lightning.nuisance.base import Nuisance
+from pmh_lightning.nuisance.base import Nuisance, innermost
 from pmh_lightning.nuisance.factor import orthonormal
 from pmh_lightning.nuisance.isotropic import Isotropic
 from pmh_lightning.nuisance.per_position import PerPosition
 from pmh_lightning.nuisance.pixels import InPixels
-from pmh_lightning.nuisance.placed import AtTokens, ByLayer
 from pmh_lightning.nuisance.subspace import Subspace, energy
-from pmh_lightning.nuisance.sum import Sum
 
 Arm = Literal["erm", "augment", "matched", "isotropic", "wrong", "signal"]
 ARMS: tuple[Arm, ...] = get_args(Arm)
@@ -29,10 +27,9 @@ def nuisance_for_arm(arm: Arm, nuisance: Nuisance, seed: int, signal: Signal | N
         return _along(signal, nuisance)
     if arm not in ("isotropic", "wrong") or is_isotropic(nuisance):
         return nuisance
-    if isinstance(nuisance, InPixels | PerPosition):
-        return nuisance._like(nuisance_for_arm(arm, nuisance.nuisance, seed))
-    if isinstance(nuisance, Sum) and _is_gaussian(nuisance):
-        return Sum([nuisance_for_arm(arm, part, seed + index) for index, part in enumerate(nuisance.parts)])
+    inner = nuisance._inner_nuisances()
+    if len(inner) == 1 or (inner and _is_gaussian(nuisance)):
+        return nuisance._around([nuisance_for_arm(arm, part, seed + index) for index, part in enumerate(inner)])
     if isinstance(nuisance, Subspace):
         if arm == "isotropic":
             return Isotropic(math.sqrt(energy(nuisance) / nuisance.basis[0].numel()))
@@ -45,24 +42,14 @@ def is_isotropic(nuisance: Nuisance) -> bool:
     return all(isinstance(part, Isotropic) for part in innermost(nuisance))
 
 
-def innermost(nuisance: Nuisance) -> list[Nuisance]:
-    """The nuisances that are left when every sum and wrapper is taken apart."""
-    if isinstance(nuisance, InPixels | PerPosition | AtTokens):
-        return innermost(nuisance.nuisance)
-    if isinstance(nuisance, Sum | ByLayer):
-        parts = nuisance.parts if isinstance(nuisance, Sum) else nuisance.nuisances.values()
-        return [inner for part in parts for inner in innermost(part)]
-    return [nuisance]
-
-
 def _is_gaussian(nuisance: Nuisance) -> bool:
     """Such parts have no mean, so the energy of their sum is the sum of their energies."""
-    return all(isinstance(part, Isotropic | Subspace) for part in innermost(nuisance))
+    return all(part._is_centred_gaussian for part in innermost(nuisance))
 
 
 def _along(signal: Signal, nuisance: Nuisance) -> Nuisance:
-    if isinstance(nuisance, Sum) and _is_gaussian(nuisance):
-        return Sum([_along(signal, part) for part in nuisance.parts])
+    if len(inner := nuisance._inner_nuisances()) > 1 and _is_gaussian(nuisance):
+        return nuisance._around([_along(signal, part) for part in inner])
     if isinstance(signal, PerPosition):
         assert isinstance(signal.nuisance, Subspace)
         if isinstance(nuisance, PerPosition) and nuisance.dim == signal.dim:

@@ -1,9 +1,8 @@
 """Nuisances as plain data, for checkpoints, and as versioned safetensors files."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as serialised
@@ -12,41 +11,35 @@ from torch import Tensor
 from pmh_lightning._batches.nested import map_tensors, tensors_in
 from pmh_lightning._core.stored import format_of, write_whole
 from pmh_lightning.errors import PMHError
-from pmh_lightning.nuisance.base import Nuisance
-from pmh_lightning.nuisance.isotropic import Isotropic
-from pmh_lightning.nuisance.per_position import PerPosition
-from pmh_lightning.nuisance.pixels import InPixels
-from pmh_lightning.nuisance.placed import AtTokens, ByLayer
-from pmh_lightning.nuisance.subspace import Evidence, Subspace
-from pmh_lightning.nuisance.sum import Sum
 
 _KIND = "pmh-lightning subspace"
 _FORMAT = 2
-# Each class keeps these arguments under their own names.
-_ARGUMENTS: dict[type, tuple[str, ...]] = {
-    Isotropic: ("sigma",),
-    Subspace: ("basis", "sigma", "eigengap", "evidence"),
-    InPixels: ("nuisance", "mean", "std", "clamp"),
-    PerPosition: ("nuisance", "dim", "shared"),
-    AtTokens: ("nuisance", "tokens"),
-    ByLayer: ("nuisances",),
-    Sum: ("parts",),
-}
-_CLASSES = {kind.__name__: kind for kind in (*_ARGUMENTS, Evidence)}
+
+
+class Storable:
+    """A class of this package whose ``_stored_arguments``, which it keeps under their own names, rebuild it."""
+
+    _stored_arguments: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "_stored_arguments" in vars(cls):
+            _CLASSES[cls.__name__] = cls
+
+
+_CLASSES: dict[str, type[Storable]] = {}
 
 
 def as_plain(value: Any) -> Any:
     """A nuisance as dicts, lists, numbers and tensors, which load with ``weights_only=True``."""
-    if isinstance(value, Nuisance):
-        if type(value) not in _ARGUMENTS:
+    if isinstance(value, Storable):
+        name = type(value).__name__
+        if _CLASSES.get(name) is not type(value):
             raise PMHError(
-                f"{type(value).__name__} is code, so it cannot be saved. Save an estimate of it instead, "
+                f"{name} is code, so it cannot be saved. Save an estimate of it instead, "
                 "such as estimate.from_augmentation gives."
             )
-        arguments = {name: getattr(value, name) for name in _ARGUMENTS[type(value)]}
-        return {"$class": type(value).__name__} | as_plain(arguments)
-    if isinstance(value, Evidence):
-        return {"$class": "Evidence"} | asdict(value)
+        return {"$class": name} | as_plain({argument: getattr(value, argument) for argument in value._stored_arguments})
     if isinstance(value, dict):
         return {key: as_plain(item) for key, item in value.items()}
     return [as_plain(item) for item in value] if isinstance(value, list | tuple) else value
@@ -61,7 +54,7 @@ def from_plain(value: Any) -> Any:
     return _CLASSES[value["$class"]](**items) if "$class" in value else items
 
 
-def save(nuisance: Nuisance, path: Path) -> None:
+def save(nuisance: Storable, path: Path) -> None:
     plain = as_plain(nuisance)
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors_in(plain)}
     tree = map_tensors(plain, lambda name, tensor: {"$tensor": name})
@@ -69,14 +62,15 @@ def save(nuisance: Nuisance, path: Path) -> None:
     write_whole(path, serialised(tensors, metadata))
 
 
-def load(path: Path) -> Nuisance:
+def load(path: Path) -> Any:
     advice = "Give a file that a nuisance's save wrote."
     try:
         with safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
             if format_of(path, metadata, "nuisance", _KIND, _FORMAT, advice) == 1:
                 eigengap = float(metadata["eigengap"]) if "eigengap" in metadata else None
-                return Subspace(file.get_tensor("basis"), file.get_tensor("sigma"), eigengap=eigengap)
+                tensors = {name: file.get_tensor(name) for name in ("basis", "sigma")}
+                return from_plain({"$class": "Subspace", "eigengap": eigengap, **tensors})
 
             def with_tensor(item: dict[str, Any]) -> Tensor | dict[str, Any]:
                 return file.get_tensor(item["$tensor"]) if "$tensor" in item else item

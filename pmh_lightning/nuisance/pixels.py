@@ -4,12 +4,12 @@ import torch
 from torch import Generator, Tensor
 
 from pmh_lightning.errors import PMHError
-from pmh_lightning.nuisance.base import Nuisance, require_nuisance
+from pmh_lightning.nuisance.base import Nuisance, Wrapper
 
 _MOST_OUT_OF_RANGE = 0.25
 
 
-class InPixels(Nuisance):
+class InPixels(Wrapper):
     """A nuisance given in pixel units, for images that reach the model as ``(pixels - mean) / std``.
 
     Args:
@@ -24,6 +24,8 @@ class InPixels(Nuisance):
     tensor([[1.0000, 0.5000]])
     """
 
+    _stored_arguments = ("nuisance", "mean", "std", "clamp")
+
     def __init__(
         self,
         nuisance: Nuisance,
@@ -32,8 +34,7 @@ class InPixels(Nuisance):
         std: float | Sequence[float] = 1.0,
         clamp: tuple[float, float] | None = None,
     ) -> None:
-        require_nuisance("nuisance", nuisance)
-        self.nuisance = nuisance
+        super().__init__(nuisance)
         self.mean: list[float] = torch.as_tensor(mean, dtype=torch.float64).flatten().tolist()
         self.std: list[float] = torch.as_tensor(std, dtype=torch.float64).flatten().tolist()
         if not all(value > 0 for value in self.std):
@@ -86,6 +87,10 @@ class InPixels(Nuisance):
 
     def _like(self, nuisance: Nuisance) -> "InPixels":
         return InPixels(nuisance, mean=self.mean, std=self.std, clamp=self.clamp)
+
+    def _covariance_factor(self, x: Tensor) -> Tensor | None:
+        inner = self.nuisance._covariance_factor(x)
+        return None if inner is None else self._to_input_units(inner)
 
     def _mean_and_std(self, x: Tensor) -> tuple[Tensor, Tensor]:
         key = (x.device, x.dtype, x.ndim)

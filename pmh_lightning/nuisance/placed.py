@@ -1,14 +1,13 @@
 """Nuisances that say where they act. Only a callback, which sees the model, can apply them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Generator, Tensor
 
 from pmh_lightning.errors import PMHError
-from pmh_lightning.nuisance.base import Nuisance, require_nuisance
-from pmh_lightning.nuisance.sum import Sum
+from pmh_lightning.nuisance.base import Nuisance, Placement, Sum, Wrapper, require_nuisance
 
 
 class ByLayer(Nuisance):
@@ -17,6 +16,8 @@ class ByLayer(Nuisance):
     Args:
         nuisances: By place, named as the callback's ``inject`` would name it.
     """
+
+    _stored_arguments = ("nuisances",)
 
     def __init__(self, nuisances: Mapping[str, Nuisance]) -> None:
         if not isinstance(nuisances, Mapping) or not nuisances:
@@ -28,11 +29,20 @@ class ByLayer(Nuisance):
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
         raise PMHError("ByLayer has no δ for one tensor. Give it to a callback as it is, or use one of its nuisances.")
 
+    def _inner_nuisances(self) -> Sequence[Nuisance]:
+        return list(self.nuisances.values())
+
+    def _around(self, inner: Sequence[Nuisance]) -> Nuisance:
+        return ByLayer(dict(zip(self.nuisances, inner, strict=True)))
+
+    def _placements(self) -> list[Placement]:
+        return [replace(p, layer=p.layer or name) for name, part in self.nuisances.items() for p in placements(part)]
+
     def __repr__(self) -> str:
         return f"ByLayer({self.nuisances!r})"
 
 
-class AtTokens(Nuisance):
+class AtTokens(Wrapper):
     """A nuisance that is added to an embedding's output only where it has looked up one of ``tokens``.
 
     Args:
@@ -40,9 +50,11 @@ class AtTokens(Nuisance):
         tokens: The ids.
     """
 
+    _stored_arguments = ("nuisance", "tokens")
+
     def __init__(self, nuisance: Nuisance, tokens: Sequence[int] | Tensor) -> None:
-        require_nuisance("nuisance", nuisance)
-        self.nuisance, self.tokens = nuisance, torch.as_tensor(tokens, dtype=torch.int64).unique()
+        super().__init__(nuisance)
+        self.tokens = torch.as_tensor(tokens, dtype=torch.int64).unique()
         if not len(self.tokens):
             raise PMHError("tokens: the list is empty, so nothing would be perturbed. Give the ids.")
 
@@ -51,29 +63,19 @@ class AtTokens(Nuisance):
             "AtTokens needs the token ids. Give it to a callback as it is, or mask its nuisance's δ yourself."
         )
 
+    def _like(self, nuisance: Nuisance) -> "AtTokens":
+        return AtTokens(nuisance, self.tokens)
+
+    def _placements(self) -> list[Placement]:
+        return [replace(placement, tokens=self.tokens) for placement in placements(self.nuisance)]
+
     def __repr__(self) -> str:
         return f"AtTokens({self.nuisance!r}, {len(self.tokens)} tokens)"
 
 
-@dataclass(frozen=True)
-class Placement:
-    """A nuisance of one tensor: that at ``layer`` or, without one, where the callback adds δ."""
-
-    nuisance: Nuisance
-    layer: str | None = None
-    tokens: Tensor | None = None
-
-
 def placements(nuisance: Nuisance) -> list[Placement]:
-    if isinstance(nuisance, ByLayer):
-        return [replace(p, layer=p.layer or name) for name, n in nuisance.nuisances.items() for p in placements(n)]
-    if isinstance(nuisance, AtTokens):
-        return [replace(placement, tokens=nuisance.tokens) for placement in placements(nuisance.nuisance)]
-    if isinstance(nuisance, Sum):
-        parts = [placement for part in nuisance.parts for placement in placements(part)]
-        if any(part.layer or part.tokens is not None for part in parts):
-            return parts
-    return [Placement(nuisance)]
+    """The nuisance split by the tensors that it acts on."""
+    return nuisance._placements()
 
 
 def map_placements(nuisance: Nuisance, change: Callable[[Placement], Nuisance]) -> Nuisance:

@@ -1,14 +1,8 @@
-from collections.abc import Callable
-
 from torch import Generator, Tensor
 
-from pmh_lightning.nuisance.base import Nuisance
+from pmh_lightning.nuisance.base import Nuisance, map_innermost
 from pmh_lightning.nuisance.isotropic import Isotropic
-from pmh_lightning.nuisance.per_position import PerPosition
-from pmh_lightning.nuisance.pixels import InPixels
-from pmh_lightning.nuisance.placed import AtTokens, ByLayer
 from pmh_lightning.nuisance.subspace import Subspace
-from pmh_lightning.nuisance.sum import Sum
 
 
 def scaled(nuisance: Nuisance, factor: float) -> Nuisance:
@@ -22,19 +16,6 @@ def scaled(nuisance: Nuisance, factor: float) -> Nuisance:
         return _Scaled(part, factor)
 
     return map_innermost(nuisance, change)
-
-
-def map_innermost(nuisance: Nuisance, change: Callable[[Nuisance], Nuisance]) -> Nuisance:
-    """The same sums and wrappers, around other nuisances."""
-    if isinstance(nuisance, InPixels | PerPosition):
-        return nuisance._like(map_innermost(nuisance.nuisance, change))
-    if isinstance(nuisance, AtTokens):
-        return AtTokens(map_innermost(nuisance.nuisance, change), nuisance.tokens)
-    if isinstance(nuisance, ByLayer):
-        return ByLayer({layer: map_innermost(part, change) for layer, part in nuisance.nuisances.items()})
-    if isinstance(nuisance, Sum):
-        return Sum([map_innermost(part, change) for part in nuisance.parts])
-    return change(nuisance)
 
 
 class _Scaled(Nuisance):

@@ -8,10 +8,11 @@ from torch import Generator, Tensor
 
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance.base import Nuisance
+from pmh_lightning.nuisance.files import Storable
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Evidence(Storable):
     """What an estimator saw besides the subspace, for the preflight.
 
     Attributes:
@@ -21,6 +22,8 @@ class Evidence:
         coverage: The share of one half's energy that lies in the other half's estimate.
         relabelled: The share of pairs whose two labels differ, if both sides had classes.
     """
+
+    _stored_arguments = ("eigenvalues", "samples", "stability", "coverage", "relabelled")
 
     eigenvalues: list[float]
     samples: int
@@ -42,6 +45,9 @@ class Subspace(Nuisance):
     >>> (delta != 0).any(dim=0)
     tensor([ True, False, False])
     """
+
+    _stored_arguments = ("basis", "sigma", "eigengap", "evidence")
+    _is_centred_gaussian = True
 
     def __init__(
         self,
@@ -91,6 +97,10 @@ class Subspace(Nuisance):
         if not isinstance(nuisance := Nuisance.load(path), Subspace):
             raise PMHError(f"{path} holds {nuisance!r}, which is not a Subspace. Read it with Nuisance.load.")
         return nuisance
+
+    def _covariance_factor(self, x: Tensor) -> Tensor | None:
+        self.check(x)
+        return (self.basis.flatten(1) * self.sigma[:, None]).view(-1, *x.shape[1:]).to(x.device)
 
     def __repr__(self) -> str:
         return f"Subspace(rank={len(self.basis)}, shape={tuple(self.basis.shape[1:])}, energy={energy(self):.3g})"

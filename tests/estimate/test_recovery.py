@@ -12,7 +12,7 @@ from pmh_lightning import estimate
 from pmh_lightning.callbacks import LayerOutput
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Isotropic, Subspace
-from pmh_lightning.nuisance.controls import innermost
+from pmh_lightning.nuisance.base import innermost
 
 WIDTH = 24
 ROTATION = torch.linalg.qr(torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(3))).Q

@@ -6,6 +6,8 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Generator, Tensor
 
+from pmh_lightning._batches.pooling import one_vector_a_row
+from pmh_lightning._batches.reading import Rows, require_rereadable
 from pmh_lightning._core.randomness import derive_seed
 from pmh_lightning.callbacks.baselines.base import Step, TrainingBaseline
 from pmh_lightning.callbacks.call import Call
@@ -16,8 +18,6 @@ from pmh_lightning.callbacks.rehearsal import Enough, Rehearsal
 from pmh_lightning.callbacks.repeats import repeat_state
 from pmh_lightning.callbacks.watcher import first_call_only
 from pmh_lightning.errors import PMHError, require_number
-from pmh_lightning.estimate.rows import Rows, require_rereadable
-from pmh_lightning.nuisance.per_position import one_vector_a_row
 from pmh_lightning.penalty import as_rows
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
-from pmh_lightning.callbacks.injection import Edit, first_features, injected
+from pmh_lightning._batches.pooling import first_features
+from pmh_lightning.callbacks.injection import Edit, injected
 from pmh_lightning.callbacks.patching import Patch
 from pmh_lightning.callbacks.rehearsal import Enough, Rehearsal
 from pmh_lightning.callbacks.repeats import repeat_state

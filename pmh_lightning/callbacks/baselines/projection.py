@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from pmh_lightning._batches.pooling import by_position
 from pmh_lightning._core.randomness import derive_seed
 from pmh_lightning.callbacks.base import require_known_format
 from pmh_lightning.callbacks.baselines.base import Baseline
@@ -21,10 +22,8 @@ from pmh_lightning.callbacks.watcher import EncoderWatcher
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import Estimated
 from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
-from pmh_lightning.nuisance.base import require_nuisance
-from pmh_lightning.nuisance.controls import innermost
+from pmh_lightning.nuisance.base import innermost, require_nuisance
 from pmh_lightning.nuisance.factor import factor, orthonormal
-from pmh_lightning.nuisance.per_position import by_position
 
 _STATE_FORMAT = 1
 _STEPS = {"train": "training_step", "test": "test_step", "predict": "predict_step"}

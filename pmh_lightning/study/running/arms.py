@@ -12,7 +12,8 @@ from pmh_lightning.estimate import Estimated, resized
 from pmh_lightning.estimate.resizing import highest_rank
 from pmh_lightning.estimate.spectrum import EIGENVALUES_BEYOND_RANK
 from pmh_lightning.nuisance import Isotropic, Nuisance, Subspace
-from pmh_lightning.nuisance.controls import ARMS, innermost
+from pmh_lightning.nuisance.base import innermost
+from pmh_lightning.nuisance.controls import ARMS
 from pmh_lightning.study.tuning import Tuning, Values
 
 PROJECTION = "projection"

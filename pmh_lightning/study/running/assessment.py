@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from pmh_lightning._batches.loaders import Indexed, named_source, training_rows
 from pmh_lightning._batches.nested import cloned
+from pmh_lightning._batches.reading import items
 from pmh_lightning._core.randomness import derive_seed, generator_for
 from pmh_lightning.callbacks import PMHCallback, Projection
 from pmh_lightning.callbacks.base import StepCallback
@@ -18,15 +20,14 @@ from pmh_lightning.callbacks.estimation import Estimation
 from pmh_lightning.callbacks.labelled import NoLabelledRows, labelled_rows
 from pmh_lightning.callbacks.rehearsal import Rehearsal
 from pmh_lightning.callbacks.selection import Selection
-from pmh_lightning.callbacks.sources import Indexed, named_source, training_rows
 from pmh_lightning.callbacks.watcher import EncoderWatcher
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import Outlook
 from pmh_lightning.estimate.checks import Labelled, joined, outlook_of
-from pmh_lightning.estimate.rows import items
 from pmh_lightning.estimate.signal import MOST_ROWS
 from pmh_lightning.nuisance import InPixels, Nuisance
-from pmh_lightning.nuisance.placed import Placement, placements
+from pmh_lightning.nuisance.base import Placement
+from pmh_lightning.nuisance.placed import placements
 from pmh_lightning.study.running.callbacks import has_diverged
 from pmh_lightning.study.running.pace import Pace
 

@@ -11,8 +11,8 @@ from lightning.pytorch import Trainer
 from torch import Generator, Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
+from pmh_lightning._batches.reading import Rows, as_columns, collate, to_tensor
 from pmh_lightning.errors import PMHError, choices_hint
-from pmh_lightning.estimate.rows import Rows, as_columns, collate, to_tensor
 
 _USUAL_BATCH_SIZE = 32
 
