@@ -9,6 +9,8 @@ EXTRAS = {
     "pycocotools": "vision",
     "h5py": "vision",
     "mlxtend": "vision",
+    "PIL": "vision",
+    "openpyxl": "tables",
     "pandas": "tables",
     "pyarrow": "tables",
     "torch_geometric": "graph",

@@ -2,7 +2,6 @@
 
 import fnmatch
 import itertools
-import os
 import re
 import textwrap
 from collections import deque
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pmh_lightning._inputs.listing import visible_entries
 from pmh_lightning.errors import PMHError
 
 _DEEPEST = 5
@@ -68,9 +68,3 @@ def find(root: Path, *patterns: str) -> Iterator[Path]:
         yield from (Path(entry) for entry in entries if matches(entry.name))
         if depth < _DEEPEST and len(entries) <= _MOST_ENTRIES_SEARCHED:
             folders.extend(zip((Path(entry) for entry in entries if entry.is_dir()), itertools.repeat(depth + 1)))
-
-
-def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
-    """Sorted, and without hidden files or the shadow copies that macOS adds to archives."""
-    with os.scandir(folder) as entries:
-        return sorted((e for e in entries if not e.name.startswith((".", "__MACOSX"))), key=lambda entry: entry.name)

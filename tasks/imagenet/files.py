@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from pmh_tasks.common.layout import Layout, find, visible_entries
+from pmh_tasks.common.layout import Layout, find
 from pmh_tasks.imagenet import labels
 from pmh_tasks.vision.images import is_image
 
+from pmh_lightning._inputs.listing import visible_entries
 from pmh_lightning.errors import PMHError
 
 LAYOUT = Layout(

@@ -6,9 +6,9 @@ from pathlib import Path
 import scipy.io
 from pmh_tasks.common import archives
 from pmh_tasks.common.layout import Layout, find
-from pmh_tasks.common.tables import read_table, read_text, require_values
 from timm.data import ImageNetInfo
 
+from pmh_lightning._inputs.delimited import read_table, read_text, require_values
 from pmh_lightning.errors import PMHError
 
 _KAGGLES_TABLE = "LOC_val_solution.csv"

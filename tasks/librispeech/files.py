@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import soundfile
 import torch
-from pmh_tasks.common.layout import Layout, find, visible_entries
-from pmh_tasks.common.tables import read_text
+from pmh_tasks.common.layout import Layout, find
 from scipy.signal import resample_poly
 from torch import Tensor
 
+from pmh_lightning._inputs.delimited import read_text
+from pmh_lightning._inputs.listing import visible_entries
 from pmh_lightning.errors import PMHError
 
 SAMPLE_RATE = 16_000

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
-from pmh_tasks.common.layout import find, visible_entries
+from pmh_tasks.common.layout import find
 from pmh_tasks.vision.images import image_names, read_image
 from pmh_tasks.vision.networks import on_pixels, timm_network
 from torch import Tensor
 from torchvision.transforms import v2
 
 from pmh_lightning._core.randomness import forked
+from pmh_lightning._inputs.listing import visible_entries
 from pmh_lightning.errors import PMHError
 
 _BATCH_SIZE = 32

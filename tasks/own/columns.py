@@ -1,115 +1,144 @@
-"""From two tables' columns to the numbers that a model takes."""
+"""Which of two tables' columns a model reads, and the encoding that the training rows give them."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
-from pmh_tasks.common.tables import name_key
-from pmh_tasks.own.domains import listed, note
-from pmh_tasks.own.table_files import holds_numbers
-from torch import Tensor
+from pmh_tasks.own import screening
 
+from pmh_lightning._inputs.cells import Column
+from pmh_lightning._inputs.encoding import Categories, Numbers, without_codes
+from pmh_lightning._inputs.notes import listed, note
+from pmh_lightning._inputs.table import DataTable
 from pmh_lightning.errors import PMHError
-
-_MOST_CATEGORIES = 50
 
 
 @dataclass(frozen=True)
-class DataTable:
-    path: Path
-    cells: pd.DataFrame
+class Choices:
+    """What the user said of the source's columns, each under the name that it has there."""
 
-    def find(self, name: str) -> str | None:
-        """The column of that name or, if there is just one, of that name but for letter case and punctuation."""
-        alike = [column for column in self.cells if name_key(column) == name_key(name)]
-        return name if name in self.cells else alike[0] if len(alike) == 1 else None
-
-
-def as_names(column: pd.Series) -> pd.Series:
-    """As text, in which 1 and 1.0 are the same."""
-    numbers = pd.to_numeric(column, errors="coerce").astype(float)
-    return column.astype("string").mask(numbers.notna(), numbers.map("{:.15g}".format))
+    unused: Collection[str]
+    kept: Collection[str]
+    categories: Collection[str]
+    missing: Mapping[str, list[float]]
+    case_sensitive: bool
+    safeguards: bool
 
 
-def encoded(
-    source: DataTable,
-    deployment: DataTable,
-    columns: Sequence[str],
-    categories: Sequence[str],
-    training_rows: np.ndarray,
-) -> tuple[Tensor, Tensor]:
-    """Numbers are standardised and categories one-hot, both by the source's training rows."""
-    unusable = {name: why for name in columns if name not in categories and (why := _why_unusable(source, name))}
-    for why in dict.fromkeys(unusable.values()):
-        note(f"Left out, as {why}: the columns {listed(name for name in unusable if unusable[name] == why)}.")
-    if not (matched := {name: deployment.find(name) for name in columns if name not in unusable}):
-        raise PMHError(f"{source.path} has no column to learn from besides the label. Give columns of numbers.")
-    if missing := [name for name, found in matched.items() if found is None]:
+@dataclass(frozen=True)
+class Feature:
+    """A column's values in the source and in the deployment, which are NaN where they are missing.
+
+    A category's values are places in ``names``. Numbers have no names, and may have had ``codes`` for a missing value.
+    """
+
+    name: str
+    source: np.ndarray
+    deployment: np.ndarray
+    names: list[str] | None
+    codes: list[float]
+
+    def fitted(self, training_rows: np.ndarray, case_sensitive: bool) -> Numbers | Categories:
+        """Numbers are standardised and categories one-hot. A missing category is one of its own."""
+        values = self.source[training_rows]
+        is_missing = np.isnan(values)
+        present = values[~is_missing]
+        if self.names is not None:
+            known = [self.names[int(place)] for place in np.unique(present)] + [""] * bool(is_missing.any())
+            return Categories(self.name, sorted(known), case_sensitive)
+        median = float(np.median(present)) if len(present) else 0.0
+        filled = np.where(is_missing, median, values)
+        scale = float(filled.std()) if len(present) and np.ptp(present) else 1.0
+        return Numbers(self.name, float(filled.mean()), scale, median, self.codes)
+
+
+def features_of(
+    source: DataTable, deployment: DataTable, label: np.ndarray, choices: Choices
+) -> tuple[list[Feature], dict[str, str]]:
+    """Those that the model reads, and why each of the other columns is left out."""
+    columns = [column for name, column in source.columns.items() if name not in choices.unused]
+    left_out = {c.name: why for c in columns if (why := _why_left_out(c, deployment.find(c.name), label, choices))}
+    for why in dict.fromkeys(left_out.values()):
+        names = [name for name in left_out if left_out[name] == why]
+        note(f"Left out, as {why}: the columns {listed(names)}.")
+    if left_out and choices.safeguards:
+        note("To use a column that was left out, give --data.keep '[NAME]'.")
+    if not (columns := [column for column in columns if column.name not in left_out]):
         raise PMHError(
-            f"{deployment.path} lacks the source's columns {listed(missing)}; it has {listed(deployment.cells)}. "
+            f"{source.origin} has no column to learn from besides the label"
+            + "".join(f"; {name!r} is left out, as {why}" for name, why in list(left_out.items())[:3])
+            + ". Give columns of numbers, or name some in --data.keep."
+        )
+    if missing := [column.name for column in columns if deployment.find(column.name) is None]:
+        raise PMHError(
+            f"{deployment.origin} lacks the source's columns {listed(missing)}; it has {listed(deployment.columns)}. "
             f"Name them alike, or leave them out with --data.ignore '[{missing[0]}]'."
         )
-    blocks, texts, gaps = [], [], {}
-    for name, other in matched.items():
-        pair = source.cells[name], deployment.cells[other]
-        if name in categories or not holds_numbers(pair[0]):
-            blocks.append(_one_hot(name, pair, training_rows))
-            texts.append(name)
-            continue
-        numbers = _numbers(source.path, pair[0]), _numbers(deployment.path, pair[1])
-        blocks.append(_standardised(numbers, training_rows))
-        gaps[name] = [int(np.isnan(side).sum()) for side in numbers]
-    if texts:
+    features = [_feature(source, deployment, column, choices) for column in columns]
+    _note_what_was_read(features)
+    return features, left_out
+
+
+def numbers_of(name: str, sides: list[np.ndarray], choices: Choices) -> tuple[list[np.ndarray], list[float]]:
+    """Each side's with NaN in the place of a code for a missing value, and those codes."""
+    if name in choices.missing or not choices.safeguards:
+        codes = [float(code) for code in choices.missing.get(name, [])]
+    else:
+        codes = screening.missing_codes(np.concatenate(sides))
+    return [without_codes(side, codes) for side in sides], codes
+
+
+def _is_category(column: Column, choices: Choices) -> bool:
+    return column.name in choices.categories or not column.holds_numbers
+
+
+def _why_left_out(column: Column, other: Column | None, label: np.ndarray, choices: Choices) -> str | None:
+    if column.name in choices.kept or column.name in choices.categories:
+        return None
+    if (why := screening.why_unusable(column)) or not choices.safeguards:
+        return why
+    return screening.why_misleading(column, other, label, _is_category(column, choices))
+
+
+def _feature(source: DataTable, deployment: DataTable, column: Column, choices: Choices) -> Feature:
+    other = deployment.require("columns", column.name)
+    if not _is_category(column, choices):
+        advice = f", or read the column as categories with --data.categories '[{column.name}]'"
+        sides = [source.numbers_of(column, advice), deployment.numbers_of(other, advice)]
+        (first, second), codes = numbers_of(column.name, sides, choices)
+        return Feature(column.name, first, second, None, codes)
+    first, own = column.names(by_value=not choices.safeguards)
+    second, theirs = other.names(by_value=not choices.safeguards, keeps_minus="-" in own)
+    keys = [(name if choices.case_sensitive else name.casefold()) or None for name in (*own, *theirs)]
+    found, names = pd.factorize(np.array(keys, dtype=object))
+    found = np.where(found < 0, np.nan, found)
+    return Feature(column.name, found[first], found[len(own) + second], list(names), [])
+
+
+def _note_what_was_read(features: list[Feature]) -> None:
+    numbers = [feature for feature in features if feature.names is None]
+    if texts := [feature.name for feature in features if feature.names is not None]:
         note(f"Read as categories: the columns {listed(texts)}.")
-    for index, side in enumerate(("source", "deployment")):
-        if holed := {name: counts[index] for name, counts in gaps.items() if counts[index]}:
+    if coded := [f"{code:g} in {feature.name}" for feature in numbers for code in feature.codes]:
+        note(
+            f"Read as codes for a missing value: {listed(coded)}. To name a column's codes yourself, or none, give "
+            "--data.missing '{NAME: []}'."
+        )
+    for side in ("source", "deployment"):
+        gaps = {feature.name: int(np.isnan(getattr(feature, side)).sum()) for feature in numbers}
+        if holed := {name: count for name, count in gaps.items() if count}:
             note(
                 f"The {side} lacks {sum(holed.values()):,} values in the columns {listed(holed)}. Each is taken to be "
                 "its column's median in the training rows."
             )
-    first, second = (torch.from_numpy(np.column_stack(side).astype(np.float32)) for side in zip(*blocks, strict=True))
-    return first, second
-
-
-def _why_unusable(table: DataTable, name: str) -> str | None:
-    present = table.cells[name].dropna()
-    if present.empty:
-        return "they are empty in the source"
-    if not holds_numbers(present):
-        has_many = present.str.casefold().nunique() > min(_MOST_CATEGORIES, len(present) / 2)
-        return "they hold text with too many different values to be categories" if has_many else None
-    counts_rows = present.dtype.kind == "f" and (present.diff().iloc[1:] == 1).all()
-    is_named_so = re.fullmatch(r"(unnamed\d*|id|index|rowid)?", name_key(name)) and present.is_unique
-    return "they only number the rows" if counts_rows or is_named_so else None
-
-
-def _numbers(path: Path, column: pd.Series) -> np.ndarray:
-    numbers = pd.to_numeric(column, errors="coerce").astype(float)
-    if (is_bad := column.notna() & ~np.isfinite(numbers)).any():
-        row = is_bad.idxmax()
-        raise PMHError(
-            f"{path}, row {row}: {column.name} is {str(column[row])!r}, in a column of numbers. Mend or empty that "
-            f"cell, or read the column as categories with --data.categories '[{column.name}]'."
+    if apart := [feature.name for feature in numbers if _lie_apart(feature.source, feature.deployment)]:
+        note(
+            f"In the columns {listed(apart)}, no value of the deployment lies within the source's range. Look for "
+            "other units. If one only tells where or when a row was recorded, leave it out with --data.ignore."
         )
-    return numbers.to_numpy()
 
 
-def _standardised(sides: tuple[np.ndarray, np.ndarray], training_rows: np.ndarray) -> list[np.ndarray]:
-    training = pd.Series(sides[0][training_rows]).dropna()
-    median = training.median() if len(training) else 0.0
-    filled = [np.where(np.isnan(side), median, side) for side in sides]
-    mean, std = filled[0][training_rows].mean(), filled[0][training_rows].std()
-    return [(side - mean) / (std if training.nunique() > 1 else 1) for side in filled]
-
-
-def _one_hot(name: str, sides: tuple[pd.Series, pd.Series], training_rows: np.ndarray) -> list[np.ndarray]:
-    """A missing value is a category of its own."""
-    source, deployment = (as_names(side).str.casefold().fillna("") for side in sides)
-    known = np.array(sorted(set(source.iloc[training_rows])), dtype=object)
-    if new := sorted(set(deployment) - set(known)):
-        note(f"In the deployment, {name!r} has the values {listed(new)}, which training lacks. They count as none.")
-    return [side.to_numpy(dtype=object)[:, None] == known for side in (source, deployment)]
+def _lie_apart(first: np.ndarray, second: np.ndarray) -> bool:
+    """``fmin`` and ``fmax`` pass over NaN."""
+    return bool(np.fmin.reduce(second) > np.fmax.reduce(first) or np.fmax.reduce(second) < np.fmin.reduce(first))

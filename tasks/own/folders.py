@@ -1,21 +1,29 @@
+import base64
+import hashlib
+import io
 import unicodedata
-from collections import Counter
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
-from pmh_tasks.common.layout import visible_entries
-from pmh_tasks.own.domains import Side, TwoDomains, listed, note
-from pmh_tasks.vision.images import ImageFiles, LabelledImages, is_image
+import numpy as np
+import torch
+from PIL import Image
+from pmh_tasks.own import labels, pairs
+from pmh_tasks.own.domains import Side, TwoDomains
+from pmh_tasks.own.kinship import Kinship
+from pmh_tasks.vision.images import ImageFiles
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from pmh_lightning._inputs.images import images_in, opened, read_image, square
+from pmh_lightning._inputs.notes import listed, note
 from pmh_lightning.errors import PMHError, require_number
 
-_FURTHER_SUFFIXES = (".bmp", ".webp", ".tif", ".tiff", ".gif")
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test"}
+_MOST_BYTES_KEPT = 2**31
+_LARGEST_SIZE = 4096
+_IMAGES_SHOWN, _SIZE_SHOWN = 8, 96
 
 
 class FolderData(TwoDomains):
@@ -27,7 +35,12 @@ class FolderData(TwoDomains):
         size: The side of the square that is cut from each image's middle, after scaling its shorter side to fit.
         pool_share: The share of the deployment's images that the nuisance is estimated from, if they have labels.
         batch_size: Images in a batch.
-        num_workers: Processes that load data.
+        num_workers: Processes that load data. Without any, the first 2 GiB of squares are kept in memory.
+        pairs: Two folders of the same samples, as the source and as the deployment show them, under the same names.
+        case_sensitive: Whether letter case tells classes apart.
+        train_share: The share of the deployment's labelled images that methods may learn from. By default, what
+            ``pool_share`` leaves for them.
+        safeguards: Whether copies of a file stay on one side of each split. Version 0.1 did not look for them.
     """
 
     def __init__(
@@ -38,63 +51,129 @@ class FolderData(TwoDomains):
         pool_share: float = 0.4,
         batch_size: int = 32,
         num_workers: int = 0,
+        pairs: list[str] | None = None,
+        case_sensitive: bool = False,
+        train_share: float | None = None,
+        safeguards: bool = True,
     ) -> None:
-        super().__init__(source, deployment, pool_share, batch_size, num_workers)
-        require_number("size", size, positive=True)
-        self.save_hyperparameters(ignore=["source", "deployment", "num_workers", "size"])  # the model keeps that
-        self.size = size
+        super().__init__(source, deployment, pairs, pool_share, train_share, batch_size, num_workers)
+        require_number("size", size, positive=True, at_most=_LARGEST_SIZE)
+        self.save_hyperparameters("pool_share", "batch_size", "train_share")  # the model keeps the size
+        self.size, self._case_sensitive, self._safeguards = size, case_sensitive, safeguards
 
-    def read_labels(self) -> tuple[list[str | None], list[str | None]]:
-        source, deployment = _images_in(self.source), _images_in(self.deployment)
-        classes = {name.casefold() for name in source.values() if name}
-        if classes <= _SPLIT_NAMES or len(classes) < 2:
-            found = f"its images are in {listed(sorted(classes))}" if classes else "its images are in no folder"
-            raise PMHError(f"{self.source} needs a folder for each class, but {found}. Give the one that holds those.")
-        folders = sorted({name for name in deployment.values() if name})
-        if folders and classes.isdisjoint(name.casefold() for name in folders):
-            note(
-                f"The deployment's folders, {listed(folders)}, are none of the source's classes, so they are no labels."
-            )
-            deployment = dict.fromkeys(deployment)
-        self._paths = {"source": list(source), "deployment": list(deployment)}
-        ImageFiles([*source, *deployment]).require_whole()
-        return list(source.values()), list(deployment.values())
+    def options(self) -> tuple[int, bool, bool, bool]:
+        return self.size, self.num_workers == 0, self._case_sensitive, self._safeguards
 
-    def dataset(self, side: Side, rows: Tensor, labels: Tensor) -> Dataset[Any]:
-        return LabelledImages((self._paths[side][row] for row in rows.tolist()), partial(_square, self.size), labels)
+    def read(self) -> "_FolderReading":
+        return _FolderReading(self.source, self.deployment, self.pairs, *self.options())
+
+    def read_frozen(self, inputs: dict[str, Any]) -> Dataset[Any]:
+        paths = images_in(self.deployment)
+        return _Squares(paths, inputs["size"], torch.full((len(paths),), labels.NO_CLASS), None)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> tuple[Tensor, Tensor]:
         """Images travel as bytes, and are scaled a batch at a time on the device."""
         return self.in_precision(batch[0] / 255), batch[1]
 
 
-def _square(size: int, image: Image.Image) -> Image.Image:
-    """Upright, as a phone's photograph is only by its metadata."""
-    return ImageOps.fit(ImageOps.exif_transpose(image), (size, size))
+class _Squares(ImageFiles):
+    """Items ``(image, label, row)``. ``kept`` holds, by path, the squares that any data set has decoded."""
+
+    def __init__(self, paths: Sequence[Path], size: int, labels: Tensor, kept: dict[str, Tensor] | None) -> None:
+        super().__init__(map(str, paths))
+        self._size, self.labels, self._kept = size, labels, kept
+
+    def __getitem__(self, row: int) -> tuple[Any, ...]:
+        path, kept = self.path(row), {} if self._kept is None else self._kept
+        image = kept[path] if path in kept else square(read_image(path), self._size)
+        if len(kept) * image.numel() < _MOST_BYTES_KEPT:
+            kept[path] = image
+        return image, self.labels[row], row
 
 
-def _images_in(root: Path) -> dict[str, str | None]:
-    """By path, the name of the folder right under ``root`` that holds it, at any depth."""
-    if not root.is_dir():
-        raise PMHError(f"{root} is not a folder. Give a folder of images.")
-    images: dict[str, str | None] = {}
-    others: Counter[str] = Counter()
-    for path in _files(root):
-        if is_image(path.name) or path.suffix.lower() in _FURTHER_SUFFIXES:
-            *folders, _ = path.relative_to(root).parts
-            images[str(path)] = unicodedata.normalize("NFC", folders[0]).strip() if folders else None
-        elif path.name.lower() not in ("thumbs.db", "desktop.ini"):
-            others[path.suffix.lower() or path.name] += 1
-    kinds = f"{others.total():,} files of the kinds {listed(others)}"
-    if not images:
-        raise PMHError(
-            f"{root} holds no JPEG, PNG, BMP, WebP, TIFF or GIF images" + (f", only {kinds}." if others else ".")
-        )
-    if others:
-        note(f"Left out of {root.name}, as they are not images that can be read: {kinds}.")
-    return images
+class _FolderReading:
+    def __init__(
+        self,
+        source: Path,
+        deployment: Path,
+        paired: Sequence[Path],
+        size: int,
+        keeps_squares: bool,
+        case_sensitive: bool,
+        safeguards: bool,
+    ) -> None:
+        self._size = size
+        self._kept: dict[str, Tensor] | None = {} if keeps_squares else None
+        self._paths = {"source": images_in(source), "deployment": images_in(deployment)}
+        first, second = _folders(source, self._paths["source"]), _folders(deployment, self._paths["deployment"])
+        self.labels = labels.of_classes(source, first, _as_labels(source, first, second), case_sensitive)
+        both = [*self._paths["source"], *self._paths["deployment"]]
+        if paired:
+            self._paths["source_pairs"], self._paths["deployment_pairs"] = _paired(paired)
+        self.pairs = len(self._paths.get("source_pairs", ()))
+        for paths in self._paths.values():
+            for path in paths:
+                opened(path).close()
+            ImageFiles(map(str, paths)).require_whole()
+        self.kinship = Kinship.none(len(first), len(second))
+        if safeguards:
+            self.kinship = Kinship.of_copies(np.array(list(map(_digest, both)), dtype=object), len(first))
+
+    def learn_from(self, training_rows: Tensor) -> dict[str, int]:
+        return {}
+
+    def dataset(self, side: Side, rows: Tensor, labels: Tensor) -> _Squares:
+        return _Squares([self._paths[side][row] for row in rows.tolist()], self._size, labels, self._kept)
+
+    def inputs(self) -> dict[str, Any]:
+        return {"kind": "images", "size": self._size}
+
+    def shift(self) -> dict[str, Any]:
+        return {"images": {side: self._strip(self._paths[side]) for side in ("source", "deployment")}}
+
+    def _strip(self, paths: list[Path]) -> str:
+        """A few squares from all over the folder, side by side, as a JPEG in base64."""
+        chosen = np.linspace(0, len(paths) - 1, min(_IMAGES_SHOWN, len(paths))).astype(int)
+        squares = [square(read_image(paths[row]), min(self._size, _SIZE_SHOWN)) for row in chosen]
+        Image.fromarray(torch.cat(squares, dim=2).permute(1, 2, 0).numpy()).save(file := io.BytesIO(), "JPEG")
+        return base64.b64encode(file.getvalue()).decode()
 
 
-def _files(folder: Path) -> Iterator[Path]:
-    for entry in visible_entries(folder):
-        yield from _files(Path(entry)) if entry.is_dir() else [Path(entry)]
+def _folders(root: Path, paths: list[Path]) -> list[str]:
+    """For each image, the name of the folder right under ``root`` that holds it, or an empty one."""
+    parts = (path.relative_to(root).parts for path in paths)
+    return [unicodedata.normalize("NFC", first).strip() if rest else "" for first, *rest in parts]
+
+
+def _as_labels(source: Path, of_source: list[str], of_deployment: list[str]) -> list[str]:
+    """The deployment's folders, if any of them is a class."""
+    classes = {name.casefold() for name in of_source if name}
+    if classes <= _SPLIT_NAMES or len(set(of_source) - {""}) < 2:
+        found = f"its images are in {listed(sorted(classes))}" if classes else "its images are in no folder"
+        raise PMHError(f"{source} needs a folder for each class, but {found}. Give the one that holds those.")
+    folders = sorted(set(of_deployment) - {""})
+    if folders and classes.isdisjoint(name.casefold() for name in folders):
+        note(f"The deployment's folders, {listed(folders)}, are none of the source's classes, so they are no labels.")
+        return [""] * len(of_deployment)
+    return of_deployment
+
+
+def _paired(roots: Sequence[Path]) -> list[list[Path]]:
+    """By their paths within the folders, less the suffix. If they share none, in the order of their names."""
+    sides = [images_in(root) for root in roots]
+    names = [
+        [unicodedata.normalize("NFC", path.relative_to(root).with_suffix("").as_posix()).casefold() for path in side]
+        for root, side in zip(roots, sides, strict=True)
+    ]
+    if set(names[0]) & set(names[1]):
+        rows, how = pairs.by_id(roots, names), "by their names"
+    else:
+        rows = pairs.in_order(roots, list(map(len, sides)), "give each pair's files one name")
+        how = f"in the order of their names, such as {names[0][-1]!r} with {names[1][-1]!r}"
+    note(f"{len(rows[0]):,} pairs are matched {how}.")
+    return [[side[row] for row in own] for side, own in zip(sides, rows, strict=True)]
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

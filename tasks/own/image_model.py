@@ -1,8 +1,10 @@
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from pmh_tasks.common.schedules import adamw_on_a_cosine
 from pmh_tasks.own.model import SizedByData
-from pmh_tasks.vision.networks import on_pixels, timm_network
+from pmh_tasks.vision.networks import on_pixels, timm_network, timm_recipe
 from torch import nn
+
+from pmh_lightning._portable import Affine, Chain, Rescale, Stage, TimmBackbone
 
 
 class ImageClassifier(SizedByData):
@@ -34,11 +36,20 @@ class ImageClassifier(SizedByData):
 
     def build(self) -> None:
         name, pretrained, size = (self.hparams[key] for key in ("network", "pretrained", "size"))
-        network = timm_network(name, pretrained, num_classes=0)
+        self._network_options = {"num_classes": 0}
+        network = timm_network(name, pretrained, **self._network_options)
         if network.pretrained_cfg.get("fixed_input_size") and network.pretrained_cfg["input_size"][-1] != size:
-            network = timm_network(name, pretrained, num_classes=0, img_size=size)
+            self._network_options["img_size"] = size
+            network = timm_network(name, pretrained, **self._network_options)
         self.backbone = on_pixels(network)
         self.head = nn.Linear(network.head_hidden_size, len(self.hparams["classes"]))
+
+    def portable(self) -> Stage:
+        normalize, network = self.backbone.get_submodule("normalize"), self.backbone.get_submodule("network")
+        mean, std = normalize.get_buffer("mean"), normalize.get_buffer("std")
+        architecture, options = timm_recipe(self.hparams["network"])
+        backbone = TimmBackbone(architecture, options | self._network_options, network.state_dict())
+        return Chain(Rescale(1 / std, -mean / std), backbone, Affine(self.head.weight, self.head.bias))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         return adamw_on_a_cosine(self, self.hparams["learning_rate"], self.hparams["weight_decay"])

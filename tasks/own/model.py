@@ -1,11 +1,14 @@
-"""Classifiers that take their sizes from the DataModule when they first meet it, and from a checkpoint after that."""
+"""Models that take their sizes from the DataModule when they first meet it, and from a checkpoint after that."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from pmh_tasks.common.classifier import Classifier
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchmetrics import MeanSquaredError, MetricCollection
 
+from pmh_lightning._portable import Affine, Chain, ReLU, Rescale, Stage
 from pmh_lightning.errors import PMHError
 
 
@@ -20,14 +23,31 @@ class SizedByData(Classifier):
     def build(self) -> None:
         raise NotImplementedError
 
+    def portable(self) -> Stage:
+        """A frozen copy that gives the same outputs, and can be stored without this class."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_saved(cls, checkpoint: dict[str, Any]) -> Self:
+        given = {name: value for name, value in checkpoint["hyper_parameters"].items() if not name.startswith("_")}
+        model = cls(**given | ({"pretrained": False} if "pretrained" in given else {}))
+        model.load_state_dict(checkpoint["state_dict"])
+        return model
+
     def build_if_sized(self) -> None:
-        self._is_built = all(self.hparams[name] is not None for name in self.sizes)
+        self._is_built = all(self.hparams[name] is not None for name in self._needed())
         if self._is_built:
             self.build()
 
     def setup(self, stage: str) -> None:
-        data: Any = self.trainer.datamodule  # type: ignore[attr-defined]
-        for name in self.sizes:
+        self.size_by(self.trainer.datamodule, stage)  # type: ignore[attr-defined]
+
+    def size_by(self, data: Any, stage: str) -> None:
+        if not self._is_built and hasattr(data, "prepare"):
+            data.prepare(stage)
+            if "quantity" in self.hparams and self.hparams["quantity"] is None:
+                self.hparams["quantity"] = data.quantity
+        for name in self._needed():
             own, found = self.hparams[name], getattr(data, name, self.hparams[name])
             if found is None or own not in (None, found):
                 raise PMHError(f"model.{name}: it is {own}, and the data's is {found}. Give the data it was made for.")
@@ -35,9 +55,12 @@ class SizedByData(Classifier):
         if not self._is_built:
             self.build_if_sized()
 
+    def _needed(self) -> list[str]:
+        return [name for name in self.sizes if name != "classes" or self.hparams.get("quantity") is None]
+
 
 class TableMLP(SizedByData):
-    """Two hidden layers, trained with AdamW.
+    """Two hidden layers, trained with AdamW. Classes are scored by ``accuracy``, and a quantity by ``rmse``.
 
     Args:
         width: Units in each hidden layer.
@@ -45,6 +68,7 @@ class TableMLP(SizedByData):
         weight_decay: AdamW's.
         features: Numbers in a row. By default, the data's.
         classes: Their names, in the order of the outputs. By default, the data's.
+        quantity: The mean and the standard deviation of a label that is no class. By default, the data's.
     """
 
     sizes = ("features", "classes")
@@ -56,6 +80,7 @@ class TableMLP(SizedByData):
         weight_decay: float = 0.01,
         features: int | None = None,
         classes: list[str] | None = None,
+        quantity: list[float] | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
@@ -64,7 +89,40 @@ class TableMLP(SizedByData):
     def build(self) -> None:
         features, width = self.hparams["features"], self.hparams["width"]
         self.backbone = nn.Sequential(nn.Linear(features, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU())
-        self.head = nn.Linear(width, len(self.hparams["classes"]))
+        self.head = nn.Linear(width, 1 if self.hparams["quantity"] else len(self.hparams["classes"]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Logits, or the quantity in its own units, of shape ``(rows, 1)``."""
+        outputs = super().forward(x)
+        if (quantity := self.hparams["quantity"]) is None:
+            return outputs
+        return quantity[0] + quantity[1] * outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+
+    def training_step(self, batch: Any) -> Tensor:
+        if (quantity := self.hparams["quantity"]) is None:
+            return super().training_step(batch)
+        loss = F.mse_loss(self(batch[0])[:, 0], batch[1]) / quantity[1] ** 2
+        self.log("train/loss", loss, prog_bar=True)
+        return loss
+
+    def make_metrics(self) -> MetricCollection:
+        if self.hparams["quantity"] is None:
+            return super().make_metrics()
+        return MetricCollection({"rmse": MeanSquaredError(squared=False)})
+
+    def update_metrics(self, metrics: MetricCollection, batch: Any) -> None:
+        outputs = self(batch[0])
+        metrics.update(outputs if self.hparams["quantity"] is None else outputs[:, 0], batch[1])
+
+    def predict_step(self, batch: Any) -> Tensor:
+        return super().predict_step(batch) if self.hparams["quantity"] is None else self(batch[0])[:, 0]
+
+    def portable(self) -> Stage:
+        layers = [*self.backbone.children(), self.head]
+        stages = [Affine(layer.weight, layer.bias) if isinstance(layer, nn.Linear) else ReLU() for layer in layers]
+        if (quantity := self.hparams["quantity"]) is not None:
+            stages.append(Rescale(torch.tensor(quantity[1]), torch.tensor(quantity[0])))
+        return Chain(*stages)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         rate, decay = self.hparams["learning_rate"], self.hparams["weight_decay"]

@@ -8,11 +8,11 @@ from typing import Any
 
 from pmh_tasks.common.layout import Layout, find
 from pmh_tasks.common.public import PublicData
-from pmh_tasks.common.tables import read_table, read_text
 from pmh_tasks.preference.pairs import Message, Pair
 from pmh_tasks.preference.styles import STYLES
 from pyarrow import parquet
 
+from pmh_lightning._inputs.delimited import read_table, read_text
 from pmh_lightning.errors import PMHError
 
 _SIDES = ("chosen", "rejected")

@@ -14,11 +14,11 @@ import pandas as pd
 import torch
 from pmh_tasks.common.layout import Layout, find
 from pmh_tasks.common.public import PublicData, beside
-from pmh_tasks.common.tables import read_table, read_text, require_values
 from pmh_tasks.qm9.molecules import ELEMENTS, FREE_ATOMS, SCALE, UNITS, Molecule, Molecules
 from torch_geometric import datasets
 from torch_geometric.datasets.qm9 import HAR2EV
 
+from pmh_lightning._inputs.delimited import read_table, read_text, require_values
 from pmh_lightning.errors import PMHError
 
 #: What a message calls a molecule, and a function that parses it.

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pmh_tasks.common import archives
-from pmh_tasks.common.layout import Layout, find, visible_entries
+from pmh_tasks.common.layout import Layout, find
 from pmh_tasks.vision.images import image_names
 
+from pmh_lightning._inputs.listing import visible_entries
 from pmh_lightning.errors import PMHError
 
 LAYOUT = Layout(

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from PIL import ImageOps
 from pmh_tasks.cifar10 import files as cifar10
-from pmh_tasks.common.layout import Layout, find, visible_entries
+from pmh_tasks.common.layout import Layout, find
 from pmh_tasks.common.subsets import held_out
 from pmh_tasks.vision.images import image_names, read_image
 from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor
 
+from pmh_lightning._inputs.listing import visible_entries
 from pmh_lightning.errors import PMHError
 
 LAYOUT = Layout(

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from pmh_tasks.common.layout import visible_entries
 from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms.v2.functional import pil_to_tensor
 
-from pmh_lightning.errors import PMHError
+from pmh_lightning._inputs.images import read_image
+from pmh_lightning._inputs.listing import visible_entries
 
 _SUFFIXES = (".jpg", ".jpeg", ".png")
 _ENDINGS = (b"\xff\xd9", b"IEND\xaeB`\x82")  # of a whole JPEG, and of a whole PNG
@@ -25,17 +25,6 @@ def image_names(folder: Path) -> list[str]:
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
-
-
-def read_image(path: str | Path) -> Image.Image:
-    """As 8-bit RGB, whether the file is grey, CMYK, RGBA or 16-bit."""
-    try:
-        with Image.open(path) as image:
-            if image.mode.startswith("I"):  # Pillow would clip these at 255
-                return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
-            return image.convert("RGB")
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise PMHError(f"{path} is not a whole image ({error}). Download or unpack it again.") from error
 
 
 class ImageFiles(Dataset[tuple[Any, ...]]):

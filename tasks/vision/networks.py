@@ -1,11 +1,14 @@
 """Pretrained networks that take pixels from 0 to 1."""
 
+import json
 from collections import OrderedDict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import timm
 import torch
+from huggingface_hub import hf_hub_download
 from torch import Tensor, nn
 
 from pmh_lightning.errors import PMHError, choices_hint
@@ -39,6 +42,16 @@ def timm_network(name: str, pretrained: bool, argument: str = "model.network", *
             f"{argument}: {name!r} could not be loaded ({reason}). Give a local copy as --{argument} "
             f"local-dir:FOLDER{untrained}."
         ) from error
+
+
+def timm_recipe(name: str) -> tuple[str, dict[str, Any]]:
+    """The architecture and the options from which timm builds the network ``name`` without its folder or its hub."""
+    origin, place = timm.models.parse_model_name(name)
+    if origin is None:
+        return name, {}
+    config = Path(place, "config.json") if origin == "local-dir" else Path(hf_hub_download(place, "config.json"))
+    content = json.loads(config.read_bytes())
+    return content["architecture"], content.get("model_args", {})
 
 
 def on_pixels(network: Any, **after: nn.Module) -> nn.Sequential:

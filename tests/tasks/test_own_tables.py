@@ -222,7 +222,7 @@ def with_cell(table, column, value):
     ("change", "options", "message"),
     [
         (lambda s, d: (s, d), {"label": "grap"}, "needs a header that names 'grap'"),
-        (lambda s, d: (s, d), {"label": "hue"}, "does not hold classes"),
+        (lambda s, d: (s.assign(Grape=s.index.map("bottle {}".format)), d), {}, "does not hold classes"),
         (lambda s, d: (s, d), {"ignore": ["heu"]}, "ignore: .* Did you mean 'hue'"),
         (lambda s, d: (s, d.drop(columns="ash")), {}, "lacks the source's columns 'ash'"),
         (lambda s, d: (with_cell(s, "ash", "2.o"), d), {}, "source.csv, row 6: ash is '2.o', in a column of numbers"),

@@ -4,8 +4,7 @@ import pytest
 
 pytest.importorskip("pandas")
 
-from pmh_tasks.common.tables import read_table, require_values
-
+from pmh_lightning._inputs.delimited import read_table, require_values
 from pmh_lightning.errors import PMHError
 
 CLEAN = "Image Index,Age,Finding Labels\n007.png,58,Mass|Hernia\n008.png,3,NA\n"

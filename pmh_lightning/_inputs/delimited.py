@@ -1,17 +1,20 @@
 """Delimited tables, as publishers ship them and as spreadsheets save them again."""
 
 import csv
+import gzip
 import io
 import re
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
+from pmh_lightning._inputs.limits import require_size
 from pmh_lightning.errors import PMHError
 
 _SEPARATORS = "\t,;|"
-_MOST_LINES_ABOVE_HEADER = 50
+MOST_LINES_ABOVE_HEADER = 50
 _MOST_COLUMNS_NAMED = 20
 
 
@@ -37,18 +40,18 @@ def read_table(path: Path, columns: Sequence[str], optional: Sequence[str] = (),
 
 
 def read_every_column(path: Path, some_columns: Sequence[str]) -> pd.DataFrame:
-    """As ``read_table``, under the first line that names half of ``some_columns``. Blank columns are dropped."""
-    cells = _read_cells(path, some_columns, max(len(some_columns) // 2, 1), quoted=True)
-    return cells.loc[:, (cells.columns != "") | (cells != "").any().to_numpy()]
+    """As ``read_table``, under the first line that names half of ``some_columns``."""
+    return _read_cells(path, some_columns, max(len(some_columns) // 2, 1), quoted=True)
 
 
 def _read_cells(path: Path, columns: Sequence[str], needed: int, quoted: bool) -> pd.DataFrame:
     lines = read_text(path).split("\n")
     start, separator, header = _find_header(path, lines, columns, needed)
+    require_size(path, len(lines) - start - 1 - (lines[-1] == ""), len(header))
     is_quoted = quoted or separator != "\t" or '"' in lines[start]
     try:
         cells = pd.read_csv(
-            io.StringIO("\n".join(lines[start:])),
+            io.BytesIO("\n".join(lines[start:]).encode()),
             sep=separator,
             names=range(max(line.count(separator) for line in lines[start:]) + 1),
             dtype=str,
@@ -79,7 +82,10 @@ def require_values(path: Path, column: pd.Series, is_valid: pd.Series, expected:
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+            return str(file.read())
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise PMHError(f"{path} is not a whole gzip file ({error}). Copy it again.") from error
     except UnicodeDecodeError as error:
         raise PMHError(f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, as 'CSV UTF-8').") from error
 
@@ -88,13 +94,20 @@ def name_key(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
 
 
+def is_header(names: Sequence[str], columns: Sequence[str], needed: int) -> bool:
+    keys = set(map(name_key, names))
+    return sum(name_key(name) in keys for name in columns) >= needed
+
+
 def _find_header(path: Path, lines: list[str], columns: Sequence[str], needed: int) -> tuple[int, str, list[str]]:
     """Its line's index, its separator, and its names."""
-    for index, line in enumerate(lines[:_MOST_LINES_ABOVE_HEADER]):
+    for index, line in enumerate(lines[:MOST_LINES_ABOVE_HEADER]):
         for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
-            names = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
-            keys = set(map(name_key, names))
-            if sum(name_key(name) in keys for name in columns) >= needed:
+            try:
+                names = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            except csv.Error:  # with another separator than its own, a wide table's line is one overlong name
+                continue
+            if is_header(names, columns, needed):
                 return index, separator, [name.strip() for name in names]
     first = next((line for line in lines if line.strip()), None)
     found = "It is empty." if first is None else f"It starts with {first[:120]!r}."

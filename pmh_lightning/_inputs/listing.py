@@ -1,0 +1,17 @@
+"""What a folder holds, as its owner sees it."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
+    """Sorted, and without hidden files or the shadow copies that macOS adds to archives."""
+    with os.scandir(folder) as entries:
+        return sorted((e for e in entries if not e.name.startswith((".", "__MACOSX"))), key=lambda entry: entry.name)
+
+
+def files_in(folder: Path) -> Iterator[Path]:
+    """At any depth."""
+    for entry in visible_entries(folder):
+        yield from files_in(Path(entry)) if entry.is_dir() else [Path(entry)]
