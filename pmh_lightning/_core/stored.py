@@ -1,16 +1,25 @@
 """Files that are whole or absent, and that carry the number of their format."""
 
+import errno
 import json
 import math
+import sys
 import tempfile
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
+
+import filelock
+import safetensors.torch
+from torch import Tensor
 
 from pmh_lightning.errors import PMHError
 
 T = TypeVar("T")
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -24,7 +33,35 @@ def write_whole(path: Path, content: bytes) -> None:
         finally:
             scratch.unlink(missing_ok=True)
     except OSError as error:
-        raise PMHError(f"{path} cannot be written ({error.strerror}). Choose a place where you may write.") from error
+        advice = "Make room, and run it again" if error.errno in NO_ROOM else "Choose a place where you may write"
+        raise PMHError(f"{path} cannot be written ({error.strerror}). {advice}.") from error
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], format: int = 1) -> None:
+    write_whole(path, safetensors.torch.save({k: x.contiguous() for k, x in tensors.items()}, {"format": str(format)}))
+
+
+def side_tensors(path: Path) -> dict[str, Tensor]:
+    """Those of a file that the work can do without: none if it is absent or damaged."""
+    try:
+        return safetensors.torch.load(path.read_bytes()) if path.exists() else {}
+    except safetensors.SafetensorError:
+        print(f"pmh: {path} is damaged, so what it held is left out.", file=sys.stderr)
+        return {}
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system frees the lock when this process ends, however it ends."""
+    lock = filelock.FileLock(made(folder) / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise PMHError(f"out: another command is writing to {folder}. Wait for it, or choose another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -63,6 +100,15 @@ def made(folder: Path) -> Path:
     except OSError as error:
         raise PMHError(f"out: {folder} cannot be written to ({error.strerror}). Choose another folder.") from error
     return folder
+
+
+def require_own(folder: Path, marker: str, others: Iterable[str], whose: str) -> None:
+    """A command may replace its ``others`` only beside the ``marker``, a JSON file that it writes first."""
+    taken = [name for name in others if (folder / name).exists()]
+    if (folder / marker).exists():
+        read_json(folder / marker, sys.maxsize, f"{whose} result", dict)
+    elif taken:
+        raise PMHError(f"out: {folder} holds {' and '.join(taken)}, which is not {whose}. Choose another folder.")
 
 
 def _too_new(path: str | Path, found: int) -> PMHError:

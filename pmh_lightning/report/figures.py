@@ -81,6 +81,16 @@ def samples(by_name: Mapping[str, Tensor]) -> Figure:
     return figure
 
 
+def strips(by_name: Mapping[str, Any]) -> Figure:
+    """A row for each name, which shows its image: an array of shape ``(height, width, 3)``."""
+    figure = Figure(figsize=(9, 1.45 * len(by_name)), layout="constrained")
+    for axes, (name, image) in zip(figure.subplots(len(by_name), squeeze=False)[:, 0], by_name.items(), strict=True):
+        axes.imshow(image, interpolation="nearest")
+        axes.set_title(plain(name), fontsize=10, loc="left")
+        axes.set_axis_off()
+    return figure
+
+
 def _style(name: str, before: list[str]) -> dict[str, Any]:
     index = sum(other != "matched" for other in before) % len(_COLOURS)
     return (

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from pmh_lightning._core.stored import side_tensors, write_tensors
 from pmh_lightning.callbacks.base import StepCallback
 from pmh_lightning.errors import PMHError
 from pmh_lightning.study.result import Job, StudyResult
@@ -44,8 +44,7 @@ class PredictionKeeper(StepCallback):
         if not self._classes:
             raise PMHError("agreement: predict_dataloader gave no batch. It must hold the deployment's rows.")
         if self._file is not None and trainer.is_global_zero:
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            save_file({"classes": torch.cat(self._classes)}, self._file, {"format": "1"})
+            write_tensors(self._file, {"classes": torch.cat(self._classes)})
 
 
 def add_agreements(result: StudyResult, folder: Path) -> None:
@@ -53,9 +52,9 @@ def add_agreements(result: StudyResult, folder: Path) -> None:
     folders = {(run.arm, run.seed): Job(run.arm, run.seed).folder_in(folder) for run in result.runs if not run.diverged}
     plain, shifted = (
         {
-            key: load_file(file)["classes"]
+            key: found["classes"]
             for key, own in folders.items()
-            if (file := predictions_file(own, is_shifted)).exists()
+            if (found := side_tensors(predictions_file(own, is_shifted)))
         }
         for is_shifted in (False, True)
     )

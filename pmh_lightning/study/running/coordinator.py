@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from pmh_lightning._core.stored import made
+from pmh_lightning._core.stored import locked, made
 from pmh_lightning.errors import PMHError
+from pmh_lightning.study.data_card import DataCard
 from pmh_lightning.study.judging.agreement import add_agreements
 from pmh_lightning.study.result import FILE_NAME, Job, Run, StudyResult
 from pmh_lightning.study.running import search
@@ -32,11 +34,15 @@ class Coordinator:
         self._worker = Worker(experiment, tried.scoring, folder.absolute(), self._is_writer, Numerics.current())
         self._terminal = Terminal(self._is_writer, summary.shifted_in_a_word(result))
 
+    def alone_in_folder(self) -> AbstractContextManager[None]:
+        return locked(self._folder) if self._is_writer else nullcontext()
+
     def complete(self, arms: list[str], seeds: list[int], tuning: Tuning | None) -> None:
         result, terminal = self._result, self._terminal
         # Seed by seed, so that a study that is stopped early still compares every arm.
         order = [(arm, seed) for seed in seeds for arm in arms]
         self._go_on_from_folder(order)
+        self._keep_data_card()
         done = {(run.arm, run.seed) for run in result.runs}
         pending = [key for key in order if key not in done]
         ranges = self._ranges(arms, tuning)
@@ -81,6 +87,12 @@ class Coordinator:
             if result.config and stored.config:
                 earlier = stored.config.get("study", {}).get("baselines") or {}
                 result.config["study"]["baselines"] = earlier | (result.config["study"].get("baselines") or {})
+
+    def _keep_data_card(self) -> None:
+        trainer = self._tried.trainer
+        if self._is_writer and (card := DataCard.of(trainer.datamodule, type(trainer.lightning_module))):  # type: ignore[attr-defined]
+            self._save()  # first, since it marks the folder as a study's
+            card.save(self._folder)
 
     def _ranges(self, arms: list[str], tuning: Tuning | None) -> dict[str, search.Ranges]:
         """Plain training takes one trial, whatever the arms: the limit on the clean score is set from it."""

@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from pmh_lightning._core.scores import OverShifts
+from pmh_lightning._core.stored import require_own
 from pmh_lightning._core.trainers import ONE_DEVICE, as_callbacks, lightning_hushed, versions
 from pmh_lightning.callbacks import Baseline, PMHCallback
 from pmh_lightning.errors import PMHError, require_choice, require_number
@@ -128,8 +129,10 @@ def study(
             clean_limit=None if tune is None else margin if tune.clean_limit is None else tune.clean_limit,
         )
         coordinator = Coordinator(result, experiment, tried, launcher, folder)
-        coordinator.complete(chosen_arms, chosen_seeds, tune)
-    coordinator.conclude()
+        with coordinator.alone_in_folder():
+            coordinator.complete(chosen_arms, chosen_seeds, tune)
+            launcher.close()
+            coordinator.conclude()
     return result
 
 
@@ -164,8 +167,7 @@ def _check_arguments(module: object, data: object, trainer: dict[str, Any], fold
         raise PMHError(
             "trainer: a study adds each arm's PMHCallback or baseline itself. Move this one to pmh or baselines."
         )
-    if not (folder / FILE_NAME).exists() and ((folder / "runs").exists() or (folder / "report.html").exists()):
-        raise PMHError(f"out: {folder} holds runs or a report.html that are not a study's. Choose another folder.")
+    require_own(folder, FILE_NAME, ["runs", "report.html", "samples.safetensors", "data_card.json"], "a study's")
 
 
 def _choose_seeds(given: int | Sequence[int]) -> list[int]:

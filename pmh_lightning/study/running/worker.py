@@ -10,6 +10,7 @@ import torch
 
 from pmh_lightning._core.stored import read_json, write_json
 from pmh_lightning._core.trainers import ONE_DEVICE, lightning_hushed
+from pmh_lightning.errors import PMHError
 from pmh_lightning.study.result import Job, Run
 from pmh_lightning.study.running.experiment import Experiment, Scoring
 
@@ -76,6 +77,11 @@ class Worker:
 
 
 def finished_run(job: Job, folder: Path) -> Run | None:
-    if not (path := job.folder_in(folder) / _RUN_FILE).exists():
+    """None if its result is absent or damaged, so that it is run again."""
+    path = job.folder_in(folder) / _RUN_FILE
+    try:
+        return read_json(path, _FORMAT, "a run's result", lambda c: Run(**{k: c[k] for k in c.keys() - {"format"}}))
+    except PMHError as error:
+        if error.__cause__ is None:  # it is whole, but of a newer format
+            raise
         return None
-    return read_json(path, _FORMAT, "a run's result", lambda c: Run(**{k: c[k] for k in c.keys() - {"format"}}))

@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
+from pmh_lightning._core.stored import side_tensors, write_tensors
 from pmh_lightning.report import figures
 from pmh_lightning.report.page import Card, Page, Plot, Section
 from pmh_lightning.report.tables import Table, number
 from pmh_lightning.study.result import METRICS, StudyResult
-from pmh_lightning.study.showing import plots, summary
+from pmh_lightning.study.showing import plots, shift, summary
 
 _SAMPLES = "samples.safetensors"
 _ARMS = {
@@ -29,22 +28,16 @@ _BETTER = {True: "higher is better", False: "lower is better"}
 def page_of(result: StudyResult, folder: Path) -> Page:
     seeds = sorted({run.seed for run in result.runs})
     settings = {**result.settings, "seeds": seeds, "recipe": result.recipe, "versions": result.versions}
-    makers = (_verdict, _data, _agreement, _arms, _contrasts, _search, _preflight, _robustness, _geometry)
-    sections = [*(section for make in makers for section in make(result)), *_samples(result, folder), _runs(result)]
+    makers = (_data, _agreement, _arms, _contrasts, _search, _preflight, _robustness, _geometry)
+    sections = [*_verdict(result), *shift.sections(folder), *(section for make in makers for section in make(result))]
+    sections += [*_samples(result, folder), _runs(result)]
     return Page(f"Did PMH help {result.settings['module']['class']}?", sections, settings)
 
 
 def keep_samples(samples: dict[str, Tensor], folder: Path) -> None:
     """Beside those of the arms that an earlier call trained."""
-    if samples := _stored_samples(folder) | samples:
-        save_file({name: x.contiguous() for name, x in samples.items()}, folder / _SAMPLES, {"format": "1"})
-
-
-def _stored_samples(folder: Path) -> dict[str, Tensor]:
-    if not (folder / _SAMPLES).exists():
-        return {}
-    with safe_open(folder / _SAMPLES, framework="pt") as file:
-        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (it is no mapping)
+    if samples := side_tensors(folder / _SAMPLES) | samples:
+        write_tensors(folder / _SAMPLES, samples)
 
 
 def _verdict(result: StudyResult) -> Iterator[Section]:
@@ -175,7 +168,7 @@ def _geometry(result: StudyResult) -> Iterator[Section]:
 
 
 def _samples(result: StudyResult, folder: Path) -> Iterator[Section]:
-    stored = _stored_samples(folder)
+    stored = side_tensors(folder / _SAMPLES)
     shown = {
         name: stored[arm]
         for arm in ("erm", *result.arms)
