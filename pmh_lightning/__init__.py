@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pmh_lightning import estimate
     from pmh_lightning.callbacks import GeometryMonitor, PMHCallback
+    from pmh_lightning.serving import load_model
 
-__all__ = ["GeometryMonitor", "PMHCallback", "estimate"]
+__all__ = ["GeometryMonitor", "PMHCallback", "estimate", "load_model"]
 
 
 def __getattr__(name: str) -> Any:
@@ -15,7 +16,9 @@ def __getattr__(name: str) -> Any:
     if name in ("callbacks", "errors", "estimate", "metrics", "nuisance", "penalty"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in __all__:
-        return getattr(importlib.import_module(f"{__name__}.callbacks"), name)
+        return getattr(
+            importlib.import_module(f"{__name__}.{'serving' if name == 'load_model' else 'callbacks'}"), name
+        )
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

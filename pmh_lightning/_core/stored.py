@@ -7,7 +7,7 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,14 +24,20 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 def write_whole(path: Path, content: bytes) -> None:
     """Several processes may write one path at once, and any may be killed."""
-    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
+    write_together({path: content})
+
+
+def write_together(contents: Mapping[Path, bytes]) -> None:
+    """No file takes its place until all are written."""
+    scratches = {path: path.with_name(f".{uuid.uuid4().hex}.partial") for path in contents}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            scratch.write_bytes(content)
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
+        with ExitStack() as cleanup:
+            for path, scratch in scratches.items():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                cleanup.callback(scratch.unlink, missing_ok=True)
+                scratch.write_bytes(contents[path])
+            for path, scratch in scratches.items():
+                scratch.replace(path)
     except OSError as error:
         advice = "Make room, and run it again" if error.errno in NO_ROOM else "Choose a place where you may write"
         raise PMHError(f"{path} cannot be written ({error.strerror}). {advice}.") from error
@@ -79,6 +85,8 @@ def read_json(
         content = json.loads(path.read_bytes())
         if content["format"] <= newest_format:
             return build(content)
+    except PMHError:
+        raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise PMHError(f"{path} is not {what} ({error!r}). {advice}") from error
     raise _too_new(path, content["format"])

@@ -17,14 +17,18 @@ _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif")
 
 
 def read_image(path: str | Path) -> Image.Image:
-    """As 8-bit RGB, whether the file is grey, CMYK, RGBA or 16-bit."""
     try:
         with opened(path) as image:
-            if image.mode.startswith("I"):  # Pillow would clip these at 255
-                return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
-            return image.convert("RGB")
+            return as_rgb(image)
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise _damaged(path, error) from error
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    """With 8 bits a channel, whether it is grey, CMYK, RGBA or 16-bit."""
+    if image.mode.startswith("I"):  # Pillow would clip these at 255
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
+    return image.convert("RGB")
 
 
 def opened(path: str | Path) -> Image.Image:

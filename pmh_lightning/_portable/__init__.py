@@ -4,7 +4,7 @@ A whole model maps encoded inputs to logits of shape ``(rows, classes)``, or to 
 """
 
 from pmh_lightning._portable.conversion import from_sklearn
-from pmh_lightning._portable.files import MODEL_FILE, load, save
+from pmh_lightning._portable.files import MODEL_FILE, load, save, serialised
 from pmh_lightning._portable.stages import Affine, Chain, Constant, Ensemble, Projector, ReLU, Rescale, Stage
 from pmh_lightning._portable.timm_backbone import TimmBackbone
 from pmh_lightning._portable.trees import Trees
@@ -24,4 +24,5 @@ __all__ = [
     "from_sklearn",
     "load",
     "save",
+    "serialised",
 ]

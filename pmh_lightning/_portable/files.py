@@ -20,9 +20,13 @@ _KIND = "pmh-model"
 
 
 def save(stage: Stage, path: Path) -> None:
+    write_whole(path, serialised(stage))
+
+
+def serialised(stage: Stage) -> bytes:
     tensors: dict[str, Tensor] = {}
     metadata = {"kind": _KIND, "format": str(_FORMAT), "model": json.dumps(_described(stage, tensors))}
-    write_whole(path, safetensors.torch.save(tensors, metadata))
+    return safetensors.torch.save(tensors, metadata)
 
 
 def load(path: Path) -> Stage:

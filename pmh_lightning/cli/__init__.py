@@ -15,10 +15,10 @@ _COMMANDS = {
     "fit": ("base", "train a task, with PMH if its config has a pmh section"),
     "validate": ("base", "score a checkpoint on the validation data"),
     "test": ("base", "score a checkpoint on the test data"),
-    "predict": ("base", "run a checkpoint on the prediction data"),
+    "predict": ("predict", "write an exported model's predictions of a table or of images, or run a task's checkpoint"),
     "preflight": ("preflight", "say, before training, whether PMH can work with a task's nuisance or a saved estimate"),
     "study": ("study", "train every arm on several seeds, and say whether PMH helped"),
-    "export": ("export", "write the config and the weights of a study's best arm"),
+    "export": ("export", "write a study's recommended model"),
     "diagnose": ("diagnose", "find where trained checkpoints are fragile, with no training"),
     "report": (
         "report",
@@ -52,7 +52,9 @@ def _command_parser() -> argparse.ArgumentParser:
         usage="pmh COMMAND TASK_OR_CONFIG [options]",
         description=f"commands:\n{commands}\n\ntasks: {', '.join(built_in_configs())}",
         epilog="examples:\n  pmh study digits --out runs/digits\n"
-        "  pmh study labelled.csv deployment.csv --label COLUMN --out runs/mine\n\n"
+        "  pmh study labelled.csv deployment.csv --label COLUMN --out runs/mine\n"
+        "  pmh export runs/mine --out model\n"
+        "  pmh predict model new_rows.csv --out predictions.csv\n\n"
         "A command's options: pmh COMMAND --help",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 import yaml
 
 from pmh_lightning.cli.own_data import with_own_data
+from pmh_lightning.cli.released import as_it_began
 from pmh_lightning.errors import PMHError, choices_hint
 
 
@@ -22,6 +23,7 @@ def with_config(arguments: list[str], adapts: bool = False) -> list[str]:
         raise PMHError(f"name a task or a config file. {choices_hint('', tasks)}")
     if arguments[0] in ("--config", "-c") and arguments[1:] and Path(arguments[1]).expanduser().is_file():
         _sections(Path(arguments[1]).expanduser())
+        return arguments if adapts else as_it_began("", arguments[1], arguments[2:])
     name, *rest = arguments if adapts else with_own_data(arguments, tasks)
     if name.startswith("-"):
         return arguments
@@ -33,7 +35,7 @@ def with_config(arguments: list[str], adapts: bool = False) -> list[str]:
         raise PMHError(f"{name} has a frozen encoder, and no model to train. Run: pmh adapt {name} --out DIR")
     if sections == {"model"} and adapts:
         raise PMHError(f"{name} trains a model, and has no frozen encoder. Run pmh fit on it, or try pmh adapt stl10.")
-    return ["--config", str(path), *rest]
+    return ["--config", str(path), *rest] if adapts else as_it_began(name, str(path), rest)
 
 
 def _sections(path: Path) -> set[str]:

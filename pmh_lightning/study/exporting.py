@@ -1,60 +1,103 @@
-"""The winning arm's weights, and the config that trains and runs it."""
+"""A study's model as files: one that stands alone, and a network's weights with the config that trains it."""
 
 import copy
+import io
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
 
-from pmh_lightning._core.stored import made
+from pmh_lightning._core.stored import made, write_together
 from pmh_lightning._core.trainers import as_callbacks
 from pmh_lightning.errors import PMHError, require_choice
 from pmh_lightning.nuisance.controls import ARMS
 from pmh_lightning.study.result import PROJECTION_FILE, Job, Run, StudyResult
 from pmh_lightning.study.running.arms import SIZES
 from pmh_lightning.study.showing import summary
+from pmh_lightning.study.standalone import CannotStandAlone, card_and_model, checkpoint_of
 from pmh_lightning.study.tuning import Rule, Trial, Values
 
-_OF_TRAINING_ALONE = ("optimizer_states", "lr_schedulers", "callbacks")
 _PROJECTION = "pmh_lightning.callbacks.Projection"
 
 
-def export(folder: str | Path, out: str | Path, arm: str | None = None) -> Run:
-    """Write ``weights.ckpt`` and ``config.yaml`` of a study's best run, and return that run.
+def export(folder: str | Path, out: str | Path, arm: str | None = None, *, onnx: bool = False) -> Run:
+    """Write the model that a study recommends.
 
-    The arm and its seed are chosen by the shifted score on validation data, within the search's limit on the clean
-    score if there was one. A study from Python has no config, so it gets a ``settings.yaml`` to read instead.
+    That of two tables or two folders of images stands alone, as ``model.json`` and ``model.safetensors``, for
+    ``load_model`` and ``pmh predict``. Every study also gets ``weights.ckpt`` and ``config.yaml`` of its best network,
+    from which it can be trained again. A study from Python has no config, so it gets a ``settings.yaml`` to read.
 
     Args:
         folder: The study's.
-        out: A folder for the two files.
-        arm: This one, and not the best.
+        out: A folder for the files. None of them may be there yet.
+        arm: This one, and not the recommended one.
+        onnx: Whether to write a model that stands alone as ``model.onnx`` too.
+
+    Returns:
+        The run whose model it is.
+
+    Raises:
+        PMHError: If nothing can choose an arm, if the run's files are damaged, or if ``out`` is taken or has no room.
     """
     folder, out = Path(folder).expanduser(), Path(out).expanduser()
     result = StudyResult.load(folder)
     run = _best_run(result, _best_arm(result, result.clean_limit) if arm is None else arm)
+    how = "as asked" if arm else f"the best by the {summary.shifted_in_a_word(result)} score on validation data"
+    said = [f"{run.arm} ({summary.in_words(result.chosen(run.arm))}), seed {run.seed}: {how}."]
+    if arm is None and (unlimited := _best_arm(result, None)) != run.arm:
+        said.append(
+            f"{unlimited} scores better there, but loses more than {result.clean_limit:g} of the clean score, which "
+            f"was the search's limit. To take it all the same, give --arm {unlimited}."
+        )
+    files = _standalone_files(result, folder, run, onnx, said)
+    stands_alone = bool(files)
+    files |= _network_files(result, folder, run)
+    if taken := [out / name for name in sorted(files, reverse=True) if (out / name).exists()]:
+        raise PMHError(f"out: {taken[0]} exists already. Choose another folder, or remove it.")
+    write_together({made(out) / name: content for name, content in files.items()})
+    if not stands_alone and (Job(run.arm, run.seed).folder_in(folder) / PROJECTION_FILE).exists():
+        said.append("These weights work only behind their Projection callback, whose state the checkpoint holds.")
+    said.append(f"Wrote {', '.join(files)} in {out}")
+    print("\n".join(said + [f"Next: pmh predict {out} NEW_DATA --out predictions.csv"] * stands_alone))
+    return run
+
+
+def _standalone_files(result: StudyResult, folder: Path, run: Run, onnx: bool, said: list[str]) -> dict[str, bytes]:
+    """None if the model cannot stand alone. Unless that is plain from the task, the reason is added to ``said``."""
+    try:
+        found = card_and_model(result, folder, run)
+    except CannotStandAlone as reason:
+        if onnx:
+            raise PMHError(f"onnx: this model cannot stand alone, as {reason}. Leave --onnx out.") from None
+        said.append(f"This model cannot stand alone, as {reason}. Run it from its config and its weights.")
+        return {}
+    if found is None and onnx:
+        raise PMHError("onnx: only a study of two tables or two folders has a graph. Use your module's to_onnx.")
+    if found is None:
+        return {}
+    # Imported here, since only these studies need the extras that they do.
+    from pmh_lightning.serving import Predictor
+
+    card, model = found
+    about = {"arm": run.arm, "seed": run.seed, "chosen": result.chosen(run.arm), "versions": result.versions}
+    predictor = Predictor(model, card.inputs, card.classes, about)
+    if not onnx:
+        return predictor._files()
+    from pmh_lightning.serving.onnx_graph import ONNX_FILE, graph_of
+
+    return predictor._files() | {ONNX_FILE: graph_of(predictor)}
+
+
+def _network_files(result: StudyResult, folder: Path, run: Run) -> dict[str, bytes]:
     values = result.chosen(run.arm)
     if result.config is None:
         name, content = "settings.yaml", {"arm": run.arm, "seed": run.seed, "chosen": values, **result.settings}
     else:
         name, content = "config.yaml", _config_of(result.config, run, values)
-    if taken := [path for path in (out / "weights.ckpt", out / name) if path.exists()]:
-        raise PMHError(f"out: {taken[0]} exists already. Choose another folder, or remove it.")
-    checkpoint = _checkpoint(Job(run.arm, run.seed).folder_in(folder), run)
-    torch.save(checkpoint, made(out) / "weights.ckpt")
-    (out / name).write_text(yaml.safe_dump(content, sort_keys=False, allow_unicode=True), encoding="utf-8")
-    how = "as asked" if arm else f"the best by the {summary.shifted_in_a_word(result)} score on validation data"
-    print(f"{run.arm} ({summary.in_words(values)}), seed {run.seed}: {how}.")
-    if arm is None and (unlimited := _best_arm(result, None)) != run.arm:
-        print(
-            f"{unlimited} scores better there, but loses more than {result.clean_limit:g} of the clean score, which "
-            f"was the search's limit. To take it all the same, give --arm {unlimited}."
-        )
-    if "callbacks" in checkpoint:
-        print("These weights work only behind their Projection callback, whose state the checkpoint holds.")
-    print(f"Wrote {out / 'weights.ckpt'} and {out / name}")
-    return run
+    torch.save(checkpoint_of(Job(run.arm, run.seed).folder_in(folder), run), weights := io.BytesIO())
+    text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+    return {"weights.ckpt": weights.getvalue(), name: text.encode()}
 
 
 def _best_arm(result: StudyResult, clean_limit: float | None) -> str:
@@ -77,19 +120,6 @@ def _best_run(result: StudyResult, arm: str) -> Run:
     trials = [Trial(arm, {"seed": run.seed}, *map(run.metrics.get, ("val/clean", "val/shifted"))) for run in runs]  # type: ignore[arg-type]
     best = Rule(result.higher_is_better, None, None).best(trials)
     return runs[trials.index(best) if best else 0]
-
-
-def _checkpoint(folder: Path, run: Run) -> dict[str, Any]:
-    path = folder / (run.checkpoint or "last.ckpt")
-    try:
-        content = torch.load(path, "cpu", weights_only=True)
-    except Exception as error:  # a damaged file can fail in any way
-        problem = f"does not load with weights_only=True ({type(error).__name__})" if path.exists() else "is gone"
-        raise PMHError(f"{path} {problem}. Name another arm, or run the study again in a new folder.") from None
-    content = {key: value for key, value in content.items() if key not in _OF_TRAINING_ALONE}
-    if (folder / PROJECTION_FILE).exists():
-        content["callbacks"] = {"Projection": torch.load(folder / PROJECTION_FILE, "cpu", weights_only=True)}
-    return content
 
 
 def _config_of(of_study: dict[str, Any], run: Run, values: Values) -> dict[str, Any]:

@@ -83,6 +83,7 @@ class TwoDomains(SplitDataModule, ABC):
         pairs: list[str] | None,
         pool_share: float,
         train_share: float | None,
+        safeguards: bool,
         batch_size: int,
         num_workers: int,
     ) -> None:
@@ -98,7 +99,7 @@ class TwoDomains(SplitDataModule, ABC):
             raise PMHError("pairs: give two, as the source and as the deployment measure the samples: --pairs A B")
         self.source, self.deployment = Path(source).expanduser(), Path(deployment).expanduser()
         self.pairs = [Path(path).expanduser() for path in pairs or ()]
-        self._pool_share, self._train_share = pool_share, train_share
+        self._pool_share, self._train_share, self._safeguards = pool_share, train_share, safeguards
         self._frozen: dict[str, Any] | None = None
 
     @abstractmethod
@@ -149,7 +150,7 @@ class TwoDomains(SplitDataModule, ABC):
 
     def state_dict(self) -> dict[str, Any]:
         self.prepare("fit")
-        return {"format": _STATE_FORMAT, "inputs": self._inputs}
+        return {"format": _STATE_FORMAT, "inputs": self._inputs, "safeguards": self._safeguards}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["format"] > _STATE_FORMAT:

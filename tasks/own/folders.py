@@ -56,10 +56,10 @@ class FolderData(TwoDomains):
         train_share: float | None = None,
         safeguards: bool = True,
     ) -> None:
-        super().__init__(source, deployment, pairs, pool_share, train_share, batch_size, num_workers)
+        super().__init__(source, deployment, pairs, pool_share, train_share, safeguards, batch_size, num_workers)
         require_number("size", size, positive=True, at_most=_LARGEST_SIZE)
         self.save_hyperparameters("pool_share", "batch_size", "train_share")  # the model keeps the size
-        self.size, self._case_sensitive, self._safeguards = size, case_sensitive, safeguards
+        self.size, self._case_sensitive = size, case_sensitive
 
     def options(self) -> tuple[int, bool, bool, bool]:
         return self.size, self.num_workers == 0, self._case_sensitive, self._safeguards

@@ -59,7 +59,7 @@ class TableData(TwoDomains):
         train_share: float | None = None,
         safeguards: bool = True,
     ) -> None:
-        super().__init__(source, deployment, pairs, pool_share, train_share, batch_size, num_workers=0)
+        super().__init__(source, deployment, pairs, pool_share, train_share, safeguards, batch_size, num_workers=0)
         # The two switches show in the data that they give. As settings, they would part a study from its older runs.
         self.save_hyperparameters(ignore=["source", "deployment", "pairs", "case_sensitive", "safeguards"])
         if task is not None:

@@ -1,0 +1,135 @@
+"""An exported model with its frozen preprocessing, and the files that hold it."""
+
+import copy
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pmh_lightning import _portable
+from pmh_lightning._core.stored import read_json
+from pmh_lightning._inputs.cells import Decimal
+from pmh_lightning._inputs.encoding import TableEncoding
+from pmh_lightning.errors import PMHError
+from pmh_lightning.serving.new_rows import NewRows, of_images, of_table
+
+DESCRIPTION_FILE = "model.json"
+_FORMAT = 1
+
+
+class Predictor:
+    """A model that takes a table's rows or images as they come. ``load_model`` gives one.
+
+    Attributes:
+        classes: Their names, in the order of the probabilities, or None if the model predicts a quantity.
+        columns: The names of the columns that the model reads, or None if it reads images.
+        about: Which run of its study the model is, and the versions that trained it.
+    """
+
+    def __init__(
+        self, model: _portable.Stage, inputs: dict[str, Any], classes: list[str] | None, about: dict[str, Any]
+    ) -> None:
+        self._model, self._inputs, self.classes, self.about = model, inputs, classes, about
+        self._encoding = TableEncoding.from_dict(inputs) if inputs["kind"] == "table" else None
+        self.columns = None if self._encoding is None else self._encoding.names
+        # In float32, the last bits of a matrix product depend on how many rows it has.
+        self._precise = model if self._encoding is None else copy.deepcopy(model).double()
+
+    def predict(self, data: Any, *, id: str | None = None, decimal: Decimal | None = None) -> pd.DataFrame:
+        """Predict each row or image on its own, whatever else ``data`` holds.
+
+        Args:
+            data: For a model of tables, a DataFrame or a table's path. Its columns are found by name, and others are
+                passed over. For a model of images, a folder, a file, or a list of files or Pillow images.
+            id: The column that names each row. By default, the one that did so in training, if it is there.
+            decimal: The mark before decimals, where numbers are text. By default it follows from the numbers.
+
+        Returns:
+            One row for each row or image, in their order and under a DataFrame's own index. The columns are the id
+            (or ``row``, counted from 1, or ``file``), ``prediction``, and ``probability_CLASS`` for each class. A
+            row of units or a closing total has no prediction.
+
+        Raises:
+            PMHError: If a column is lacking, a cell that should hold a number does not, or an image is damaged.
+        """
+        if self._encoding is None:
+            rows = of_images(data, self._inputs["size"])
+        else:
+            rows = of_table(data, self._encoding, id, decimal)
+        return self._as_table(rows, self._outputs(rows.batches))
+
+    def _outputs(self, batches: Iterable[Tensor]) -> np.ndarray:
+        """Probabilities, or the quantity, of shape ``(rows, outputs)``."""
+        found = [torch.empty(0, len(self.classes or [None]))]
+        with torch.inference_mode():
+            for batch in batches:
+                outputs = self._precise(batch / 255 if self._encoding is None else batch.double())
+                found.append((outputs if self.classes is None else outputs.softmax(dim=1)).float())
+        return torch.cat(found).numpy()
+
+    def _as_table(self, rows: NewRows, outputs: np.ndarray) -> pd.DataFrame:
+        if self.classes is None:
+            table = pd.DataFrame({"prediction": outputs[:, 0]})
+        else:
+            are_whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in self.classes)
+            names = pd.array(list(map(int, self.classes)) if are_whole else self.classes)
+            table = pd.DataFrame(outputs, columns=[f"probability_{name}" for name in self.classes])
+            table.insert(0, "prediction", names[outputs.argmax(axis=1)])
+        table = table.set_axis(rows.with_data).reindex(range(len(rows.ids))).set_axis(rows.ids.index)
+        table.insert(0, "id" if rows.ids.name in table else rows.ids.name, rows.ids.array)
+        return table
+
+    def _files(self) -> dict[str, bytes]:
+        description = {"format": _FORMAT, "about": self.about, "classes": self.classes, "inputs": self._inputs}
+        return {
+            _portable.MODEL_FILE: _portable.serialised(self._model),
+            DESCRIPTION_FILE: json.dumps(description, indent=2, ensure_ascii=False).encode(),
+        }
+
+
+def load_model(folder: str | Path) -> Predictor:
+    """Load the model that ``pmh export`` wrote for a study of two tables or two folders of images.
+
+    Nothing is read from outside the folder, nothing is downloaded, and no stored code is run.
+
+    Args:
+        folder: The export's, wherever it has been moved.
+
+    Returns:
+        The model, whose ``predict`` takes new rows or images.
+
+    Raises:
+        PMHError: If the folder holds no such export, or if it is damaged or needs a newer version of this package.
+
+    Example:
+        >>> from pmh_lightning import load_model
+        >>> load_model("model").predict("new_rows.csv")  # doctest: +SKIP
+           row prediction  probability_no  probability_yes
+        0    1        yes        0.031250         0.968750
+    """
+    folder = Path(folder).expanduser()
+    if not (folder / DESCRIPTION_FILE).exists():
+        raise PMHError(f"{folder} holds no {DESCRIPTION_FILE}. {_advice(folder)}")
+
+    def build(content: dict[str, Any]) -> Predictor:
+        model = _portable.load(folder / _portable.MODEL_FILE)
+        return Predictor(model, content["inputs"], content["classes"], content["about"])
+
+    return read_json(folder / DESCRIPTION_FILE, _FORMAT, "an exported model", build, "Copy or export it again.")
+
+
+def _advice(folder: Path) -> str:
+    if (folder / "study.json").exists():
+        return f"It is a study, so export its model first: pmh export {folder} --out model"
+    if (folder / "weights.ckpt").exists():
+        return (
+            f"This export does not stand alone. Run it as: pmh predict {folder / 'config.yaml'} --ckpt_path "
+            f"{folder / 'weights.ckpt'}"
+        )
+    return "Give the --out folder of pmh export."
