@@ -1,0 +1,1 @@
+"""Real shifts, taken the user's way: study, export, predict."""
