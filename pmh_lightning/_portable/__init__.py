@@ -4,6 +4,7 @@ A whole model maps encoded inputs to logits of shape ``(rows, classes)``, or to 
 """
 
 from pmh_lightning._portable.conversion import from_sklearn
+from pmh_lightning._portable.curved import SignedRoot, Similarities, UnitLength
 from pmh_lightning._portable.files import MODEL_FILE, load, save, serialised
 from pmh_lightning._portable.stages import Affine, Chain, Constant, Ensemble, Projector, ReLU, Rescale, Stage
 from pmh_lightning._portable.timm_backbone import TimmBackbone
@@ -18,9 +19,12 @@ __all__ = [
     "Projector",
     "ReLU",
     "Rescale",
+    "SignedRoot",
+    "Similarities",
     "Stage",
     "TimmBackbone",
     "Trees",
+    "UnitLength",
     "from_sklearn",
     "load",
     "save",

@@ -1,0 +1,161 @@
+"""Own scaling, self-training and PMH along each class's move, in a linear and in a kernel model.
+
+Both models guess the deployment's classes, learn from their guesses, and guess again. The nuisance is each class's move
+from the source to the deployment, by the latest guesses. The settings were chosen on half of the benchmark's pairs.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from pmh_lightning._portable import Affine, Chain, Ensemble, Similarities, Stage, UnitLength
+from pmh_lightning.study.tables.scaling import own_scales, unskewing
+from pmh_lightning.study.tables.sides import Sides
+
+_LINEAR_ROWS, _LINEAR_ROUNDS, _LINEAR_PMH = 10_000, 4, 0.1
+_RIDGE_A_COLUMN = 3e-4
+#: The kernel's cost grows with the cube of its rows.
+_KERNEL_ROWS, _KERNEL_ROUNDS, _KERNEL_PMH = 1_200, (4, 5), 20.0
+_COMPONENTS, _SHARPNESS = 48, 2.0
+_NOISE_OF_LABELS, _NOISE_OF_GUESSES = 0.5, 1.0
+_GUESSING_TEMPERATURE = 0.3
+#: How far the guesses' class shares are drawn to the labels', from 0 to 1. At 0, one class can swallow the others.
+_BALANCE = 0.3
+#: What a deployment row with a label counts for, in source rows.
+_LABEL_WEIGHT = 4.0
+_SHARE_OF_KERNEL = 0.5
+_FINAL = 1.0
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """The source's rows, then the deployment's with labels, and then those without. ``known`` is one-hot."""
+
+    x: Tensor
+    known: Tensor
+    sources: int
+
+    @property
+    def prior(self) -> Tensor:
+        return (self.known.sum(dim=0) + 0.5) / (len(self.known) + 0.5 * self.known.shape[1])
+
+    def by_kind(self, source: float, labelled: float, unlabelled: float) -> Tensor:
+        """One of the three values for each row."""
+        counts = torch.tensor([self.sources, len(self.known) - self.sources, len(self.x) - len(self.known)])
+        return torch.tensor([source, labelled, unlabelled]).repeat_interleave(counts)
+
+
+def adapted(sides: Sides, pmh: float = 1.0) -> Stage:
+    """The ensemble, for the deployment's rows. ``pmh`` multiplies the weight of both models' penalties."""
+    for_source, for_deployment = _fronts(sides)
+
+    def rows(most: int) -> _Rows:
+        some = sides.at_most(most)
+        known = F.one_hot(torch.cat([some.source[1], some.labelled[1]]), sides.classes or -1).float()
+        return _Rows(torch.cat([for_source(some.source[0]), for_deployment(some.deployment)]), known, len(some.source[1]))
+
+    members = [_linear(rows(_LINEAR_ROWS), pmh * _LINEAR_PMH), _kernel(rows(_KERNEL_ROWS), pmh * _KERNEL_PMH)]
+    return Chain(for_deployment, Ensemble(members, [1 - _SHARE_OF_KERNEL, _SHARE_OF_KERNEL]))
+
+
+def at_home(model: Stage, sides: Sides) -> Stage:
+    """What ``adapted`` gave, for the source's rows."""
+    return Chain(_fronts(sides)[0], model.get_submodule("stages.1"))  # type: ignore[arg-type]
+
+
+def class_moves(x: Tensor, classes: Tensor, sources: int) -> Tensor:
+    """Rows ``(classes, d)`` whose outer products sum to the second moment of each class's move.
+
+    The first ``sources`` rows of ``x`` are the source's, and ``classes`` holds each row's probabilities.
+    """
+    before, after = classes[:sources], classes[sources:]
+    means = [F.normalize(p, p=1, dim=0).T @ rows for p, rows in ((before, x[:sources]), (after, x[sources:]))]
+    return (means[1] - means[0]) * (after.mean(dim=0) * before.any(dim=0)).sqrt()[:, None]
+
+
+def _fronts(sides: Sides) -> tuple[Stage, Stage]:
+    root = unskewing(sides.source[0], sides.deployment)
+    for_source, for_deployment = own_scales(root(sides.source[0]), root(sides.deployment))
+    return Chain(root, for_source), Chain(unskewing(sides.source[0], sides.deployment), for_deployment)
+
+
+def _linear(rows: _Rows, pmh: float) -> Stage:
+    x, known = rows.x, len(rows.known)
+    weights = rows.by_kind(1, _LABEL_WEIGHT, rows.sources / (len(x) - rows.sources))
+    model = Affine(torch.zeros(len(rows.prior), x.shape[1]), rows.prior.log())
+    model = logistic(x[:known], rows.known, weights[:known], x[:0], model, steps=40)
+    for _ in range(_LINEAR_ROUNDS):
+        classes = torch.cat([rows.known, (2 * model(x[known:])).softmax(dim=1)])
+        model = logistic(x, classes, weights, pmh**0.5 * class_moves(x, classes, rows.sources), model, steps=20)
+    return model
+
+
+def logistic(x: Tensor, classes: Tensor, weights: Tensor, nuisance: Tensor, start: Affine, steps: int) -> Affine:
+    """Fits to the probabilities ``classes``, under PMH's exact penalty for a linear model, ½‖W nuisanceᵀ‖²."""
+    weight, bias = (value.clone().requires_grad_() for value in (start.weight, start.bias))
+    optimizer = torch.optim.LBFGS([weight, bias], max_iter=steps, history_size=10, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        fit = F.cross_entropy(F.linear(x, weight, bias), classes, reduction="none") @ weights / weights.sum()
+        total = fit + (_RIDGE_A_COLUMN * x.shape[1] * weight.square().sum() + (weight @ nuisance.T).square().sum()) / 2
+        total.backward()
+        return total
+
+    optimizer.step(loss)
+    return Affine(weight, bias)
+
+
+def _kernel(rows: _Rows, pmh: float) -> Stage:
+    """Kernel ridge regression on the top components. A row's class is guessed with that row left out."""
+    known, prior, unit = len(rows.known), rows.prior, F.normalize(rows.x, dim=1)
+    components = _components(unit)
+    x = F.normalize(unit @ components.T, dim=1)
+    noise = rows.by_kind(_NOISE_OF_LABELS, _NOISE_OF_LABELS / _LABEL_WEIGHT, _NOISE_OF_GUESSES)
+    scores = Similarities(x[:known], _SHARPNESS)(x[known:]) @ _inverse(x[:known], noise[:known]) @ (rows.known - prior)
+    for rounds in _KERNEL_ROUNDS:
+        moves = class_moves(x, torch.cat([rows.known, _guesses(scores, prior)]), rows.sources)
+        shrink = _inverse_root(torch.eye(x.shape[1]) + pmh * moves.T @ moves)
+        centres = F.normalize(x @ shrink, dim=1)
+        inverse = _inverse(centres, noise)
+        for _ in range(rounds):
+            targets = torch.cat([rows.known, _guesses(scores, prior)]) - prior
+            coefficients = inverse @ targets
+            left_out = targets - coefficients / inverse.diag()[:, None]
+            scores = left_out[known:]
+    to_logits = _FINAL / left_out[rows.sources :].std().clamp_min(1e-6)
+    return Chain(
+        Affine(shrink @ components, torch.zeros(len(shrink))),
+        UnitLength(),
+        Similarities(centres, _SHARPNESS),
+        Affine(to_logits * coefficients.T, prior.log()),
+    )
+
+
+def _components(x: Tensor) -> Tensor:
+    """The top right singular vectors, from the smaller of the two Gram matrices."""
+    if len(x) < x.shape[1]:
+        return F.normalize(torch.linalg.eigh(x @ x.T).eigenvectors.T[-min(_COMPONENTS, len(x) - 2) :] @ x, dim=1)
+    return torch.linalg.eigh(x.T @ x).eigenvectors.T[-_COMPONENTS:]
+
+
+def _inverse(x: Tensor, noise: Tensor) -> Tensor:
+    return torch.cholesky_inverse(torch.linalg.cholesky(Similarities(x, _SHARPNESS)(x) + noise.diag()))
+
+
+def _inverse_root(matrix: Tensor) -> Tensor:
+    """On inputs that are multiplied by this, a plain norm of the weights is the norm under ``matrix``."""
+    values, vectors = torch.linalg.eigh(matrix)
+    return vectors * values.rsqrt() @ vectors.T
+
+
+def _guesses(scores: Tensor, prior: Tensor) -> Tensor:
+    if len(scores) < 2:
+        return (scores / _GUESSING_TEMPERATURE + prior.log()).softmax(dim=1)
+    logits, offsets = scores / scores.std().clamp_min(1e-6) / _GUESSING_TEMPERATURE + prior.log(), 0 * prior
+    for _ in range(10):
+        shares = (logits + offsets).softmax(dim=1).mean(dim=0).clamp_min(1e-9)
+        offsets = _BALANCE * (offsets + (prior / shares).log())
+    return (logits + offsets).softmax(dim=1)
