@@ -6,7 +6,7 @@ import re
 import tarfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import pairwise, permutations
 from pathlib import Path
 
 import numpy as np
@@ -79,7 +79,7 @@ def _har(data: Path, subject: str) -> Domain:
         own = content["subject"] == int(subject)
         windows, y = content["X"][own].astype(float), content["y"][own]
     power = np.abs(np.fft.rfft(windows)) ** 2
-    bands = [np.sqrt(power[..., low:high].mean(axis=2)) for low, high in zip(_BANDS, _BANDS[1:], strict=False)]
+    bands = [np.sqrt(power[..., low:high].mean(axis=2)) for low, high in pairwise(_BANDS)]
     return np.hstack([*(f(windows, axis=2) for f in (np.mean, np.std, np.min, np.max)), *bands]), y
 
 

@@ -33,7 +33,8 @@ class StudySection:
         score: The name under which the module logs the task's score.
         higher_is_better: Of the score. By default it follows from a usual name, such as accuracy or loss.
         baselines: Other methods to train as arms, by name.
-        margin: The smallest gain in the score that counts, in the score's units.
+        margin: The smallest gain in the score that counts, in the score's units. By default 0.01 or, for a
+            table's quantity, a hundredth of its standard deviation.
         drift_margin: The smallest fall in drift that counts, as a share of the augment arm's drift.
         split: The data that is scored. Choose settings on val, with its score's name.
         agreement: Whether predict_dataloader holds rows from deployment, on which to report how predictions agree.
@@ -45,7 +46,7 @@ class StudySection:
     score: str | None = None
     higher_is_better: bool | None = None
     baselines: dict[str, Baseline] | None = None
-    margin: float = 0.01
+    margin: float | None = None
     drift_margin: float = 0.1
     split: Split = "test"
     agreement: bool = False

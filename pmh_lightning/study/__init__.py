@@ -1,9 +1,10 @@
 """Arms × seeds, and a verdict on whether PMH helped."""
 
 from pmh_lightning.study.exporting import export
+from pmh_lightning.study.judging.recommendation import Recommendation
 from pmh_lightning.study.judging.verdict import Verdict
 from pmh_lightning.study.result import Run, StudyResult
 from pmh_lightning.study.running.runner import study
 from pmh_lightning.study.tuning import Tuning
 
-__all__ = ["Run", "StudyResult", "Tuning", "Verdict", "export", "study"]
+__all__ = ["Recommendation", "Run", "StudyResult", "Tuning", "Verdict", "export", "study"]

@@ -8,11 +8,12 @@ from typing import Any
 from pmh_lightning._core.stored import read_json, write_json
 from pmh_lightning.estimate import Outlook
 from pmh_lightning.nuisance.controls import ARMS
+from pmh_lightning.study.judging.recommendation import Recommendation, recommend
 from pmh_lightning.study.judging.statistics import Interval, interval, paired_difference
 from pmh_lightning.study.judging.verdict import Verdict, judge, unknown
 from pmh_lightning.study.tuning import Rule, Trial, Values
 
-_FORMAT = 1
+_FORMAT = 2
 FILE_NAME = "study.json"
 PROJECTION_FILE = "projection.pt"
 METRICS = ("clean", "shifted", "drift", "tdi")
@@ -33,7 +34,10 @@ class Job:
 
 @dataclass(frozen=True)
 class Run:
-    """One arm on one seed. The ``metrics`` of a run that ``diverged`` are None. ``checkpoint`` is within its folder."""
+    """One arm on one seed. The ``metrics`` of a run that ``diverged`` are None.
+
+    Its folder holds the ``checkpoint`` or, for an arm that needs no Trainer and has no seeds, the stored ``model``.
+    """
 
     arm: str
     seed: int
@@ -42,6 +46,7 @@ class Run:
     diverged: bool = False
     warnings: list[str] = field(default_factory=list)
     checkpoint: str | None = None
+    model: str | None = None
 
 
 @dataclass
@@ -60,6 +65,10 @@ class StudyResult:
         data_notes: What was filled in or left out when the data was read.
         is_simulated: Whether the deployment has no labels, so that the shifted score is only that under the nuisance.
         trials: Those of the search, if there was one, and ``clean_limit`` is the most clean score that it could lose.
+        row_errors: By metric, the standard errors that come from the choice of rows: of each arm, and of differences
+            such as ``"matched-erm"``. They are known where the score is accuracy, RMSE, MSE or MAE.
+        edition: That of the defaults under which the study began, and goes on. In the first there were no rivals, and
+            a rank was chosen at the spectrum's widest gap.
     """
 
     settings: dict[str, Any]
@@ -79,12 +88,19 @@ class StudyResult:
     is_simulated: bool = False
     trials: list[Trial] = field(default_factory=list)
     clean_limit: float | None = None
+    row_errors: dict[str, dict[str, float]] = field(default_factory=dict)
+    edition: int = 2
 
     @property
     def arms(self) -> list[str]:
-        """PMH's own, then the baselines."""
+        """PMH's own, then the baselines and the rivals."""
         trained = dict.fromkeys(run.arm for run in self.runs)
         return [arm for arm in dict.fromkeys([*ARMS, *trained]) if arm in trained]
+
+    @property
+    def recommendation(self) -> Recommendation | None:
+        """Which model to use and why, or None if there are no validation scores to go by."""
+        return recommend(self)
 
     @property
     def verdicts(self) -> dict[str, Verdict]:
@@ -93,7 +109,9 @@ class StudyResult:
         lost = sum(run.arm == "matched" and run.diverged and run.seed in trained for run in self.runs)
         drift = self.values("drift")
         reference = drift.get("augment") or drift.get("erm") or {0: 0.0}
-        score = judge(self.values("shifted"), self.margin, self.higher_is_better, lost)
+        shifted, seedless = self.values("shifted"), self._seedless
+        shifted |= {a: dict.fromkeys(shifted.get("matched", ()), shifted[a][0]) for a in seedless if shifted[a]}
+        score = judge(shifted, self.margin, self.higher_is_better, lost, self.row_errors.get("shifted"))
         return {
             "score": unknown(score) if self.is_simulated else score,
             "drift": judge(drift, self.drift_margin * statistics.fmean(reference.values()), False, lost),
@@ -102,8 +120,12 @@ class StudyResult:
     @property
     def clean_change(self) -> Interval | None:
         """The clean score of ``matched`` minus that of ``erm``, paired by seed."""
-        clean = self.values("clean")
-        return paired_difference(clean.get("matched", {}), clean.get("erm", {}))
+        clean, error = self.values("clean"), self.row_errors.get("clean", {}).get("matched-erm")
+        return paired_difference(clean.get("matched", {}), clean.get("erm", {}), error)
+
+    @property
+    def _seedless(self) -> set[str]:
+        return {run.arm for run in self.runs if run.model}
 
     @property
     def _rule(self) -> Rule:
@@ -132,15 +154,20 @@ class StudyResult:
         return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
     def means(self, metric: str) -> dict[str, Interval | None]:
-        """By arm, over seeds."""
-        return {arm: interval(list(by_seed.values())) for arm, by_seed in self.values(metric).items()}
+        """By arm, over seeds. The intervals also cover the choice of rows, where ``row_errors`` has it."""
+        errors, seedless = self.row_errors.get(metric, {}), self._seedless
+        return {
+            arm: interval(list(by_seed.values()), errors.get(arm), has_seeds=arm not in seedless)
+            for arm, by_seed in self.values(metric).items()
+        }
 
     def save(self, folder: str | Path) -> None:
         """Write ``study.json``."""
-        change = self.clean_change
+        change, recommendation = self.clean_change, self.recommendation
         content = {
             "format": _FORMAT,
             **asdict(self),
+            "recommendation": recommendation and asdict(recommendation),
             "verdicts": {name: asdict(verdict) for name, verdict in self.verdicts.items()},
             "clean_change": change and asdict(change),
         }
@@ -155,6 +182,6 @@ class StudyResult:
             stored["runs"] = [Run(**run) for run in content["runs"]]
             stored["trials"] = [Trial(**trial) for trial in content.get("trials", [])]
             stored["preflight"] = content.get("preflight") and Outlook._from_dict(content["preflight"])
-            return cls(**stored)
+            return cls(**{"edition": 1} | stored)
 
         return read_json(Path(folder, FILE_NAME).expanduser(), _FORMAT, "a study's result", build)

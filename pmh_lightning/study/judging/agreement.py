@@ -11,12 +11,14 @@ from torch import Tensor
 from pmh_lightning._core.stored import side_tensors, write_tensors
 from pmh_lightning.callbacks.base import StepCallback
 from pmh_lightning.errors import PMHError
+from pmh_lightning.study.judging.recommendation import CONTROLS
 from pmh_lightning.study.result import Job, StudyResult
 
 AGREEMENTS = {
     "agreement/nuisance": "under the nuisance",
     "agreement/seeds": "between seeds",
     "agreement/erm": "with erm",
+    "agreement/arms": "with the other arms",
 }
 
 
@@ -25,26 +27,29 @@ def predictions_file(folder: Path, is_shifted: bool) -> Path:
 
 
 class PredictionKeeper(StepCallback):
-    """Writes the predicted classes to ``file``, if there is one: a spawned process could not return them."""
+    """Writes the predictions to ``file``, if there is one: a spawned process could not return them."""
 
     def __init__(self, file: Path | None) -> None:
         super().__init__()
         self._file = file
-        self._classes: list[Tensor] = []
+        self._predicted: list[Tensor] = []
 
     def on_predict_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any, **kwargs: Any
     ) -> None:
-        are_scores = isinstance(outputs, Tensor) and outputs.is_floating_point()
-        if not isinstance(outputs, Tensor) or (are_scores and (outputs.ndim < 2 or outputs.shape[1] < 2)):
-            raise PMHError("agreement: predict_step must return a tensor of classes, or of a score for each class.")
-        self._classes.append((outputs.argmax(dim=1) if are_scores else outputs).flatten().cpu())
+        if not isinstance(outputs, Tensor) or not outputs.ndim:
+            raise PMHError(
+                "agreement: predict_step must return a tensor of classes, of a score for each class, or of quantities."
+            )
+        are_scores = outputs.is_floating_point() and outputs.ndim > 1 and outputs.shape[1] > 1
+        self._predicted.append((outputs.argmax(dim=1) if are_scores else outputs).flatten().cpu())
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._classes:
+        if not self._predicted:
             raise PMHError("agreement: predict_dataloader gave no batch. It must hold the deployment's rows.")
         if self._file is not None and trainer.is_global_zero:
-            write_tensors(self._file, {"classes": torch.cat(self._classes)})
+            predicted = torch.cat(self._predicted)
+            write_tensors(self._file, {"quantities" if predicted.is_floating_point() else "classes": predicted})
 
 
 def add_agreements(result: StudyResult, folder: Path) -> None:
@@ -52,7 +57,7 @@ def add_agreements(result: StudyResult, folder: Path) -> None:
     folders = {(run.arm, run.seed): Job(run.arm, run.seed).folder_in(folder) for run in result.runs if not run.diverged}
     plain, shifted = (
         {
-            key: found["classes"]
+            key: next(iter(found.values()))
             for key, own in folders.items()
             if (found := side_tensors(predictions_file(own, is_shifted)))
         }
@@ -66,6 +71,18 @@ def add_agreements(result: StudyResult, folder: Path) -> None:
             "agreement/seeds": [plain[other] for other in plain if other[0] == run.arm and other != key],
             "agreement/erm": [plain[erm]] if (erm := ("erm", run.seed)) in plain and erm != key else [],
         }
-        for name, classes in others.items():
-            if classes:
-                run.metrics[name] = statistics.fmean(float((c == plain[key]).double().mean()) for c in classes)
+        for name, predictions in others.items():
+            if predictions:
+                run.metrics[name] = _agreement(plain[key], predictions)
+        voters = {arm for arm, _ in plain} - {run.arm, *CONTROLS}
+        if votes := [_agreement(plain[key], [plain[other] for other in plain if other[0] == arm]) for arm in voters]:
+            run.metrics["agreement/arms"] = statistics.fmean(sorted(votes))
+
+
+def _agreement(own: Tensor, others: list[Tensor]) -> float:
+    """The mean share of rows with the same class or, for quantities, the mean of Lin's concordance."""
+    if not own.is_floating_point():
+        return statistics.fmean(float((other == own).double().mean()) for other in others)
+    a, b = own.double(), torch.stack(others).double()
+    if_unrelated = a.var(correction=0) + b.var(dim=1, correction=0) + (a.mean() - b.mean(dim=1)).square()
+    return float((1 - (a - b).square().mean(dim=1) / if_unrelated.clamp_min(1e-300)).mean())

@@ -12,7 +12,7 @@ CONFIDENCE = 0.95
 
 @dataclass(frozen=True)
 class Interval:
-    """A mean over ``count`` seeds and its Student's t interval, which is unbounded for one seed."""
+    """A mean over ``count`` seeds and its interval, which is unbounded if nothing shows how far it could be off."""
 
     mean: float
     low: float
@@ -24,27 +24,40 @@ class Interval:
 
     @property
     def half_width(self) -> float:
-        """0 for one seed, whose interval cannot be drawn."""
-        return self.high - self.mean if self.count > 1 else 0.0
+        """0 if it is unbounded, and so cannot be drawn."""
+        return self.high - self.mean if self.is_bounded else 0.0
+
+    @property
+    def is_bounded(self) -> bool:
+        return math.isfinite(self.high)
 
     def as_spread(self) -> str:
-        return number(self.mean) + (f" ± {number(self.high - self.mean)}" if self.count > 1 else "")
+        return number(self.mean) + (f" ± {number(self.high - self.mean)}" if self.is_bounded else "")
 
     def as_change(self) -> str:
-        bounds = f" ({number(self.low, '+')} to {number(self.high, '+')})" if self.count > 1 else ""
+        bounds = f" ({number(self.low, '+')} to {number(self.high, '+')})" if self.is_bounded else ""
         return number(self.mean, "+") + bounds
 
 
-def interval(values: Sequence[float]) -> Interval | None:
+def interval(values: Sequence[float], row_error: float | None = None, has_seeds: bool = True) -> Interval | None:
+    """Student's t interval over the seeds, widened by the standard error that comes from the choice of rows.
+
+    The two add as independent errors, with Satterthwaite's degrees of freedom.
+    """
     if not values:
         return None
     count, mean = len(values), statistics.fmean(values)
-    if count == 1:
+    if count == 1 and (has_seeds or row_error is None):
         return Interval(mean, -math.inf, math.inf, count)
-    half = float(stats.t.ppf((1 + CONFIDENCE) / 2, count - 1)) * statistics.stdev(values) / math.sqrt(count)
+    of_seeds = statistics.variance(values) / count if count > 1 else 0.0
+    variance = of_seeds + (row_error or 0.0) ** 2
+    freedom = (count - 1) * (variance / of_seeds) ** 2 if of_seeds > 1e-12 * variance else math.inf
+    half = float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom)) * math.sqrt(variance)
     return Interval(mean, mean - half, mean + half, count)
 
 
-def paired_difference(first: Mapping[int, float], second: Mapping[int, float]) -> Interval | None:
+def paired_difference(
+    first: Mapping[int, float], second: Mapping[int, float], row_error: float | None = None
+) -> Interval | None:
     """``first - second`` seed by seed, which takes out what a seed's weights and data order do to both."""
-    return interval([value - second[seed] for seed, value in first.items() if seed in second])
+    return interval([value - second[seed] for seed, value in first.items() if seed in second], row_error)

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from pmh_lightning.study.judging.statistics import Interval, paired_difference
 
 FEWEST_SEEDS = 3
-_BASELINES = ("erm", "augment")
+_AUGMENTATIONS = ("augment", "augment_full")
+_BASELINES = ("erm", *_AUGMENTATIONS)
 _DIRECTION_CONTROLS = ("isotropic", "wrong")
 _DESCRIPTIONS = {
     "erm": "plain training",
     "augment": "augmentation",
+    "augment_full": "augmentation of every row",
     "isotropic": "isotropic noise",
     "wrong": "a wrong subspace",
 }
@@ -24,8 +26,8 @@ class Verdict:
 
     Attributes:
         label: "helps", "no better than augmentation", "no better than plain training", "direction does not matter",
-            "hurts", "too few seeds to tell", "not compared" if the study lacks the arms for any of those, or "accuracy
-            is unknown" if the deployment has no labels.
+            "hurts", "too few seeds to tell", "too few test rows to tell", "not compared" if the study lacks the arms
+            for any of those, or "accuracy is unknown" if the deployment has no labels.
         reason: The same in a sentence or two.
         margin: The smallest gain that counts.
         differences: ``matched`` minus each other arm, paired by seed.
@@ -37,18 +39,30 @@ class Verdict:
     differences: dict[str, Interval]
 
 
-def judge(values: Mapping[str, BySeed], margin: float, higher_is_better: bool, lost_seeds: int = 0) -> Verdict:
-    """``values`` is by arm and seed. ``lost_seeds`` are those on which ``matched`` diverged and a baseline did not."""
+def judge(
+    values: Mapping[str, BySeed],
+    margin: float,
+    higher_is_better: bool,
+    lost_seeds: int = 0,
+    row_errors: Mapping[str, float] | None = None,
+) -> Verdict:
+    """``values`` is by arm and seed. ``lost_seeds`` are those on which ``matched`` diverged and a baseline did not.
+
+    ``row_errors`` holds, as ``"matched-ARM"``, each difference's standard error over the test rows.
+    """
+    errors = {arm: (row_errors or {}).get(f"matched-{arm}") for arm in values}
     differences = {
         arm: difference
         for arm, by_seed in values.items()
-        if arm != "matched" and (difference := paired_difference(values.get("matched", {}), by_seed))
+        if arm != "matched" and (difference := paired_difference(values.get("matched", {}), by_seed, errors[arm]))
     }
     gains = {arm: d if higher_is_better else -d for arm, d in differences.items() if arm in _DESCRIPTIONS}
     if lost_seeds:
         label, reason = "hurts", f"PMH diverged on {lost_seeds} of the seeds on which training without it did not."
     else:
         label, reason = _decide(gains, margin)
+    if label == "too few seeds to tell" and row_errors and judge(values, margin, higher_is_better).label != label:
+        label, reason = "too few test rows to tell", reason.replace("These seeds", "These test rows")
     return Verdict(label, reason, margin, differences)
 
 
@@ -83,9 +97,11 @@ def _decide(gains: dict[str, Interval], margin: float) -> tuple[str, str]:
         )
     if unsettled := [arm for arm in gains if arm not in level and arm not in beaten]:
         sentences.append(f"These seeds do not settle how it compares with {_listed(unsettled)}.")
-    sentences += [f"It was not compared with {_DESCRIPTIONS[arm]}." for arm in _BASELINES if arm not in gains]
+    missing = [arm for arm in _BASELINES if arm not in gains and (arm != "augment_full" or "augment" in gains)]
+    if missing := [arm for arm in missing if arm != "augment" or "augment_full" not in gains]:
+        sentences.append(f"It was not compared with {_listed(missing)}.")
 
-    if "augment" in level:
+    if any(arm in level for arm in _AUGMENTATIONS):
         label = "no better than augmentation"
     elif "erm" in level:
         label = "no better than plain training"

@@ -14,9 +14,11 @@ from pmh_lightning.estimate.spectrum import EIGENVALUES_BEYOND_RANK
 from pmh_lightning.nuisance import Isotropic, Nuisance, Subspace
 from pmh_lightning.nuisance.base import innermost
 from pmh_lightning.nuisance.controls import ARMS
+from pmh_lightning.study.tables.arms import TABLE_ARMS
 from pmh_lightning.study.tuning import Tuning, Values
 
 PROJECTION = "projection"
+AUGMENT_FULL = "augment_full"
 #: The searched settings that are the nuisance's and not the callback's.
 SIZES = ("sigma", "rank")
 
@@ -52,6 +54,8 @@ class Arms:
         """``values`` take the place of the given settings."""
         settings = dict(values or {})
         sizes: dict[str, Any] = {name: settings.pop(name) for name in SIZES if name in settings}
+        if self._is_full_augmentation(arm):
+            arm, settings = "augment", settings | {"fraction": 1.0}
         if arm in ARMS:
             nuisance = resized(self.nuisance, **sizes) if sizes else self.nuisance
             return PMHCallback(nuisance, arm=arm, **{**self.pmh, **settings})
@@ -72,6 +76,8 @@ class Arms:
         ranges, nuisance = tuning.ranges, self.nuisance
         if arm in ARMS:
             names = {"erm": [], "augment": ["fraction", *SIZES]}.get(arm, list(ranges))
+        elif self._is_full_augmentation(arm):
+            names = list(SIZES)
         elif isinstance(baseline := self._baseline(arm), Projection):
             names, nuisance = ["rank"], baseline.nuisance
         else:
@@ -86,14 +92,23 @@ class Arms:
                 ranges["rank"] = min(low, high), high
         return {name: ends for name, ends in ranges.items() if name in names}
 
+    def needs_no_trainer(self, arm: str) -> bool:
+        """A user's baseline keeps its name, even if a rival has it too."""
+        return arm in TABLE_ARMS and arm not in self.baselines
+
+    def _is_full_augmentation(self, arm: str) -> bool:
+        return arm == AUGMENT_FULL and arm not in self.baselines
+
     def _baseline(self, arm: str) -> Baseline:
         return self.baselines[arm] if arm in self.baselines else Projection(self.nuisance)
 
-    def choose(self, given: Sequence[str] | None) -> tuple[list[str], dict[str, str]]:
-        """The arms to train, and why any that was asked for is skipped."""
-        known = list(dict.fromkeys([*ARMS, PROJECTION, *self.baselines]))
+    def choose(self, given: Sequence[str] | None, with_rivals: bool = True) -> tuple[list[str], dict[str, str]]:
+        """The arms to train, and why any that was asked for is skipped. The data has yet to show which rivals apply."""
+        rivals = [AUGMENT_FULL, *TABLE_ARMS]
+        known = list(dict.fromkeys([*ARMS, PROJECTION, *self.baselines, *rivals]))
         if given is None:
-            given = [arm for arm in known if arm != PROJECTION or arm in self.baselines or self._leaves_directions()]
+            left_out = [PROJECTION] * (not self._leaves_directions()) + rivals * (not with_rivals)
+            given = [arm for arm in known if arm in self.baselines or arm not in left_out]
         names = [given] if isinstance(given, str) else list(given)
         for name in names:
             if name not in known:
@@ -102,6 +117,8 @@ class Arms:
                 )
         repeats = ("isotropic", "wrong") if self._is_isotropic() else ()
         skipped = {a: "the nuisance is isotropic, so it would be the same as matched" for a in repeats if a in names}
+        if self.pmh.get("fraction") == 1 and {"augment", AUGMENT_FULL} <= set(names) - set(self.baselines):
+            skipped[AUGMENT_FULL] = "augment perturbs every row already"
         if not (arms := [arm for arm in known if arm in names and arm not in skipped]):
             raise PMHError(
                 f"arms: none is left to train. Choose from {', '.join(a for a in ARMS if a not in repeats)}."

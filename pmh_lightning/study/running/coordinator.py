@@ -3,18 +3,21 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from pathlib import Path
 
 from pmh_lightning._core.stored import locked, made
 from pmh_lightning.errors import PMHError
 from pmh_lightning.study.data_card import DataCard
 from pmh_lightning.study.judging.agreement import add_agreements
+from pmh_lightning.study.judging.rows import add_row_errors
 from pmh_lightning.study.result import FILE_NAME, Job, Run, StudyResult
 from pmh_lightning.study.running import search
 from pmh_lightning.study.running.experiment import Experiment
 from pmh_lightning.study.running.identity import require_same_study
 from pmh_lightning.study.running.launchers.base import Launcher
 from pmh_lightning.study.running.pace import expected_time
+from pmh_lightning.study.running.table_runs import run_table_arm
 from pmh_lightning.study.running.try_out import TryOut
 from pmh_lightning.study.running.worker import Numerics, Worker, finished_run
 from pmh_lightning.study.showing import summary
@@ -40,11 +43,14 @@ class Coordinator:
     def complete(self, arms: list[str], seeds: list[int], tuning: Tuning | None) -> None:
         result, terminal = self._result, self._terminal
         # Seed by seed, so that a study that is stopped early still compares every arm.
+        seedless = list(filter(self._worker.experiment.arms.needs_no_trainer, arms))
+        arms = [arm for arm in arms if arm not in seedless]
         order = [(arm, seed) for seed in seeds for arm in arms]
         self._go_on_from_folder(order)
         self._keep_data_card()
         done = {(run.arm, run.seed) for run in result.runs}
         pending = [key for key in order if key not in done]
+        unfitted = [arm for arm in seedless if (arm, 0) not in done]
         ranges = self._ranges(arms, tuning)
         searched = Counter(search.runs_left(result, tuning, ranges) if tuning else {})
         runs = searched + Counter(arm for arm, _ in pending)
@@ -55,19 +61,21 @@ class Coordinator:
                 for trial in search.search(result, tuning, ranges, self._train):
                     terminal.finish_trial(trial)
                     self._save()
-        with terminal.progress(len(pending)):
-            for _, run in self._train([Job(arm, seed, result.chosen(arm)) for arm, seed in pending]):
+        with terminal.progress(len(unfitted) + len(pending)):
+            jobs = [Job(arm, seed, result.chosen(arm)) for arm, seed in pending]
+            for _, run in chain(self._fit_without_trainer(unfitted), self._train(jobs)):
                 result.runs.append(run)
                 terminal.finish_run(run)
                 self._save()
         # As a study in sequence would have left them.
-        places = {key: place for place, key in enumerate(order)}
+        places = {key: place for place, key in enumerate([*order, *((arm, 0) for arm in seedless)])}
         result.runs.sort(key=lambda run: (run.seed, places.get((run.arm, run.seed), -1)))
         result.trials.sort(key=lambda trial: trial.arm)
 
     def conclude(self) -> None:
         if self._is_writer:
             add_agreements(self._result, self._folder)
+            add_row_errors(self._result, self._folder)
             self._save()
             keep_samples(self._tried.samples, self._folder)
             page_of(self._result, self._folder).write_html(self._folder / "report.html")
@@ -83,6 +91,7 @@ class Coordinator:
         if (stored := self._from_first_rank(stored)) is not None:
             require_same_study(stored, result, self._folder)
             result.runs, result.trials, result.skipped = stored.runs, stored.trials, stored.skipped | result.skipped
+            result.row_errors = stored.row_errors
             result.settings["baselines"] = stored.settings.get("baselines", {}) | result.settings["baselines"]
             if result.config and stored.config:
                 earlier = stored.config.get("study", {}).get("baselines") or {}
@@ -105,6 +114,15 @@ class Coordinator:
         if not any(ranges.values()):
             raise PMHError(f"tune: none of the arms {', '.join(arms)} has any of the settings to search. Leave it out.")
         return dict(ranges)
+
+    def _fit_without_trainer(self, arms: list[str]) -> Iterator[tuple[Job, Run]]:
+        self._save()
+        for arm in arms:
+            assert self._tried.splits is not None
+            self._terminal.start(job := Job(arm, 0))
+            split = self._worker.experiment.evaluation.split
+            run = run_table_arm(arm, self._tried.splits, split, self._folder) if self._is_writer else None
+            yield job, self._from_first_rank(run)
 
     def _train(self, jobs: list[Job]) -> Iterator[tuple[Job, Run]]:
         self._save()

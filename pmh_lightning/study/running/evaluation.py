@@ -2,16 +2,19 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer, seed_everything
+from torch import Tensor
 
 from pmh_lightning._core import scores
+from pmh_lightning._core.row_scores import Answers, behind
 from pmh_lightning._core.trainers import evaluator_for
 from pmh_lightning.callbacks import Projection
+from pmh_lightning.callbacks.answers import AnswerKeeper
 from pmh_lightning.callbacks.evaluation import DeploymentShift
 from pmh_lightning.callbacks.sandbox import attributes_kept
 from pmh_lightning.errors import PMHError
@@ -47,12 +50,21 @@ class Fitted:
 class Logged:
     """What the module logged on clean data, what was measured beside it, and what it logged by the shift's strength.
 
-    There are no strengths if the shifts are the data's own.
+    There are no strengths if the shifts are the data's own. ``answers`` are those of each clean and shifted loader.
     """
 
     clean: dict[str, float]
     geometry: dict[str, float]
     by_strength: dict[float, dict[str, float]]
+    answers: dict[str, list[Answers | None]] = field(default_factory=dict)
+
+    def row_scores(self, metrics: Mapping[str, float]) -> dict[str, Tensor]:
+        """Those of the clean and of the shifted score, where the answers reproduce it."""
+        found = {name: behind(metrics[name], by_loader) for name, by_loader in self.answers.items()}
+        return {name: rows for name, rows in found.items() if rows is not None}
+
+    def for_uneven_classes(self) -> dict[str, float]:
+        return Answers.joined(list(filter(None, self.answers["shifted"]))).for_uneven_classes()
 
 
 @dataclass(frozen=True)
@@ -70,7 +82,8 @@ class Evaluation:
         encoder, layers, inject = names = self.arms.names
         monitor = WholeSetMonitor(shift, encoder=encoder, layers=layers, inject=inject, seed=seed)
         evaluate = partial(self._evaluate, fitted, options, checkpoint)
-        by_loader = evaluate(self.split, fitted.data, monitor, profile.Profile(shift, names, seed))
+        own = AnswerKeeper()
+        by_loader = evaluate(self.split, fitted.data, monitor, profile.Profile(shift, names, seed), own)
         clean = scores.joined(by_loader)
         ours = {f"{self.split}/{name}": name for name in _GEOMETRY}
         ours |= {name: name.removeprefix(profile.PREFIX) for name in clean if name.startswith(profile.PREFIX)}
@@ -79,13 +92,15 @@ class Evaluation:
             keeper = PredictionKeeper(folder and predictions_file(folder, bool(shifts)))
             evaluate("predict", fitted.data, keeper, *shifts)
         further = _STRENGTHS if len(by_loader) == 1 and folder is not None else ()
-        return Logged(clean, geometry, self._shifted(fitted, partial(evaluate, self.split), len(by_loader), further))
+        return Logged(
+            clean, geometry, *self._shifted(fitted, partial(evaluate, self.split), own, len(by_loader), further)
+        )
 
     def on_validation(self, fitted: Fitted, options: Mapping[str, Any], checkpoint: str | None) -> Logged:
         """The scores alone."""
         evaluate = partial(self._evaluate, fitted, options, checkpoint, "val")
-        by_loader = evaluate(fitted.data)
-        return Logged(scores.joined(by_loader), {}, self._shifted(fitted, evaluate, len(by_loader), ()))
+        by_loader = evaluate(fitted.data, own := AnswerKeeper())
+        return Logged(scores.joined(by_loader), {}, *self._shifted(fitted, evaluate, own, len(by_loader), ()))
 
     def score_name(self, given: str | None, logged: Logged) -> str:
         return scores.score_name(given, logged.clean, "test_step" if self.split == "test" else "validation_step")
@@ -122,16 +137,24 @@ class Evaluation:
         return shift
 
     def _shifted(
-        self, fitted: Fitted, evaluate: Callable[..., list[Mapping[str, float]]], loaders: int, further: Sequence[float]
-    ) -> dict[float, dict[str, float]]:
+        self,
+        fitted: Fitted,
+        evaluate: Callable[..., list[Mapping[str, float]]],
+        own: AnswerKeeper,
+        loaders: int,
+        further: Sequence[float],
+    ) -> tuple[dict[float, dict[str, float]], dict[str, list[Answers | None]]]:
+        """What is logged by strength, and the answers. ``own`` has those of the data's own loaders."""
+        keeper, by_strength = AnswerKeeper(), {}
         if self.shifted_data is not None:
-            return {1.0: scores.joined(evaluate(self.shifted_data()))}
-        shift, strengths = self._shift_of(fitted), [1.0, *further] if loaders == 1 or self.shift is not None else []
-        shifts = {
-            s: DeploymentShift(shift if s == 1 else scaled(shift, s), self.arms.names, fitted.job.seed)
-            for s in strengths
-        }
-        return {strength: scores.joined(evaluate(fitted.data, callback)) for strength, callback in shifts.items()}
+            by_strength[1.0] = scores.joined(evaluate(self.shifted_data(), keeper))
+        elif loaders == 1 or self.shift is not None:
+            shift = self._shift_of(fitted)
+            for s in (1.0, *further):
+                callback = DeploymentShift(shift if s == 1 else scaled(shift, s), self.arms.names, fitted.job.seed)
+                by_strength[s] = scores.joined(evaluate(fitted.data, callback, *[keeper] * (s == 1)))
+        answers = own.by_loader()
+        return by_strength, {"clean": answers[:1], "shifted": keeper.by_loader()[:1] if by_strength else answers[1:]}
 
     def _evaluate(
         self,

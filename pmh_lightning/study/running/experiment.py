@@ -16,10 +16,12 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningModule, Trainer, seed_everything
 
+from pmh_lightning._core.stored import write_tensors
 from pmh_lightning._core.trainers import QUIET, as_callbacks, namespace_of, trainer_for
 from pmh_lightning.callbacks.starting_weights import StartingWeights
 from pmh_lightning.errors import PMHError, PMHWarning
 from pmh_lightning.nuisance.controls import ARMS
+from pmh_lightning.study.judging.rows import ROWS_FILE
 from pmh_lightning.study.result import METRICS, PROJECTION_FILE, Job, Run
 from pmh_lightning.study.running.arms import Arms
 from pmh_lightning.study.running.assessment import Assessment
@@ -107,15 +109,20 @@ class Experiment:
             return diverged
         chooser: Any = fitted.trainer.checkpoint_callback
         best = (chooser.best_model_path if getattr(chooser, "monitor", None) else None) or None
-        evaluation, measured, checkpoint = self.evaluation, {}, None
+        evaluation, measured, rows, checkpoint = self.evaluation, {}, {}, None
         if job.trial is None:
             checkpoint = _kept(fitted, best, folder)
             logged = evaluation.run(fitted, self.trainer, best, folder)
             measured = evaluation.metrics(logged, scoring.score, scoring.higher_is_better)
+            if "shifted" in (rows := logged.row_scores(measured)):
+                measured |= logged.for_uneven_classes()
         if scoring.val_score is not None:
             logged = evaluation.on_validation(fitted, self.trainer, best)
             on_val = evaluation.metrics(logged, scoring.val_score, scoring.higher_is_better)
             measured |= {"val/" * (job.trial is None) + name: on_val[name] for name in ("clean", "shifted")}
+            rows |= {f"val/{name}": scores for name, scores in logged.row_scores(on_val).items()}
+        if rows and job.trial is None and fitted.trainer.is_global_zero:
+            write_tensors(folder / ROWS_FILE, rows)
         if not all(math.isfinite(value) for name, value in measured.items() if name in METRICS):
             return diverged
         metrics = {name: value for name, value in measured.items() if math.isfinite(value)}

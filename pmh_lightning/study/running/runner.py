@@ -26,6 +26,8 @@ from pmh_lightning.study.running.launchers.base import Jobs
 from pmh_lightning.study.running.try_out import try_out
 from pmh_lightning.study.tuning import Tuning
 
+_MARGIN = 0.01
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -51,7 +53,7 @@ def study(
     over_shifts: OverShifts = "mean",
     score: str | None = None,
     higher_is_better: bool | None = None,
-    margin: float = 0.01,
+    margin: float | None = None,
     drift_margin: float = 0.1,
     split: Split = "test",
     agreement: bool = False,
@@ -61,7 +63,7 @@ def study(
     slurm: Mapping[str, Any] | None = None,
     _origin: Origin | None = None,
 ) -> StudyResult:
-    """Train every arm on every seed, print a table and a verdict, and write ``study.json`` and ``report.html``.
+    """Train every arm on every seed, say which model to use and why, and write ``study.json`` and ``report.html``.
 
     Args:
         module: Makes a new, untrained LightningModule. It is called once the run's seed is set.
@@ -69,7 +71,8 @@ def study(
             for a module that has its own loaders.
         nuisance: What the ``matched`` arm trains against.
         out: The study's folder. Runs that it holds already are kept, and not repeated.
-        arms: Which arms to train. By default PMH's six, the baselines and, for a subspace, its projection.
+        arms: Which arms to train. By default PMH's six, the baselines, a subspace's projection and each rival
+            that applies.
         seeds: How many seeds, or which.
         pmh: Further arguments of ``PMHCallback``, for all arms.
         baselines: Other methods, by the name of their arm, such as ``{"vat": VAT(radius=1.0)}``.
@@ -80,7 +83,8 @@ def study(
         over_shifts: Whether the mean or the worst score of those further test loaders is the shifted score.
         score: The name under which ``test_step`` logs the task's score. It may be left out if only one is logged.
         higher_is_better: Of the score. By default it follows from a usual name, such as accuracy or loss.
-        margin: The smallest gain in the score that counts, in the score's units.
+        margin: The smallest gain in the score that counts, in the score's units. By default 0.01 or, for a
+            table's quantity, a hundredth of its standard deviation.
         drift_margin: The smallest fall in drift that counts, as a share of the ``augment`` arm's drift.
         split: ``"val"`` scores on the validation data, for choosing settings without looking at the test data.
         agreement: Whether ``predict_dataloader`` holds rows from deployment, on which to report how predictions agree.
@@ -94,15 +98,17 @@ def study(
     trainer, folder = dict(trainer or {}), Path(out).expanduser()
     all_arms = Arms(nuisance, dict(pmh or {}), baselines or {})
     _check_arguments(module, data, trainer, folder)
+    edition = StudyResult.load(folder).edition if (folder / FILE_NAME).exists() else StudyResult.edition
     if shift is not None:
         require_nuisance("shift", shift)
     require_choice("over_shifts", over_shifts, get_args(OverShifts))
-    require_number("margin", margin, positive=True)
+    if margin is not None:
+        require_number("margin", margin, positive=True)
     require_number("drift_margin", drift_margin, positive=True, at_most=1)
     require_choice("split", split, get_args(Split))
     if tune is not None and not isinstance(tune, Tuning):
         raise PMHError(f"tune: got {tune!r}. Give a pmh_lightning.study.Tuning, such as Tuning(trials=16).")
-    chosen_arms, skipped = all_arms.choose(arms)
+    chosen_arms, skipped = all_arms.choose(arms, with_rivals=edition > 1)
     chosen_seeds = _choose_seeds(seeds)
     evaluation = Evaluation(all_arms, shift, over_shifts, shifted_data, split, agreement)
     start = None if start_from is None else Path(start_from).expanduser().absolute()
@@ -110,7 +116,10 @@ def study(
 
     with lightning_hushed(), closing(launcher_for(jobs, slurm, trainer, folder)) as launcher:
         here = replace(experiment, trainer=launcher.trainer(trainer))
-        tried = try_out(here, chosen_arms, score, higher_is_better, tune)
+        tried = try_out(here, chosen_arms, arms is not None, score, higher_is_better, tune)
+        if margin is None:
+            quantity = getattr(tried.trainer.datamodule, "quantity", None)  # type: ignore[attr-defined]
+            margin = _MARGIN * (quantity[1] if quantity and tried.scoring.score.endswith("rmse") else 1)
         result = StudyResult(
             tried.settings,
             tried.scoring.score,
@@ -127,10 +136,11 @@ def study(
             data_notes=tried.notes,
             is_simulated=agreement and tried.shift_is_the_nuisance,
             clean_limit=None if tune is None else margin if tune.clean_limit is None else tune.clean_limit,
+            edition=edition,
         )
         coordinator = Coordinator(result, experiment, tried, launcher, folder)
         with coordinator.alone_in_folder():
-            coordinator.complete(chosen_arms, chosen_seeds, tune)
+            coordinator.complete(tried.arms, chosen_seeds, tune)
             launcher.close()
             coordinator.conclude()
     return result

@@ -1,5 +1,6 @@
 """A few steps of each arm and one batch of evaluation meet, in seconds, the errors that would end a study hours in."""
 
+import math
 import re
 import warnings
 from dataclasses import dataclass
@@ -12,15 +13,21 @@ from pmh_lightning._core import scores
 from pmh_lightning.errors import DataWarning, PMHError, PMHWarning
 from pmh_lightning.study.result import Job
 from pmh_lightning.study.running.assessment import FitRecord
-from pmh_lightning.study.running.evaluation import Fitted
+from pmh_lightning.study.running.evaluation import Fitted, Logged
 from pmh_lightning.study.running.experiment import ONE_BATCH, Experiment, Scoring
 from pmh_lightning.study.running.identity import describe, describe_trainer
 from pmh_lightning.study.running.pace import Pace
+from pmh_lightning.study.tables.arms import TABLE_ARMS
+from pmh_lightning.study.tables.sides import Splits
 from pmh_lightning.study.tuning import Tuning
 
 
 @dataclass(frozen=True)
 class TryOut:
+    #: Those that apply to this model and data.
+    arms: list[str]
+    #: For the arms that need no Trainer, if any applies.
+    splits: Splits | None
     scoring: Scoring
     settings: dict[str, Any]
     fingerprint: list[float]
@@ -38,19 +45,31 @@ class TryOut:
 
 
 def try_out(
-    experiment: Experiment, arms: list[str], score: str | None, higher_is_better: bool | None, tuning: Tuning | None
+    experiment: Experiment,
+    arms: list[str],
+    are_named: bool,
+    score: str | None,
+    higher_is_better: bool | None,
+    tuning: Tuning | None,
 ) -> TryOut:
+    """A rival that does not apply is left out of ``arms`` or, if they ``are_named`` by the user, is an error."""
     evaluation = experiment.evaluation
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore", PMHWarning)  # a few steps are not a run
         warnings.simplefilter("always", DataWarning)
-        timed = {arm: experiment.fit(Job(arm, 0), "pace").findings for arm in arms}
         fitted = experiment.fit(Job("erm", 0), "check")
         logged = evaluation.run(fitted, {**experiment.trainer, **ONE_BATCH}, None, None)
         score = evaluation.score_name(score, logged)
         higher_is_better = scores.direction_of(score) if higher_is_better is None else higher_is_better
         measured = evaluation.metrics(logged, score, higher_is_better)
         val_score = _val_score(experiment, fitted, score, tuning)
+        splits = _splits(experiment, arms, fitted, logged, measured)
+        needs = {arm: need for arm in arms if (need := _unmet_need(arm, experiment, splits))}
+        for arm in needs if are_named else ():
+            raise PMHError(f"arms: {arm} needs {needs[arm]}. Leave it out.")
+        arms = [arm for arm in arms if arm not in needs]
+        trained = [arm for arm in arms if not experiment.arms.needs_no_trainer(arm)]
+        timed = {arm: experiment.fit(Job(arm, 0), "pace").findings for arm in trained}
     for other in (warning for warning in caught if warning.category is not DataWarning):
         warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
     module, data = fitted.module, fitted.data
@@ -68,6 +87,8 @@ def try_out(
         "tune": tuning and describe(vars(tuning)),
     }
     return TryOut(
+        arms,
+        splits,
         Scoring(score, higher_is_better, val_score),
         settings,
         [measured[name] for name in ("drift", "tdi", "clean", "shifted")],
@@ -79,6 +100,28 @@ def try_out(
         list(dict.fromkeys(str(warning.message) for warning in caught if warning.category is DataWarning)),
         fitted.trainer,
     )
+
+
+def _splits(
+    experiment: Experiment, arms: list[str], fitted: Fitted, logged: Logged, measured: dict[str, float]
+) -> Splits | None:
+    """None unless a model without a Trainer can be scored as the module is: on the same rows, by the same measure."""
+    evaluation, answers = experiment.evaluation, logged.answers["clean"]
+    if evaluation.shift or evaluation.shifted_data or not any(map(experiment.arms.needs_no_trainer, arms)):
+        return None
+    # A spawned process keeps its answers to itself, and this process has no data then.
+    if not answers or answers[0] is None:
+        return None
+    is_usual = math.isclose(next(answers[0].row_scores()).mean(), measured["clean"], rel_tol=1e-4, abs_tol=1e-7)
+    return Splits.of(fitted.data) if is_usual else None
+
+
+def _unmet_need(arm: str, experiment: Experiment, splits: Splits | None) -> str | None:
+    if not experiment.arms.needs_no_trainer(arm):
+        return None
+    if splits is None:
+        return f"{TABLE_ARMS[arm].needs}, scored on their own rows by accuracy or RMSE"
+    return None if TABLE_ARMS[arm].applies(splits) else TABLE_ARMS[arm].needs
 
 
 def _val_score(experiment: Experiment, fitted: Fitted, score: str, tuning: Tuning | None) -> str | None:

@@ -14,7 +14,7 @@ from pmh_lightning.errors import PMHError
 from pmh_lightning.study.result import Job, Run
 from pmh_lightning.study.running.experiment import Experiment, Scoring
 
-_FORMAT = 1
+_FORMAT = 2
 _RUN_FILE = "run.json"
 
 

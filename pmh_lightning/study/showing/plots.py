@@ -53,7 +53,7 @@ def robustness(result: StudyResult) -> dict[str, Figure]:
 
 def clean_against_shifted(result: StudyResult, shifted_label: str) -> Figure:
     clean, shifted = result.values("clean"), result.values("shifted")
-    points = {arm: [(clean[arm][seed], shifted[arm][seed]) for seed in clean[arm]] for arm in result.arms}
+    points = {arm: [(clean[arm][seed], shifted[arm][seed]) for seed in shifted[arm]] for arm in result.arms}
     return figures.scatter(points, f"clean {result.score}", f"{shifted_label} {result.score}")
 
 
@@ -90,7 +90,8 @@ def _curves(
     result: StudyResult, metrics: Mapping[str, str], x_label: str, y_label: str, positions: list[float] | None = None
 ) -> Figure:
     means = [result.means(metric) for metric in metrics.values()]
-    series = {arm: [(m.mean, m.half_width) if (m := step[arm]) else None for step in means] for arm in result.arms}
+    arms = [arm for arm in result.arms if arm not in result._seedless]
+    series = {arm: [(m.mean, m.half_width) if (m := step[arm]) else None for step in means] for arm in arms}
     return figures.curves(series, list(metrics), x_label, y_label, positions)
 
 

@@ -1,4 +1,4 @@
-"""A study's page: the verdict first, then what it rests on."""
+"""A study's page: the recommendation and the verdict first, then what it rests on."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,17 +11,19 @@ from pmh_lightning.report.page import Card, Page, Plot, Section
 from pmh_lightning.report.tables import Table, number
 from pmh_lightning.study.result import METRICS, StudyResult
 from pmh_lightning.study.showing import plots, shift, summary
+from pmh_lightning.study.tables.arms import TABLE_ARMS
 
 _SAMPLES = "samples.safetensors"
 _ARMS = {
     "erm": "plain training",
     "augment": "the same perturbed rows as matched, but no penalty",
+    "augment_full": "every row perturbed, and no penalty",
     "matched": "PMH, the penalty along the nuisance",
     "isotropic": "the penalty with the same noise energy in all directions",
     "wrong": "the penalty with that energy in a random subspace",
     "signal": "the penalty along the directions that carry the label",
     "projection": "no penalty, but the nuisance's subspace is removed from every input",
-}
+} | {name: arm.description for name, arm in TABLE_ARMS.items()}
 _BETTER = {True: "higher is better", False: "lower is better"}
 
 
@@ -31,7 +33,7 @@ def page_of(result: StudyResult, folder: Path) -> Page:
     makers = (_data, _agreement, _arms, _contrasts, _search, _preflight, _robustness, _geometry)
     sections = [*_verdict(result), *shift.sections(folder), *(section for make in makers for section in make(result))]
     sections += [*_samples(result, folder), _runs(result)]
-    return Page(f"Did PMH help {result.settings['module']['class']}?", sections, settings)
+    return Page(f"A study of {result.settings['module']['class']}", sections, settings)
 
 
 def keep_samples(samples: dict[str, Tensor], folder: Path) -> None:
@@ -41,16 +43,23 @@ def keep_samples(samples: dict[str, Tensor], folder: Path) -> None:
 
 
 def _verdict(result: StudyResult) -> Iterator[Section]:
+    headline, reason, next_step = summary.advice(result)
+    verdict = result.verdicts["score"]
     cards = [
         Card(
-            summary.titles(result)[name],
+            "Recommendation",
+            headline,
+            f"{reason} {next_step}",
+            "bad" if summary.is_advice_a_warning(result) else "neutral",
+        ),
+        Card(
+            summary.title_of_verdict(result),
             verdict.label.capitalize(),
             verdict.reason,
             "good" if verdict.label == "helps" else "bad" if verdict.label == "hurts" else "neutral",
-        )
-        for name, verdict in result.verdicts.items()
+        ),
     ]
-    text = [summary.clean_cost(result), " ".join(summary.against_baselines(result))]
+    text = [summary.clean_cost(result), " ".join(summary.against_baselines(result)), summary.share_of_pmh(result)]
     yield Section("", cards, [paragraph for paragraph in text if paragraph], notes=summary.notes(result))
 
 
@@ -63,8 +72,9 @@ def _agreement(result: StudyResult) -> Iterator[Section]:
     if (table := summary.table_of_agreement(result)).rows:
         note = (
             "The share of the deployment's rows that get the same class: from one model without and with the nuisance, "
-            "from an arm's different seeds, and from the arm and plain training on one seed. Agreement is not "
-            "accuracy: a model that gives every row one class agrees perfectly."
+            "from an arm's different seeds, from the arm and plain training on one seed, and from the arm and each "
+            "other arm that is no control. For a quantity it is Lin's concordance. Agreement is not accuracy: models can "
+            "agree on a mistake."
         )
         yield Section("Predictions on the deployment's rows", tables=[table], notes=[note])
 
@@ -86,8 +96,6 @@ def _arms(result: StudyResult) -> Iterator[Section]:
     labels = {
         "shifted": f"{summary.shifted_in_a_word(result)} {result.score} ({_BETTER[result.higher_is_better]})",
         "clean": f"clean {result.score} ({_BETTER[result.higher_is_better]})",
-        "drift": f"drift ({_BETTER[False]})",
-        "tdi": f"TDI ({_BETTER[False]})",
     }
     baselines = {
         arm: f"the baseline {next(iter(given))}" for arm, given in result.settings.get("baselines", {}).items()
@@ -104,9 +112,9 @@ def _arms(result: StudyResult) -> Iterator[Section]:
             ),
         ],
         notes=[
-            f"{summary.INTERVALS} Each tick below an interval is one seed. Clean and shifted are {result.score}. Drift "
-            "is how far the normalised features move under the shift, from 0 to 2. TDI is their relative squared "
-            "movement under faint isotropic noise.",
+            f"{summary.intervals(result)} Each tick below an interval is one seed. Clean and shifted are "
+            f"{result.score}. Where the classes are uneven, balanced accuracy and AUC under the shift stand beside "
+            "them. An arm without seeds learns from the validation rows too, once they have scored it.",
             " ".join(f"{arm}: {(_ARMS | baselines).get(arm, 'a baseline')}." for arm in result.arms),
         ],
     )
@@ -116,7 +124,8 @@ def _contrasts(result: StudyResult) -> Iterator[Section]:
     score, drift = result.verdicts["score"], result.verdicts["drift"]
     if not score.differences:
         return
-    rows = [[arm, change.as_change(), drift.differences[arm].as_change()] for arm, change in score.differences.items()]
+    drifts = {arm: change.as_change() for arm, change in drift.differences.items()}
+    rows = [[arm, change.as_change(), drifts.get(arm, "–")] for arm, change in score.differences.items()]
     shifted = f"{summary.shifted_in_a_word(result)} score"
     shown = (("score", shifted, score, result.higher_is_better), ("drift", "drift", drift, False))
     yield Section(
@@ -158,13 +167,19 @@ def _robustness(result: StudyResult) -> Iterator[Section]:
 
 
 def _geometry(result: StudyResult) -> Iterator[Section]:
-    shown = [Plot(name, name.replace("_", " "), figure) for name, figure in plots.geometry(result).items()]
-    if shown:
-        note = (
-            "Each mark is one run. Layout TDI is the spread within a class over the distance between classes. The "
-            "Jacobian's norm and the drift by layer are from the first batch alone."
-        )
-        yield Section("Geometry", tables=[summary.table_of_geometry(result)], plots=shown, notes=[note])
+    if not any(result.values("drift").values()):
+        return
+    labels = {name: f"{label} ({_BETTER[False]})" for name, label in (("drift", "drift"), ("tdi", "TDI"))}
+    shown = [Plot(f"{m}_by_arm", f"By arm: {label}", plots.by_arm(result, m, label)) for m, label in labels.items()]
+    shown += [Plot(name, name.replace("_", " "), figure) for name, figure in plots.geometry(result).items()]
+    drift = result.verdicts["drift"]
+    text = f"On drift alone, which can fall while the score gets worse: {drift.reason}"
+    note = (
+        "Drift is how far the normalised features move under the shift, from 0 to 2. TDI is their relative squared "
+        "movement under faint isotropic noise. Layout TDI is the spread within a class over the distance between "
+        "classes. Each mark is one run. The Jacobian's norm and the drift by layer are from the first batch alone."
+    )
+    yield Section("Geometry", text=[text], tables=[summary.table_of_geometry(result)], plots=shown, notes=[note])
 
 
 def _samples(result: StudyResult, folder: Path) -> Iterator[Section]:

@@ -5,32 +5,68 @@ from pmh_lightning.report.tables import Table, number
 from pmh_lightning.study.judging.agreement import AGREEMENTS
 from pmh_lightning.study.judging.statistics import CONFIDENCE, Interval, interval
 from pmh_lightning.study.judging.verdict import FEWEST_SEEDS
-from pmh_lightning.study.result import METRICS, StudyResult
-from pmh_lightning.study.running.arms import PROJECTION
+from pmh_lightning.study.result import StudyResult
+from pmh_lightning.study.running.arms import AUGMENT_FULL
 from pmh_lightning.study.tuning import Values
 
-INTERVALS = f"Means over seeds, with {CONFIDENCE:.0%} confidence intervals."
+_UNEVEN = {"balanced_accuracy": "balanced", "auc": "AUC"}
 
 
-def titles(result: StudyResult) -> dict[str, str]:
-    """Of the verdicts."""
-    where = "in deployment" if result.is_simulated else "under the shift"
-    return {"score": f"{result.score} {where}", "drift": "Feature drift under the shift"}
+def intervals(result: StudyResult) -> str:
+    covered = "the seeds and the choice of test rows" if result.row_errors.get("clean") else "the seeds alone"
+    return f"Means, with {CONFIDENCE:.0%} confidence intervals that cover {covered}."
+
+
+def title_of_verdict(result: StudyResult) -> str:
+    return f"PMH's effect on {result.score} {'in deployment' if result.is_simulated else 'under the shift'}"
+
+
+def advice(result: StudyResult) -> tuple[str, str, str]:
+    """The recommendation's headline, its reason with what the test rows then showed, and the next step."""
+    if (chosen := result.recommendation) is None:
+        reason = "The study has no scores on validation data, and the test data must not choose a model."
+        return "No model is recommended", reason, "Give validation data, or name an arm to pmh export."
+    seed = "" if chosen.arm in result._seedless else f", seed {chosen.seed}"
+    sentences, shifted = [chosen.reason], result.means("shifted")
+    if not result.is_simulated and result.settings.get("split") != "val" and (own := shifted[chosen.arm]):
+        others = [
+            f"{arm} {found.mean:.3f}"
+            for arm in ("erm", "constant")
+            if arm != chosen.arm and (found := shifted.get(arm))
+        ]
+        against = f", against {' and '.join(others)}" if others else ""
+        sentences.append(f"On the test rows this arm scores {own.as_spread()}{against}.")
+        if _constant_wins(result):
+            sentences.append("No model beats the constant guess there.")
+    return f"Use {chosen.arm}{seed}", " ".join(sentences), chosen.next_step
+
+
+def is_advice_a_warning(result: StudyResult) -> bool:
+    return _constant_wins(result) or (result.recommendation is not None and result.recommendation.arm == "constant")
 
 
 def table(result: StudyResult) -> Table:
-    """A row for each arm."""
-    means = [result.means(metric) for metric in METRICS]
+    """A row for each arm, with its scores."""
+    uneven = {title: found for name, title in _UNEVEN.items() if any((found := result.means(name)).values())}
+    means = [result.means(metric) for metric in ("clean", "shifted")]
     rows = []
     for arm in result.arms:
         runs = [run for run in result.runs if run.arm == arm]
         finished = [run.seconds for run in runs if not run.diverged]
         count = str(len(runs)) if len(finished) == len(runs) else f"{len(finished)} of {len(runs)}"
         seconds = interval(finished)
-        rows.append(
-            [arm, count, *(_spread(by_arm[arm]) for by_arm in means), f"{seconds.mean:.1f}" if seconds else "–"]
-        )
-    return Table("arms", ["arm", "seeds", "clean", shifted_in_a_word(result), "drift", "TDI", "fit, s"], rows)
+        scores = [*(_spread(by_arm[arm]) for by_arm in means), *(_mean(by_arm[arm]) for by_arm in uneven.values())]
+        rows.append([arm, "–" if runs[0].model else count, *scores, f"{seconds.mean:.1f}" if seconds else "–"])
+    return Table("arms", ["arm", "seeds", "clean", shifted_in_a_word(result), *uneven, "fit, s"], rows)
+
+
+def share_of_pmh(result: StudyResult) -> str:
+    """Of the ensemble's score under the shift."""
+    shifted, error = result.means("shifted"), result.row_errors.get("shifted", {}).get("adapted-adapted_no_pmh")
+    if error is None or not (whole := shifted.get("adapted")) or not (without := shifted.get("adapted_no_pmh")):
+        return ""
+    change = interval([whole.mean - without.mean], error, has_seeds=False)
+    return f"Within adapted, PMH changed {result.score} by {change.as_change()}." if change else ""
 
 
 def shifted_in_a_word(result: StudyResult) -> str:
@@ -69,14 +105,15 @@ def table_by_shift(result: StudyResult) -> Table:
 
 def table_of_geometry(result: StudyResult) -> Table:
     names = {
+        "drift": "drift",
+        "tdi": "TDI",
         "layout_tdi": "layout TDI",
         "jacobian_norm": "Jacobian norm, features",
         "output_jacobian_norm": "Jacobian norm, output",
     }
     means = {title: found for name, title in names.items() if any((found := result.means(name)).values())}
-    return Table(
-        "geometry", ["arm", *means], [[arm, *(_spread(m[arm]) for m in means.values())] for arm in result.arms]
-    )
+    arms = [arm for arm in result.arms if arm not in result._seedless]
+    return Table("geometry", ["arm", *means], [[arm, *(_spread(m[arm]) for m in means.values())] for arm in arms])
 
 
 def clean_cost(result: StudyResult) -> str:
@@ -93,26 +130,26 @@ def clean_cost(result: StudyResult) -> str:
     elif gain.low > -result.margin:
         meaning = f"no cost as large as the margin of {result.margin:.3g}"
     else:
-        meaning = "these seeds neither show a cost nor rule one out"
+        meaning = "these runs neither show a cost nor rule one out"
     return f"On clean data, PMH changed {result.score} by {change.as_change()} against plain training: {meaning}."
 
 
 def against_baselines(result: StudyResult) -> list[str]:
-    """A sentence for each baseline, on the shifted score."""
-    sentences = []
+    """How the baselines and the rivals compare with ``matched`` on the shifted score, a sentence for each outcome."""
+    by_sentence: dict[str, list[str]] = {}
     for arm, gain in _gains(result).items():
-        if arm in ARMS or result.is_simulated:
+        if arm in (*ARMS, AUGMENT_FULL) or result.is_simulated or gain.count < FEWEST_SEEDS:
             continue
-        if gain.count >= FEWEST_SEEDS and gain.high < 0:
-            sentence = f"{arm} beats PMH"
-        elif gain.count >= FEWEST_SEEDS and gain.high < result.margin:
-            sentence = f"{arm} does as well as PMH, to within the margin"
-        elif gain.count >= FEWEST_SEEDS and gain.low > 0:
-            sentence = f"PMH beats {arm}"
+        if gain.high < 0:
+            sentence = "PMH is beaten by {}."
+        elif gain.high < result.margin:
+            sentence = "PMH is no better than {}, to within the margin."
+        elif gain.low > 0:
+            sentence = "PMH beats {}."
         else:
-            sentence = f"These seeds do not tell {arm} and PMH apart"
-        sentences.append(sentence + (", and projection costs no training time." if arm == PROJECTION else "."))
-    return sentences
+            sentence = "These runs do not tell PMH apart from {}."
+        by_sentence.setdefault(sentence, []).append(arm)
+    return [sentence.format(", ".join(arms)) for sentence, arms in by_sentence.items()]
 
 
 def prediction_and_outcome(result: StudyResult) -> str | None:
@@ -151,6 +188,11 @@ def notes(result: StudyResult) -> list[str]:
     if result.settings.get("split") == "val":
         lines.append("These figures are from the validation data.")
     return lines
+
+
+def _constant_wins(result: StudyResult) -> bool:
+    scores = {arm: result._rule.gain(found.mean) for arm, found in result.means("shifted").items() if found}
+    return "constant" in scores and len(scores) > 1 and scores["constant"] >= max(scores.values())
 
 
 def _gains(result: StudyResult) -> dict[str, Interval]:

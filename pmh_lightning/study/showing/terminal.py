@@ -48,9 +48,9 @@ class Terminal:
         return lambda share: self._bar.update(self._task, completed=self._finished + min(share, 1))
 
     def finish_run(self, run: Run) -> None:
-        words = {"clean": "clean", "shifted": self._shifted, "drift": "drift"}
-        shown = "  ".join(f"{word} {run.metrics[name]:.3f}" for name, word in words.items() if not run.diverged)
-        self._finish(f"{run.arm:<10} seed {run.seed}  {shown or 'diverged'}")
+        scores = {"clean": run.metrics["clean"], self._shifted: run.metrics["shifted"]}
+        shown = "  ".join(f"{word} {score:.3f}" for word, score in scores.items() if score is not None)
+        self._finish(f"{run.arm:<18} {'' if run.model else f'seed {run.seed}':<7} {shown or 'diverged'}")
 
     def finish_trial(self, trial: Trial) -> None:
         outcome = trial.problem or f"validation: clean {trial.clean:.3f}  {self._shifted} {trial.shifted:.3f}"
@@ -62,15 +62,19 @@ class Terminal:
         self._console.print(f"{f'{self._finished}/{self._total}':>7}  {line}")
 
     def conclude(self, result: StudyResult, folder: Path) -> None:
+        headline, reason, next_step = summary.advice(result)
+        self._console.print(Text(f"\n{headline}.", "bold"), reason)
+        self._console.print("Next:", next_step)
+        self._console.print(summary.table(result).for_terminal(summary.intervals(result)), "")
         for extra in (summary.table_of_choices(result), summary.table_of_agreement(result)):
             if extra.rows:
                 self._console.print(extra.for_terminal())
-        self._console.print(summary.table(result).for_terminal(summary.INTERVALS), "")
-        for name, verdict in result.verdicts.items():
-            self._console.print(Text(f"{summary.titles(result)[name]}: {verdict.label}.", "bold"), verdict.reason)
-            for arm, difference in verdict.differences.items():
-                self._console.print(f"    matched − {arm:<10} {difference.as_change()}")
-        for line in (summary.clean_cost(result), *summary.against_baselines(result), *summary.notes(result)):
+        verdict = result.verdicts["score"]
+        self._console.print(Text(f"{summary.title_of_verdict(result)}: {verdict.label}.", "bold"), verdict.reason)
+        for arm, difference in verdict.differences.items():
+            self._console.print(f"    matched − {arm:<18} {difference.as_change()}")
+        lines = [summary.clean_cost(result), *summary.against_baselines(result), summary.share_of_pmh(result)]
+        for line in filter(None, [*lines, *summary.notes(result)]):
             self._console.print(line)
         if result.preflight is not None and (outcome := summary.prediction_and_outcome(result)):
             self._console.print("Preflight:", result.preflight.headline, outcome)

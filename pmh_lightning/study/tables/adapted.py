@@ -14,19 +14,17 @@ from pmh_lightning._portable import Affine, Chain, Ensemble, Similarities, Stage
 from pmh_lightning.study.tables.scaling import own_scales, unskewing
 from pmh_lightning.study.tables.sides import Sides
 
-_LINEAR_ROWS, _LINEAR_ROUNDS, _LINEAR_PMH = 10_000, 4, 0.1
-_RIDGE_A_COLUMN = 3e-4
+_LINEAR_ROWS, _LINEAR_ROUNDS, _LINEAR_PMH = 10_000, 4, 0.05
+_RIDGE_A_COLUMN = 4e-4
 #: The kernel's cost grows with the cube of its rows.
 _KERNEL_ROWS, _KERNEL_ROUNDS, _KERNEL_PMH = 1_200, (4, 5), 20.0
-_COMPONENTS, _SHARPNESS = 48, 2.0
-_NOISE_OF_LABELS, _NOISE_OF_GUESSES = 0.5, 1.0
+_COMPONENTS, _SHARPNESS = 48, 3.0
+_NOISE_OF_LABELS, _NOISE_OF_GUESSES = 0.3, 1.0
 _GUESSING_TEMPERATURE = 0.3
 #: How far the guesses' class shares are drawn to the labels', from 0 to 1. At 0, one class can swallow the others.
 _BALANCE = 0.3
 #: What a deployment row with a label counts for, in source rows.
 _LABEL_WEIGHT = 4.0
-_SHARE_OF_KERNEL = 0.5
-_FINAL = 1.0
 
 
 @dataclass(frozen=True)
@@ -54,10 +52,12 @@ def adapted(sides: Sides, pmh: float = 1.0) -> Stage:
     def rows(most: int) -> _Rows:
         some = sides.at_most(most)
         known = F.one_hot(torch.cat([some.source[1], some.labelled[1]]), sides.classes or -1).float()
-        return _Rows(torch.cat([for_source(some.source[0]), for_deployment(some.deployment)]), known, len(some.source[1]))
+        return _Rows(
+            torch.cat([for_source(some.source[0]), for_deployment(some.deployment)]), known, len(some.source[1])
+        )
 
     members = [_linear(rows(_LINEAR_ROWS), pmh * _LINEAR_PMH), _kernel(rows(_KERNEL_ROWS), pmh * _KERNEL_PMH)]
-    return Chain(for_deployment, Ensemble(members, [1 - _SHARE_OF_KERNEL, _SHARE_OF_KERNEL]))
+    return Chain(for_deployment, Ensemble(members))
 
 
 def at_home(model: Stage, sides: Sides) -> Stage:
@@ -78,7 +78,7 @@ def class_moves(x: Tensor, classes: Tensor, sources: int) -> Tensor:
 def _fronts(sides: Sides) -> tuple[Stage, Stage]:
     root = unskewing(sides.source[0], sides.deployment)
     for_source, for_deployment = own_scales(root(sides.source[0]), root(sides.deployment))
-    return Chain(root, for_source), Chain(unskewing(sides.source[0], sides.deployment), for_deployment)
+    return Chain(root, for_source), Chain(root, for_deployment)
 
 
 def _linear(rows: _Rows, pmh: float) -> Stage:
@@ -125,7 +125,7 @@ def _kernel(rows: _Rows, pmh: float) -> Stage:
             coefficients = inverse @ targets
             left_out = targets - coefficients / inverse.diag()[:, None]
             scores = left_out[known:]
-    to_logits = _FINAL / left_out[rows.sources :].std().clamp_min(1e-6)
+    to_logits = 1 / left_out[rows.sources :].std().clamp_min(1e-6)
     return Chain(
         Affine(shrink @ components, torch.zeros(len(shrink))),
         UnitLength(),

@@ -1,4 +1,4 @@
-"""The rows that a table's arms learn from."""
+"""The rows that the arms without a Trainer learn from, and those that they are scored on."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +11,7 @@ Labelled = tuple[Tensor, Tensor]
 
 @dataclass(frozen=True)
 class Sides:
-    """The encoded rows of both sides. No test row is among them.
+    """The encoded rows of both sides that an arm may learn from. Rows that are not a table's have no columns here.
 
     Attributes:
         source: Labelled rows of the source.
@@ -27,34 +27,13 @@ class Sides:
     classes: int | None
     data: Any = None
 
-    @staticmethod
-    def of(data: Any) -> "Sides | None":
-        """None unless ``data`` holds a source and a deployment as tensors of shape ``(rows, columns)``."""
-        sets = [getattr(getattr(data, name, None), "tensors", ()) for name in ("train_set", "target_set")]
-        if not hasattr(data, "labelled_set") or not all(len(own) == 2 and own[0].ndim == 2 for own in sets):
-            return None
-        source, (x, y) = sets
-        has_label = y >= 0 if data.classes else y.isfinite()
-        return Sides(source, data.labelled_set.tensors, x[~has_label], data.classes and len(data.classes), data)
-
     @property
     def deployment(self) -> Tensor:
         return torch.cat([self.labelled[0], self.unlabelled])
 
     @property
-    def has_labels(self) -> bool:
-        """Whether any of the deployment's rows do."""
-        return len(self.labelled[1]) > 0
-
-    def with_validation_rows(self) -> "Sides":
-        """For the model that is kept, once the validation rows have scored the one that was fitted without them."""
-        scored = self.data.shifted(self.data.val_set).get("deployment")
-        labelled = self.labelled if scored is None else joined(self.labelled, scored.tensors)
-        return replace(self, source=joined(self.source, self.data.val_set.tensors), labelled=labelled)
-
-    def without_labels(self) -> "Sides":
-        x, y = self.labelled
-        return replace(self, labelled=(x[:0], y[:0]), unlabelled=self.deployment)
+    def is_table(self) -> bool:
+        return self.source[0].shape[1] > 0
 
     def at_most(self, rows: int) -> "Sides":
         """With no more than so many rows of each kind, drawn at random."""
@@ -68,5 +47,53 @@ class Sides:
         )
 
 
+@dataclass(frozen=True)
+class Splits:
+    """All the rows of a DataModule of two domains.
+
+    Attributes:
+        training: What a model may learn from if the validation rows are to score it.
+        val: The validation rows of the source, as ``"clean"``, and of the deployment, as ``"shifted"``, if it has any.
+        test: The test rows, likewise.
+        predicted: Every row of the deployment, in order.
+    """
+
+    training: Sides
+    val: dict[str, Labelled]
+    test: dict[str, Labelled]
+    predicted: Tensor
+
+    @staticmethod
+    def of(data: Any) -> "Splits | None":
+        """None for any other data."""
+        if not all(hasattr(data, name) for name in ("train_set", "target_set", "labelled_set", "classes")):
+            return None
+
+        def scored(clean: Any) -> dict[str, Labelled]:
+            sets = {"clean": clean, "shifted": data.shifted(clean).get("deployment")}
+            return {name: _rows(rows) for name, rows in sets.items() if rows is not None}
+
+        x, y = _rows(data.target_set)
+        has_label = y >= 0 if data.classes else y.isfinite()
+        classes = len(data.classes) if data.classes else None
+        training = Sides(_rows(data.train_set), (x[has_label], y[has_label]), x[~has_label], classes, data)
+        return Splits(
+            training, scored(data.val_set), scored(data.test_set), _rows(data.predict_dataloader().dataset)[0]
+        )
+
+    @property
+    def all_but_test(self) -> Sides:
+        """For the model that is kept, once the validation rows have scored the one that was fitted without them."""
+        sides = self.training
+        labelled = joined(sides.labelled, self.val["shifted"]) if "shifted" in self.val else sides.labelled
+        return replace(sides, source=joined(sides.source, self.val["clean"]), labelled=labelled)
+
+
 def joined(first: Labelled, second: Labelled) -> Labelled:
     return torch.cat([first[0], second[0]]), torch.cat([first[1], second[1]])
+
+
+def _rows(dataset: Any) -> Labelled:
+    if (tensors := getattr(dataset, "tensors", None)) is not None and tensors[0].ndim == 2:
+        return tensors
+    return torch.zeros(len(dataset), 0), torch.tensor([dataset[row][1] for row in range(len(dataset))])

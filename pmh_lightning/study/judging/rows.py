@@ -1,0 +1,36 @@
+"""How far each score, and each difference that matters, depends on which rows happened to be scored."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pmh_lightning._core.row_scores import standard_error
+from pmh_lightning._core.stored import side_tensors
+from pmh_lightning.study.judging.recommendation import TRUSTED
+from pmh_lightning.study.result import Job, StudyResult
+
+ROWS_FILE = "rows.safetensors"
+#: By metric, the arms that the others are compared with.
+_REFERENCES = {"clean": ["matched"], "shifted": ["matched", TRUSTED], "val/clean": [], "val/shifted": [TRUSTED]}
+
+
+def add_row_errors(result: StudyResult, folder: Path) -> None:
+    """For the arms of which every run kept its row scores."""
+    kept: dict[str, list[dict[str, Tensor]]] = {}
+    for run in result.runs:
+        if not run.diverged:
+            kept.setdefault(run.arm, []).append(side_tensors(Job(run.arm, run.seed).folder_in(folder) / ROWS_FILE))
+    for metric, references in _REFERENCES.items():
+        rows = {
+            arm: torch.stack([run[metric] for run in runs]).mean(dim=0)
+            for arm, runs in kept.items()
+            if all(metric in run and run[metric].shape == runs[0][metric].shape for run in runs)
+        }
+        differences = {
+            f"{reference}-{arm}": rows[reference] - own
+            for reference in references
+            for arm, own in rows.items()
+            if reference in rows and arm != reference and own.shape == rows[reference].shape
+        }
+        result.row_errors[metric] = {name: standard_error(scores) for name, scores in (rows | differences).items()}
