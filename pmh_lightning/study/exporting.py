@@ -12,11 +12,12 @@ from pmh_lightning._core.stored import made, write_together
 from pmh_lightning._core.trainers import as_callbacks
 from pmh_lightning.errors import PMHError, require_choice
 from pmh_lightning.nuisance.controls import ARMS
+from pmh_lightning.study.judging.recommendation import best_by_validation, best_seed
 from pmh_lightning.study.result import PROJECTION_FILE, Job, Run, StudyResult
-from pmh_lightning.study.running.arms import SIZES
+from pmh_lightning.study.running.arms import AUGMENT_FULL, SIZES
 from pmh_lightning.study.showing import summary
 from pmh_lightning.study.standalone import CannotStandAlone, card_and_model, checkpoint_of
-from pmh_lightning.study.tuning import Rule, Trial, Values
+from pmh_lightning.study.tuning import Values
 
 _PROJECTION = "pmh_lightning.callbacks.Projection"
 
@@ -25,7 +26,7 @@ def export(folder: str | Path, out: str | Path, arm: str | None = None, *, onnx:
     """Write the model that a study recommends.
 
     That of two tables or two folders of images stands alone, as ``model.json`` and ``model.safetensors``, for
-    ``load_model`` and ``pmh predict``. Every study also gets ``weights.ckpt`` and ``config.yaml`` of its best network,
+    ``load_model`` and ``pmh predict``. A network also gets ``weights.ckpt`` and ``config.yaml``,
     from which it can be trained again. A study from Python has no config, so it gets a ``settings.yaml`` to read.
 
     Args:
@@ -42,17 +43,19 @@ def export(folder: str | Path, out: str | Path, arm: str | None = None, *, onnx:
     """
     folder, out = Path(folder).expanduser(), Path(out).expanduser()
     result = StudyResult.load(folder)
-    run = _best_run(result, _best_arm(result, result.clean_limit) if arm is None else arm)
-    how = "as asked" if arm else f"the best by the {summary.shifted_in_a_word(result)} score on validation data"
-    said = [f"{run.arm} ({summary.in_words(result.chosen(run.arm))}), seed {run.seed}: {how}."]
-    if arm is None and (unlimited := _best_arm(result, None)) != run.arm:
+    run = _recommended_run(result) if arm is None else _best_run(result, arm)
+    how = "As asked." if arm or not result.recommendation else result.recommendation.reason
+    which = "" if run.model else f" ({summary.in_words(result.chosen(run.arm))}), seed {run.seed}"
+    said = [f"{run.arm}{which}. {how}"]
+    is_limited = arm is None and result.clean_limit is not None and not result.is_simulated
+    if is_limited and (unlimited := best_by_validation(result, None)) != run.arm:
         said.append(
             f"{unlimited} scores better there, but loses more than {result.clean_limit:g} of the clean score, which "
             f"was the search's limit. To take it all the same, give --arm {unlimited}."
         )
     files = _standalone_files(result, folder, run, onnx, said)
     stands_alone = bool(files)
-    files |= _network_files(result, folder, run)
+    files |= {} if run.model else _network_files(result, folder, run)
     if taken := [out / name for name in sorted(files, reverse=True) if (out / name).exists()]:
         raise PMHError(f"out: {taken[0]} exists already. Choose another folder, or remove it.")
     write_together({made(out) / name: content for name, content in files.items()})
@@ -100,26 +103,20 @@ def _network_files(result: StudyResult, folder: Path, run: Run) -> dict[str, byt
     return {"weights.ckpt": weights.getvalue(), name: text.encode()}
 
 
-def _best_arm(result: StudyResult, clean_limit: float | None) -> str:
-    clean, shifted = result.means("val/clean"), result.means("val/shifted")
-    arms = [Trial(arm, {}, c.mean, s.mean) for arm in result.arms if (c := clean[arm]) and (s := shifted[arm])]
-    plain = next((trial.clean for trial in arms if trial.arm == "erm"), result._rule.reference)
-    if (best := Rule(result.higher_is_better, plain, clean_limit).best(arms)) is None:
+def _recommended_run(result: StudyResult) -> Run:
+    if (recommendation := result.recommendation) is None:
         raise PMHError(
             "arm: this study has no scores on validation data, and the test data must not choose a model. "
             f"Name one of {', '.join(result.arms) or 'its arms, once it has a finished run'}."
         )
-    return best.arm
+    return _best_run(result, recommendation.arm)
 
 
 def _best_run(result: StudyResult, arm: str) -> Run:
-    """Without validation scores, the first."""
     require_choice("arm", arm, result.arms)
-    if not (runs := [run for run in result.runs if run.arm == arm and not run.diverged]):
+    if not (runs := {run.seed: run for run in result.runs if run.arm == arm and not run.diverged}):
         raise PMHError(f"arm: every run of {arm} diverged. Name another.")
-    trials = [Trial(arm, {"seed": run.seed}, *map(run.metrics.get, ("val/clean", "val/shifted"))) for run in runs]  # type: ignore[arg-type]
-    best = Rule(result.higher_is_better, None, None).best(trials)
-    return runs[trials.index(best) if best else 0]
+    return runs[best_seed(result, arm)]
 
 
 def _config_of(of_study: dict[str, Any], run: Run, values: Values) -> dict[str, Any]:
@@ -127,9 +124,12 @@ def _config_of(of_study: dict[str, Any], run: Run, values: Values) -> dict[str, 
     config["seed_everything"] = run.seed
     pmh, baselines = config["pmh"]["init_args"], config["study"]["baselines"] or {}
     config["study"] |= {"tune": None, "baselines": None}
-    if run.arm in ARMS:
+    arm = run.arm
+    if arm == AUGMENT_FULL and arm not in baselines:
+        arm, values = "augment", values | {"fraction": 1.0}
+    if arm in ARMS:
         own = pmh
-        own["arm"] = run.arm
+        own["arm"] = arm
     else:
         unnamed = {"nuisance": pmh["nuisance"], "encoder": None, "inject": None}
         callback = baselines.get(run.arm) or {"class_path": _PROJECTION, "init_args": unnamed}
@@ -140,4 +140,4 @@ def _config_of(of_study: dict[str, Any], run: Run, values: Values) -> dict[str, 
         arguments = {"nuisance": own["nuisance"], **sizes}
         own["nuisance"] = {"class_path": "pmh_lightning.estimate.resized", "init_args": arguments}
     own |= {name: value for name, value in values.items() if name not in SIZES}
-    return config if run.arm in ARMS and run.arm != "erm" else config | {"pmh": None}
+    return config if arm in ARMS and arm != "erm" else config | {"pmh": None}

@@ -46,8 +46,9 @@ trainer: {max_steps: 2, accelerator: cpu}
 
 def test_a_subspace_is_also_projected_out_and_a_baseline_is_an_arm_like_the_others():
     result = run(nuisance=NUISANCE, arms=None, seeds=1, baselines={"jacobian": JacobianRegularization(0.5)})
-    assert result.arms == ["erm", "augment", "matched", "isotropic", "wrong", "signal", "projection", "jacobian"]
-    projection, jacobian = (found.metrics for found in result.runs[-2:])
+    own = ["erm", "augment", "matched", "isotropic", "wrong", "signal"]
+    assert result.arms == [*own, "projection", "jacobian", "augment_full"]
+    projection, jacobian = (found.metrics for found in result.runs[-3:-1])
     assert projection["shifted"] == projection["clean"] == pytest.approx(accuracy(fit(Projected()), *rows(200)))
     assert projection["drift"] < 1e-5
     assert jacobian["tdi"] != result.runs[0].metrics["tdi"]
@@ -108,8 +109,8 @@ def test_the_prediction_is_set_beside_the_outcome(status, isotropic, words):
     result = StudyResult({}, "accuracy", True, 0.01, 0.1, {}, [], {}, runs, Outlook([Check("a", 1.0, status, "")], []))
     assert words in summary.prediction_and_outcome(result)
     projection, *others = summary.against_baselines(result)
-    assert projection.startswith("projection does as well as PMH")
-    assert others == ["vat beats PMH.", "PMH beats coral."]
+    assert projection.startswith("PMH is no better than projection")
+    assert others == ["PMH is beaten by vat.", "PMH beats coral."]
 
 
 @pytest.mark.parametrize(

@@ -30,28 +30,34 @@ class Coordinator:
     """Under DDP every rank follows it, and the first one writes."""
 
     def __init__(
-        self, result: StudyResult, experiment: Experiment, tried: TryOut, launcher: Launcher, folder: Path
+        self,
+        result: StudyResult,
+        experiment: Experiment,
+        tried: TryOut,
+        launcher: Launcher,
+        folder: Path,
+        tuning: Tuning | None,
     ) -> None:
         self._result, self._tried, self._launcher, self._folder = result, tried, launcher, folder
         self._is_writer, self._from_first_rank = tried.trainer.is_global_zero, tried.trainer.strategy.broadcast
         self._worker = Worker(experiment, tried.scoring, folder.absolute(), self._is_writer, Numerics.current())
         self._terminal = Terminal(self._is_writer, summary.shifted_in_a_word(result))
+        self._trained = [arm for arm in tried.arms if not experiment.arms.needs_no_trainer(arm)]
+        self._tuning, self._ranges = tuning, self._searched_ranges(self._trained, tuning)
 
     def alone_in_folder(self) -> AbstractContextManager[None]:
         return locked(self._folder) if self._is_writer else nullcontext()
 
-    def complete(self, arms: list[str], seeds: list[int], tuning: Tuning | None) -> None:
-        result, terminal = self._result, self._terminal
+    def complete(self, seeds: list[int]) -> None:
+        result, terminal, tuning, ranges = self._result, self._terminal, self._tuning, self._ranges
+        seedless = [arm for arm in self._tried.arms if arm not in self._trained]
         # Seed by seed, so that a study that is stopped early still compares every arm.
-        seedless = list(filter(self._worker.experiment.arms.needs_no_trainer, arms))
-        arms = [arm for arm in arms if arm not in seedless]
-        order = [(arm, seed) for seed in seeds for arm in arms]
+        order = [(arm, seed) for seed in seeds for arm in self._trained]
         self._go_on_from_folder(order)
         self._keep_data_card()
         done = {(run.arm, run.seed) for run in result.runs}
         pending = [key for key in order if key not in done]
         unfitted = [arm for arm in seedless if (arm, 0) not in done]
-        ranges = self._ranges(arms, tuning)
         searched = Counter(search.runs_left(result, tuning, ranges) if tuning else {})
         runs = searched + Counter(arm for arm, _ in pending)
         time = expected_time(self._tried.paces, runs, self._launcher.side_by_side)
@@ -103,7 +109,7 @@ class Coordinator:
             self._save()  # first, since it marks the folder as a study's
             card.save(self._folder)
 
-    def _ranges(self, arms: list[str], tuning: Tuning | None) -> dict[str, search.Ranges]:
+    def _searched_ranges(self, arms: list[str], tuning: Tuning | None) -> dict[str, search.Ranges]:
         """Plain training takes one trial, whatever the arms: the limit on the clean score is set from it."""
         if tuning is None:
             return {}

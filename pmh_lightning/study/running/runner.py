@@ -138,9 +138,9 @@ def study(
             clean_limit=None if tune is None else margin if tune.clean_limit is None else tune.clean_limit,
             edition=edition,
         )
-        coordinator = Coordinator(result, experiment, tried, launcher, folder)
+        coordinator = Coordinator(result, experiment, tried, launcher, folder, tune)
         with coordinator.alone_in_folder():
-            coordinator.complete(tried.arms, chosen_seeds, tune)
+            coordinator.complete(chosen_seeds)
             launcher.close()
             coordinator.conclude()
     return result
