@@ -12,6 +12,12 @@ from pmh_lightning._core.forward_mode import forward_mode, with_tangent
 
 __all__ = ["capped", "cosine_ramp", "drift_penalty", "jacobian_penalty"]
 
+#: A row of features that is shorter than this share of the batch's typical row is not normalised to unit length. Its
+#: direction means little, and the gradient of that direction grows without bound as the row goes to zero.
+_SHORTEST = 0.05
+#: Nor is a row that is shorter than this share of its own change. That holds ‖Jδ‖² to 4, like a difference.
+_SHORTEST_FOR_ITS_CHANGE = 0.5
+
 
 def as_rows(features: Tensor, normalize: bool = False) -> Tensor:
     """``(rows, ...)`` as ``(rows, d)`` in at least single precision: squared differences underflow in half."""
@@ -25,7 +31,12 @@ def drift_penalty(clean: Tensor, perturbed: Tensor, *, normalize: bool = True) -
     >>> drift_penalty(torch.tensor([[3.0, 0.0]]), torch.tensor([[0.0, 4.0]]), normalize=False)
     tensor(25.)
     """
-    return (as_rows(perturbed, normalize) - as_rows(clean, normalize)).square().sum() / len(clean)
+    sides = [as_rows(clean), as_rows(perturbed)]
+    if normalize:
+        squares = [rows.square().sum(dim=1, keepdim=True) for rows in sides]
+        least = _least_square(torch.cat(squares))
+        sides = [rows * square.clamp_min(least).rsqrt() for rows, square in zip(sides, squares, strict=True)]
+    return (sides[1] - sides[0]).square().sum() / len(clean)
 
 
 def jacobian_penalty(
@@ -44,8 +55,20 @@ def jacobian_penalty(
 
 def tangent_energy(features: Tensor, normalize: bool) -> Tensor:
     """The mean over rows of ‖Jd‖², for features that were computed from ``with_tangent(x, d)``."""
-    rows, tangent = forward_ad.unpack_dual(as_rows(features, normalize))
-    return (0 * rows if tangent is None else tangent).square().sum() / len(features)
+    rows, tangent = forward_ad.unpack_dual(as_rows(features))
+    if tangent is None:
+        return 0 * rows.sum()
+    if normalize:
+        square = rows.square().sum(dim=1, keepdim=True)
+        change = tangent.detach().square().sum(dim=1, keepdim=True)
+        square = square.clamp_min(_least_square(square)).clamp_min(_SHORTEST_FOR_ITS_CHANGE**2 * change)
+        tangent = (tangent - rows * ((rows * tangent).sum(dim=1, keepdim=True) / square)) * square.rsqrt()
+    return tangent.square().sum() / len(features)
+
+
+def _least_square(squares: Tensor) -> Tensor:
+    """The squared length below which a row is not normalised, from the squared lengths of all rows."""
+    return (_SHORTEST**2 * squares.detach().mean()).clamp_min(1e-24)
 
 
 def capped(penalty: Tensor, task_loss: Tensor, cap: float) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Generator, Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from pmh_lightning._batches.reading import Rows, as_columns, collate, to_tensor
+from pmh_lightning._compat import unwrapped_sampler
 from pmh_lightning.errors import PMHError, choices_hint
 
 _USUAL_BATCH_SIZE = 32
@@ -58,7 +59,7 @@ class Indexed:
 
 def _sampled_part(dataset: Any, sampler: Any) -> Any:
     """A sampler may split one data set into training and test rows, and the others must not be read."""
-    sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)  # Lightning wraps it under DDP
+    sampler = unwrapped_sampler(sampler)
     indices = sampler if isinstance(sampler, Tensor) else getattr(sampler, "indices", sampler)
     return Subset(dataset, list(map(int, indices))) if isinstance(indices, Sequence | np.ndarray | Tensor) else dataset
 

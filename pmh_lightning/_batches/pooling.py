@@ -13,7 +13,7 @@ from pmh_lightning.errors import PMHError
 def first_features(value: Any, place: object) -> tuple[str, Tensor]:
     """The first floating-point tensor that has rows, which passes over the loss in a ``ModelOutput``."""
     for path, tensor in tensors_in(value):
-        if tensor.is_floating_point() and tensor.ndim > 0:
+        if tensor.is_floating_point() and tensor.ndim > 0 and tensor.layout == torch.strided:
             return path, tensor
     raise PMHError(f"There is no floating-point tensor in {place}. Name another submodule.")
 

@@ -12,7 +12,8 @@ from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from pmh_lightning._compat import DispatchMode
 
 
 @contextmanager
@@ -35,7 +36,7 @@ def _load_derivatives() -> None:
         forward_ad.make_dual(torch.zeros(1), torch.zeros(1))
 
 
-class _OutOfPlace(TorchDispatchMode):
+class _OutOfPlace(DispatchMode):
     """Softmax's tangent is computed in place, which spoils the backward pass, unless some dispatch mode is active."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

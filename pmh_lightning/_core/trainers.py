@@ -10,6 +10,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from pmh_lightning._compat import uncompiled
 from pmh_lightning._core.namespaces import NAMESPACES
 from pmh_lightning.errors import PMHError
 
@@ -20,7 +21,7 @@ ONE_DEVICE = {"devices": 1, "num_nodes": 1, "strategy": "auto"}
 def namespace_of(module: object) -> Any:
     """None if this is no LightningModule."""
     for namespace in NAMESPACES:
-        if isinstance(getattr(module, "_orig_mod", module), namespace.LightningModule):
+        if isinstance(uncompiled(module), namespace.LightningModule):
             return namespace
     return None
 

@@ -1,18 +1,20 @@
 """Applies a nuisance to a frozen encoder's inputs, or at its layers."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pmh_lightning._batches.calling import arguments_for, placed_for
+from pmh_lightning._batches.labels import find_inputs
 from pmh_lightning._batches.nested import map_tensors, tensors_in
-from pmh_lightning._batches.pooling import first_features
 from pmh_lightning._core.randomness import generator_for
+from pmh_lightning._engine import Call, Edit, Site, edited, find_sites
 from pmh_lightning.adapters.digest import digest
-from pmh_lightning.errors import PMHError, require_choice
+from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Nuisance, Transform
 from pmh_lightning.nuisance.base import Placement, require_nuisance
 from pmh_lightning.nuisance.files import as_plain
@@ -28,78 +30,68 @@ def as_nuisance(given: Nuisance | Callable[[Tensor], Tensor]) -> Nuisance:
     return nuisance
 
 
-class Augmentation:
-    """A nuisance, fitted to an encoder and to batches like ``inputs``. Token ids are perturbed at their embedding."""
+class PlacedNuisance:
+    """A nuisance, with the places where it acts on this encoder for batches like ``inputs``.
+
+    The engine chooses those places, as it does for the callback. Only a ``Transform`` may act on whole numbers.
+    """
 
     def __init__(self, nuisance: Nuisance, encoder: nn.Module, inputs: Any) -> None:
-        tensors = dict(tensors_in(inputs))
-        self._path = next((path for path, x in tensors.items() if x.is_floating_point()), next(iter(tensors)))
-        x = tensors[self._path]
-        self._at_inputs: list[Nuisance] = []
-        self._at_layers: list[tuple[nn.Module, Placement]] = []
-        modules = dict(encoder.named_modules(remove_duplicate=False))
-        for part in placements(nuisance):
-            if part.layer is not None:
-                require_choice("nuisance", part.layer, modules)
-                self._at_layers.append((modules[part.layer], part))
-            elif part.tokens is None and (x.is_floating_point() or isinstance(part.nuisance, Transform)):
-                part.nuisance.check(x)
-                self._at_inputs.append(part.nuisance)
+        tensors, parts = dict(tensors_in(inputs)), placements(nuisance)
+        first = (find_inputs(inputs) or ("",))[0]
+        placed = placed_for(encoder, inputs)
+        self._call = Call.of(encoder, *arguments_for(encoder, placed))
+        paths = {id(tensor): path for path, tensor in tensors_in(placed)}
+        self._at_inputs: list[tuple[str, Nuisance]] = []
+        self._at_layers: list[tuple[Site, Placement]] = []
+        for part in parts:
+            is_unplaced = part.layer is None and part.tokens is None
+            if is_unplaced and isinstance(part.nuisance, Transform) and not tensors[first].is_floating_point():
+                path = first
+            elif (site := self._site(encoder, part, tensors[first])).module is None:
+                path = paths[id(self._call.tensors()[site.name])]
             else:
-                self._at_layers.append((_embedding(encoder, x), part))
-        self._identity = _identity(nuisance) if self._at_layers else ""
+                self._at_layers.append((site, part))
+                continue
+            part.nuisance.check(tensors[path])
+            self._at_inputs.append((path, part.nuisance))
+        identity = _identity(nuisance) if self._at_layers else ""
+        self._identity = identity and identity + repr([site.name for site, _ in self._at_layers])
 
     def key(self, seed: Seed) -> str | None:
         """What tells this draw from others with the same inputs, or None if nothing can."""
         return self._identity and f"{self._identity}{seed}"
 
     def applied(self, inputs: Any, seed: Seed) -> Any:
+        """``inputs`` under the parts that act before the encoder."""
+
         def changed(path: str, x: Tensor) -> Tensor:
-            if path != self._path:
-                return x
             generator = generator_for(x.device, *seed)
-            return sum((nuisance.sample(x, generator) for nuisance in self._at_inputs), x)
+            return sum((nuisance.sample(x, generator) for place, nuisance in self._at_inputs if place == path), x)
 
         return map_tensors(inputs, changed)
 
-    @contextmanager
-    def at_layers(self, seed: Seed) -> Iterator[None]:
-        with ExitStack() as hooks:
-            called: set[int] = set()
-            for index, (module, part) in enumerate(self._at_layers):
-                hook = partial(_perturb_output, part, seed, index, called)
-                hooks.enter_context(module.register_forward_hook(hook))
-            yield
-        for index, (_, part) in enumerate(self._at_layers):
-            if index not in called:
-                raise PMHError(
-                    f"nuisance: the encoder never calls {part.layer or 'its embedding'}. Name another layer."
-                )
+    def at_layers(self, seed: Seed) -> AbstractContextManager[Any]:
+        """Inside the block, the other parts act on the encoder's layers."""
+        edits = [
+            Edit(partial(_perturbed, part.nuisance, (*seed, index)), part.layer, part.tokens)
+            for index, (_, part) in enumerate(self._at_layers)
+        ]
+        return edited({part.layer: site for site, part in self._at_layers}, self._call, edits)
+
+    def _site(self, encoder: nn.Module, part: Placement, x: Tensor) -> Site:
+        are_ids = x.dtype in (torch.int32, torch.int64)
+        if part.layer is None and not are_ids and (part.tokens is not None or not x.is_floating_point()):
+            raise PMHError(
+                f"data: this nuisance needs floating-point inputs or token ids for an nn.Embedding, and got {x.dtype}. "
+                "Convert images to floats, as in images / 255; AtTokens needs token ids."
+            )
+        return find_sites(encoder, self._call, [part.layer])[part.layer]
 
 
-def _perturb_output(
-    part: Placement, seed: Seed, index: int, called: set[int], module: nn.Module, args: Any, output: Any
-) -> Any:
-    """Of a module that is called twice, the first output is changed, as under the callback."""
-    if index in called:
-        return output
-    called.add(index)
-    wanted, x = first_features(output, f"the output of {part.layer!r}")
-    part.nuisance.check(x)
-    delta = part.nuisance.sample(x, generator_for(x.device, *seed, index))
-    if part.tokens is not None:
-        delta = delta * torch.isin(args[0], part.tokens.to(args[0]))[..., None]
-    return map_tensors(output, lambda path, tensor: tensor + delta if path == wanted else tensor)
-
-
-def _embedding(encoder: nn.Module, x: Tensor) -> nn.Module:
-    embedding = next((module for module in encoder.modules() if isinstance(module, nn.Embedding)), None)
-    if embedding is None or x.dtype not in (torch.int32, torch.int64):
-        raise PMHError(
-            f"data: this nuisance needs floating-point inputs or token ids for an nn.Embedding, and got {x.dtype}. "
-            "Convert images to floats, as in images / 255; AtTokens needs token ids."
-        )
-    return embedding
+def _perturbed(nuisance: Nuisance, seed: Seed, x: Tensor) -> Tensor:
+    nuisance.check(x)
+    return x + nuisance.sample(x, generator_for(x.device, *seed))
 
 
 def _identity(nuisance: Nuisance) -> str | None:

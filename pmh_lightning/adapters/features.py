@@ -13,12 +13,12 @@ from rich.progress import track
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from pmh_lightning._batches.labels import find_labels
+from pmh_lightning._batches.calling import inputs_and_labels, placed_for
 from pmh_lightning._batches.nested import map_tensors, tensors_in
 from pmh_lightning._batches.reading import Rows, as_columns, items
 from pmh_lightning._core.modes import in_eval_mode
 from pmh_lightning._core.randomness import derive_seed, forked
-from pmh_lightning.adapters.augmentation import Augmentation, as_nuisance
+from pmh_lightning.adapters.augmentation import PlacedNuisance, as_nuisance
 from pmh_lightning.adapters.cache import DEFAULT_CACHE, FeatureCache
 from pmh_lightning.adapters.digest import digest
 from pmh_lightning.adapters.pooled import Pooled
@@ -104,7 +104,8 @@ def extract(
         for batch in _batches(data, progress):
             inputs, classes = _inputs_and_classes(batch)
             if augmentation is None:
-                augmentation, encode = Augmentation(nuisance, encoder, inputs), _CachedEncoder(pooled, cache, inputs)
+                augmentation = PlacedNuisance(nuisance, encoder, _first_rows(inputs))
+                encode = _CachedEncoder(pooled, cache, inputs)
             found = [encode(inputs, "", nullcontext())]
             for draw in range(draws):
                 parts = ("adapter", seed, draw, rows)
@@ -124,24 +125,18 @@ class _CachedEncoder:
     def __init__(self, pooled: Pooled, cache: str | Path | None, first_inputs: Any) -> None:
         self._pooled = pooled
         self._cache = FeatureCache(None if cache is None else Path(cache).expanduser(), pooled.encoder)
-        weights = (x for x in (*pooled.parameters(), *pooled.buffers()) if x.is_floating_point())
-        self._like = next(weights, torch.empty(0))
         self._witness = self._run(_first_rows(first_inputs), nullcontext())
 
-    def __call__(self, inputs: Any, key: str | None, hooks: AbstractContextManager[None]) -> Tensor:
+    def __call__(self, inputs: Any, key: str | None, hooks: AbstractContextManager[Any]) -> Tensor:
         compute = partial(self._run, inputs, hooks)
         if key is None:
             return compute()
         besides_tensors = "" if isinstance(inputs, Tensor) else repr(map_tensors(inputs, lambda path, x: path))
         return self._cache.fetch(digest(tensors_in(inputs), key + besides_tensors), self._witness, compute)
 
-    def _run(self, inputs: Any, hooks: AbstractContextManager[None]) -> Tensor:
-        def placed(path: str, x: Tensor) -> Tensor:
-            """A copy, as an encoder may work in place."""
-            return x.to(self._like.device, self._like.dtype if x.is_floating_point() else x.dtype, copy=True)
-
+    def _run(self, inputs: Any, hooks: AbstractContextManager[Any]) -> Tensor:
         with hooks:
-            features = self._pooled(map_tensors(inputs, placed)).float().cpu()
+            features = self._pooled(placed_for(self._pooled, inputs)).float().cpu()
         if not features.isfinite().all():
             raise PMHError("encoder: it gave NaN or infinity. Check the data, the nuisance's size and the precision.")
         return features
@@ -160,10 +155,7 @@ def _batches(data: Rows, progress: bool | str) -> Iterator[Any]:
 
 
 def _inputs_and_classes(batch: Any) -> tuple[Any, Tensor | None]:
-    labels = find_labels(batch)
-    inputs = batch[0] if isinstance(batch, tuple | list) else batch
-    if isinstance(inputs, Mapping):
-        inputs = {name: value for name, value in inputs.items() if labels is None or value is not labels}
+    inputs, labels = inputs_and_labels(batch)
     if next(tensors_in(inputs), None) is None:
         raise PMHError(f"data: a batch's input is a {type(inputs).__name__} without tensors. Convert it to tensors.")
     are_classes = labels is not None and labels.ndim == 1 and not labels.is_floating_point()

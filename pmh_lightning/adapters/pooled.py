@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from pmh_lightning._batches.calling import call_with, tokens_in
+from pmh_lightning._batches.pooling import one_vector_a_row
 from pmh_lightning.errors import PMHError
 
 #: The entries of a Hugging Face output that hold features, the most finished first.
@@ -21,16 +23,7 @@ class Pooled(nn.Module):
         self.encoder = encoder
 
     def forward(self, inputs: Any) -> Tensor:
-        is_named = isinstance(inputs, Mapping)
-        features = _features_in(self.encoder(**inputs) if is_named else self.encoder(inputs))
-        if features.ndim == 2:
-            return features
-        if features.ndim > 3:
-            return features.flatten(2).mean(dim=2)
-        mask = inputs.get("attention_mask") if is_named else None
-        if mask is None or mask.shape != features.shape[:2]:
-            return features.mean(dim=1)
-        return (features * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
+        return one_vector_a_row(_features_in(call_with(self.encoder, inputs)), tokens_in(inputs))
 
 
 def _features_in(output: Any) -> Tensor:

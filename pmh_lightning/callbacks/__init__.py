@@ -1,15 +1,16 @@
-"""The Lightning callbacks, and the only code that hooks a model."""
+"""The Lightning callbacks: PMH, the geometry monitor and the baselines."""
 
 from pmh_lightning._core import namespaces  # noqa: F401 (before any other module imports Lightning)
 from pmh_lightning.callbacks.baselines.adversarial import VAT, AdversarialTraining
 from pmh_lightning.callbacks.baselines.base import Baseline
 from pmh_lightning.callbacks.baselines.coral import DeepCORAL
 from pmh_lightning.callbacks.baselines.environments import IRM, GroupDRO
+from pmh_lightning.callbacks.baselines.feature_penalty import FeaturePenalty
 from pmh_lightning.callbacks.baselines.jacobian import JacobianRegularization
 from pmh_lightning.callbacks.baselines.projection import Projection
 from pmh_lightning.callbacks.layer_output import LayerOutput
 from pmh_lightning.callbacks.monitor import GeometryMonitor
-from pmh_lightning.callbacks.pmh import PMHCallback
+from pmh_lightning.callbacks.pmh.callback import PMHCallback
 
 __all__ = [
     "IRM",
@@ -17,6 +18,7 @@ __all__ = [
     "AdversarialTraining",
     "Baseline",
     "DeepCORAL",
+    "FeaturePenalty",
     "GeometryMonitor",
     "GroupDRO",
     "JacobianRegularization",

@@ -9,15 +9,11 @@ from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
 from pmh_lightning._batches.labels import Labels, find_labels
+from pmh_lightning._compat import mark_updated
 from pmh_lightning._core.randomness import generator_for
-from pmh_lightning.callbacks.call import Call
-from pmh_lightning.callbacks.evaluation import EvaluationCallback
-from pmh_lightning.callbacks.injection import perturbing
-from pmh_lightning.callbacks.passes import Passes
-from pmh_lightning.callbacks.plan import Plan
-from pmh_lightning.callbacks.probe import Findings
-from pmh_lightning.callbacks.repeats import repeat_state
-from pmh_lightning.callbacks.watcher import Handler
+from pmh_lightning._engine import Call, Handler, Observations, Passes, Plan
+from pmh_lightning.callbacks.common.evaluation import EvaluationCallback
+from pmh_lightning.callbacks.common.perturbation import perturbing
 from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.metrics import TDI, Drift, LayoutTDI
 from pmh_lightning.nuisance import Isotropic, Nuisance
@@ -60,8 +56,8 @@ class GeometryMonitor(EvaluationCallback):
         self._metrics: list[dict[str, Any]] = []
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._watcher = None
-        self._watcher_of(pl_module)  # so that a misspelt name is not found only after an epoch
+        self._interceptor = None
+        self._interceptor_of(pl_module)  # so that a misspelt name is not found only after an epoch
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._start_epoch(pl_module, trainer.num_val_batches)
@@ -75,7 +71,7 @@ class GeometryMonitor(EvaluationCallback):
             for name, metric in metrics.items():
                 key = f"{'test' if trainer.testing else 'val'}/{name}" + (f"_{position + 1}" if position else "")
                 key += f"/{list(_loaders(trainer))[index]}" if len(self._metrics) > 1 else ""
-                metric._update_count += 1  # every rank must join the sync, rows or none, and needs no warning
+                mark_updated(metric)  # every rank must join the sync, rows or none, and needs no warning
                 value = metric.compute()
                 if name != "layout_tdi" or not value.isnan():
                     # The value is the same on every rank; the mean only keeps Lightning from advising a sync.
@@ -91,10 +87,9 @@ class GeometryMonitor(EvaluationCallback):
             for _ in batch_counts[: self._most_loaders]
         ]
 
-    def _approve(self, plan: Plan, findings: Findings) -> None:
-        super()._approve(plan, findings)
-        plan.take_whole_batches("every row is measured")
+    def _approve(self, plan: Plan, observations: Observations) -> str:
         rank_zero_info(f"GeometryMonitor: {plan}; drift is under {self.nuisance!r}.")
+        return "every row is measured"
 
     def _handler(self, trainer: Trainer, batch: Any, batch_idx: int, dataloader_idx: int) -> Handler | None:
         if dataloader_idx >= len(self._metrics):
@@ -124,15 +119,12 @@ class _Measurement:
 
     @contextmanager
     def handle(self, plan: Plan, call: Call) -> Iterator[Call]:
-        if repeat_state.current is not None:
-            yield call
-            return
-        passes = Passes(plan, call, None, differentiable=False)
+        passes = Passes(plan, call)
         with passes.first() as hooked:
             yield hooked
         clean = self._distinct(passes.first_features())
         for name, nuisance in (("tdi", self._monitor._tdi_noise), ("drift", self._monitor.nuisance)):
-            self._metrics[name].update(clean, self._distinct(passes.repeat(perturbing(nuisance, self._generator))))
+            self._metrics[name].update(clean, self._distinct(passes.second(perturbing(nuisance, self._generator))))
         self._update_layout(clean[-1])
 
     def _update_layout(self, features: Tensor) -> None:

@@ -10,10 +10,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from pmh_lightning._compat import CLIInternals
 from pmh_lightning._core.scores import OverShifts
 from pmh_lightning._core.trainers import ONE_DEVICE, as_callbacks
 from pmh_lightning.callbacks import Baseline, GeometryMonitor, PMHCallback
-from pmh_lightning.callbacks.starting_weights import StartingWeights
+from pmh_lightning.callbacks.common.starting_weights import StartingWeights
 from pmh_lightning.cli.configs import with_config
 from pmh_lightning.cli.parser import Parser
 from pmh_lightning.cli.score_table import print_scores
@@ -73,7 +74,7 @@ def hyperparameters(path: str | Path) -> dict[str, Any]:
         ) from None
 
 
-class TaskCLI(LightningCLI):
+class TaskCLI(CLIInternals, LightningCLI):
     _prog = "pmh"
 
     def __init__(self, arguments: list[str], **options: Any) -> None:
@@ -90,7 +91,7 @@ class TaskCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self._arguments)  # passed as `args`, they would be warned of beside sys.argv
         command = self.config.get("subcommand")
-        config, own = (self.config[command], self._parser(command)) if command else (self.config, parser)
+        config, own = (self.config[command], self.parser_of(command)) if command else (self.config, parser)
         for section in ("trainer", "study"):
             if config.get(section) is None:  # a heading with nothing under it
                 config[section] = own.get_defaults()[section]
@@ -105,23 +106,34 @@ class TaskCLI(LightningCLI):
         parser.add_class_arguments(StudySection, "study")
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        ours = [callback for key in ("pmh", "monitor") if (callback := self._get(self.config_init, key)) is not None]
-        if (path := self._get(self.config, "start_from")) is not None:
+        ours = [callback for key in ("pmh", "monitor") if (callback := self.setting(self.config_init, key)) is not None]
+        if (path := self.setting(self.config, "start_from")) is not None:
             ours.insert(0, StartingWeights(path))
-        kwargs["callbacks"] = as_callbacks(self._get(self.config_init, "trainer.callbacks")) + ours
+        kwargs["callbacks"] = as_callbacks(self.setting(self.config_init, "trainer.callbacks")) + ours
         if self.subcommand == "predict":  # so that the predictions are whole and in the data's order
             kwargs |= ONE_DEVICE
         return super().instantiate_trainer(**kwargs)
 
-    def _parse_ckpt_path(self) -> None:
+    def apply_checkpoint(self) -> None:
+        """A checkpoint's hyperparameters replace the model's options, and each that is replaced is named."""
         command = self.config.get("subcommand")
         path = self.config.get(f"{command}.ckpt_path")
         saved = hyperparameters(path) if path is not None and Path(path).exists() else {}
+        given = dict(self.config[f"{command}.model"].get("init_args", {}).items()) if saved else {}
         if saved and "_class_path" not in saved:  # as a study's, which are those of the config's class
             model = {"class_path": self.config.get(f"{command}.model.class_path"), "dict_kwargs": saved}
             self.config = self.parser.parse_object({command: {"model": model}}, self.config)
         else:
-            super()._parse_ckpt_path()
+            super().apply_checkpoint()
+        for name, value in given.items():
+            if value is not None and (used := self.config.get(f"{command}.model.init_args.{name}")) != value:
+                print(
+                    f"pmh: `model.{name}` is {used!r}, as in the checkpoint, and not {value!r}. To train on from its "
+                    "weights with other options, give the file as `--start_from` instead.",
+                    file=sys.stderr,
+                )
+        if command == "fit" and path is not None and self.config.get("fit.start_from") is not None:
+            print("pmh: `start_from` is not used, since training is resumed from `ckpt_path`.", file=sys.stderr)
 
     def after_fit(self) -> None:
         """Lightning saves when it validates, which a short run may never reach."""
@@ -144,7 +156,7 @@ class TaskCLI(LightningCLI):
             print(f"Wrote {path}")
 
     def before_test(self) -> None:
-        if self._get(self.config, "ckpt_path") is None:
+        if self.setting(self.config, "ckpt_path") is None:
             note_untrained()
 
     before_validate = before_predict = before_test

@@ -8,15 +8,14 @@ from pmh_lightning.errors import PMHError
 
 
 class FactoryCLI(TaskCLI):
+    sets_seed = False  # each run sets its own
+
     def __init__(self, arguments: list[str]) -> None:
         super().__init__(arguments, run=False, load_from_checkpoint_support=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A run in another process parses the config as it was here, whatever has become of its file since."""
         return _parsed, (type(self), self.parser.dump(self.config, skip_none=False))
-
-    def _set_seed(self) -> None:
-        """Each run sets its own."""
 
     def instantiate_classes(self) -> None:
         """Each run makes its own."""
@@ -31,7 +30,7 @@ class FactoryCLI(TaskCLI):
             if name.partition(".")[0] not in ("nuisance", "arm", "signal")
         }
         if self.config.pmh.init_args.signal is not None:
-            pmh["signal"] = callback._arm.given_signal
+            pmh["signal"] = callback.signal
         defaults = self.parser.get_defaults().trainer
         return {
             "module": partial(self._make, "model"),

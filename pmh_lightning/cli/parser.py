@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from lightning.pytorch.cli import LightningArgumentParser
 
+from pmh_lightning._compat import option_keys
 from pmh_lightning._core.extras import EXTRAS, missing_extra
 from pmh_lightning.errors import PMHError
 
@@ -54,7 +55,7 @@ class Parser(LightningArgumentParser):
 
     @staticmethod
     def _keys(parser: Any) -> list[str]:
-        return [action.dest for action in parser._actions if not action.dest.endswith("help")]
+        return [key for key in option_keys(parser) if not key.endswith("help")]
 
 
 def _unknown_key(key: str, valid: Iterable[str]) -> str:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,17 +13,24 @@ from torch import Generator, Tensor, nn
 from pmh_lightning._batches.labels import find_labels
 from pmh_lightning._batches.pooling import one_vector_a_row
 from pmh_lightning._core.randomness import generator_for
-from pmh_lightning.callbacks.call import Call
-from pmh_lightning.callbacks.evaluation import EvaluationCallback, Names
-from pmh_lightning.callbacks.injection import Edit, injected, perturbing
-from pmh_lightning.callbacks.passes import Passes
-from pmh_lightning.callbacks.plan import Plan, Tap
-from pmh_lightning.callbacks.probe import Findings
-from pmh_lightning.callbacks.rehearsal import Rehearsal
-from pmh_lightning.callbacks.selection import Selection
-from pmh_lightning.callbacks.sensitivity import as_function, head_of, without_fused_recurrence
-from pmh_lightning.callbacks.stages import stages_before_features
-from pmh_lightning.callbacks.watcher import EncoderWatcher, Handler, first_call_only
+from pmh_lightning._engine import (
+    Call,
+    DryRun,
+    Edit,
+    Handler,
+    Interceptor,
+    Names,
+    Observations,
+    Passes,
+    Plan,
+    Tap,
+    applying,
+    as_function,
+    layers_before_features,
+    without_fused_recurrence,
+)
+from pmh_lightning.callbacks.common.evaluation import EvaluationCallback
+from pmh_lightning.callbacks.common.perturbation import adding, perturbing
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import PGD
 from pmh_lightning.metrics import TDI, Drift, functional
@@ -57,31 +64,29 @@ class Examiner(EvaluationCallback):
         super().__init__(Isotropic(0), names)
         self._model, self._adds_stages, self._seed = model, adds_stages, seed
         self._make_handler: Callable[..., Handler] | None = None
-        self._attacked = EncoderWatcher(
-            Selection(model, names[0], None, names[2]), lambda *_: None, needs_gradient=False
-        )
+        self._attacked = Interceptor(model, (names[0], None, names[2]), lambda *_: None, needs_gradient=False)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         pass
 
     def measure_geometry(self, noise: Nuisance) -> Geometry:
         geometry = Geometry()
-        self._make_handler = lambda rehearse, batch, generator: (
-            _Layers(self, geometry, batch, perturbing(noise, generator)).handle
+        self._use(
+            lambda make_dry_run, batch, generator: _Layers(self, geometry, batch, perturbing(noise, generator)).handle
         )
         return geometry
 
     def perturb(self, nuisance: Nuisance) -> None:
-        self._make_handler = lambda rehearse, batch, generator: partial(injected, edit=perturbing(nuisance, generator))
+        self._use(lambda make_dry_run, batch, generator: applying(perturbing(nuisance, generator)))
 
     def attack(self, attack: PGD) -> None:
-        def handler(rehearse: Callable[[], Rehearsal], batch: Any, generator: Generator) -> Handler:
-            rehearsal = rehearse()
+        def handler(make_dry_run: Callable[[], DryRun], batch: Any, generator: Generator) -> Handler:
+            dry_run = make_dry_run()
             with without_fused_recurrence(self._model):
-                delta = attack.delta(rehearsal.loss_by_delta(batch), rehearsal.read(batch)[0], generator)
-            return first_call_only(partial(injected, edit=partial(_added, delta)))
+                delta = attack.delta(dry_run.loss_by_delta(batch), dry_run.read(batch)[0], generator)
+            return applying(adding(delta))
 
-        self._make_handler = handler
+        self._use(handler, first_call_only=True)
 
     def measure_jacobians(self, noise: Nuisance, notes: list[str]) -> dict[tuple[str, str], float]:
         """By layer and measure, on the first rows of the first batch."""
@@ -89,7 +94,7 @@ class Examiner(EvaluationCallback):
 
         @contextmanager
         def handle(generator: Generator, plan: Plan, call: Call) -> Iterator[Call]:
-            for tap in filter(None, (plan.taps[-1], head_of(plan))):
+            for tap in filter(None, (plan.taps[-1], plan.head)):
                 try:
                     with without_fused_recurrence(self._model):
                         for measure, value in _sensitivities(plan, call, tap, noise, generator):
@@ -98,41 +103,44 @@ class Examiner(EvaluationCallback):
                     notes.append(f"The Jacobian of {tap} was not measured in full: {str(error).splitlines()[0]}")
             yield call
 
-        self._make_handler = lambda rehearse, batch, generator: first_call_only(partial(handle, generator))
+        self._use(lambda make_dry_run, batch, generator: partial(handle, generator), first_call_only=True)
         return found
 
-    def _watcher_of(self, module: nn.Module) -> EncoderWatcher:
-        return super()._watcher_of(self._model)
+    def _use(self, make_handler: Callable[..., Handler], *, first_call_only: bool = False) -> None:
+        self._make_handler, self._first_call_only = make_handler, first_call_only
 
-    def _approve(self, plan: Plan, findings: Findings) -> None:
-        self.plan, self.inputs = plan, findings.injected[None]
-        head = head_of(plan) if self._adds_stages else None
-        stages = stages_before_features(plan, findings.visits) if self._adds_stages else []
+    def _interceptor_of(self, module: nn.Module) -> Interceptor:
+        return super()._interceptor_of(self._model)
+
+    def _approve(self, plan: Plan, observations: Observations) -> None:
+        self.plan, self.inputs = plan, observations.at_sites[None]
+        head = plan.head if self._adds_stages else None
+        stages = layers_before_features(plan, observations.visits) if self._adds_stages else []
         self.layers = [*stages, *plan.taps, *filter(None, [head])]
 
     def _handler(self, trainer: Trainer, batch: Any, batch_idx: int, dataloader_idx: int) -> Handler | None:
         assert self._make_handler is not None
         generator = generator_for(trainer.lightning_module.device, self._seed, "diagnosis", batch_idx)
-        return self._make_handler(partial(Rehearsal, trainer, self._attacked, batch, batch_idx), batch, generator)
+        return self._make_handler(partial(DryRun, trainer, self._attacked, batch, batch_idx), batch, generator)
 
 
 class _Layers:
     """Perturbs every call of the encoder in one step, and keeps the features of the first."""
 
-    def __init__(self, examiner: Examiner, geometry: Geometry, batch: Any, edit: Edit) -> None:
-        self._examiner, self._geometry, self._edit = examiner, geometry, edit
+    def __init__(self, examiner: Examiner, geometry: Geometry, batch: Any, edits: list[Edit]) -> None:
+        self._examiner, self._geometry, self._edits = examiner, geometry, edits
         self._labels, self._is_first = find_labels(batch), True
 
     @contextmanager
     def handle(self, plan: Plan, call: Call) -> Iterator[Call]:
         layers, geometry = self._examiner.layers, self._geometry
-        passes = Passes(replace(plan, taps=layers), call, None, differentiable=False)
-        with passes.first(self._edit) as hooked:
+        passes = Passes(plan.reading(*layers), call)
+        with passes.first(self._edits) as hooked:
             yield hooked
-        moved, clean = passes.first_features(), passes.repeat()
+        moved, clean = passes.first_features(), passes.second()
         tokens = plan.tokens_in(call)
         keeps = self._is_first and geometry.rows < _MOST_ROWS_KEPT
-        for tap, before, after in zip(layers, clean, moved, strict=True):
+        for tap, before, after in zip(passes.taps, clean, moved, strict=True):
             for metric in (geometry.tdi[tap.label], geometry.drift[tap.label]):
                 metric.to(before.device).update(before, after)
             if keeps:
@@ -159,9 +167,3 @@ def _sensitivities(
         if not tap.reads_input and tap is not plan.taps[-1]:
             yield "saliency_stability", functional.saliency_stability(function, x, delta)
         yield "jacobian_anisotropy", functional.jacobian_anisotropy(function, x)
-
-
-def _added(delta: Tensor, x: Tensor) -> Tensor:
-    if delta.shape != x.shape:
-        raise PMHError("training_step and test_step give the encoder inputs of different shapes")
-    return x + delta

@@ -14,8 +14,7 @@ from pmh_lightning._core.randomness import forked
 from pmh_lightning._core.stored import made
 from pmh_lightning._core.trainers import ONE_DEVICE, evaluator_for, lightning_hushed, namespace_of, versions
 from pmh_lightning._core.weights import weights_for
-from pmh_lightning.callbacks.patching import substituted
-from pmh_lightning.callbacks.sandbox import attributes_kept
+from pmh_lightning._engine import attributes_kept, tensors_kept
 from pmh_lightning.diagnosis import report
 from pmh_lightning.diagnosis.checkpoints import Checkpoints, named, weights_kept
 from pmh_lightning.diagnosis.examination import Examination, Test
@@ -144,10 +143,7 @@ def _as_it_was(model: nn.Module, checkpoint: Path | None) -> Iterator[None]:
         if checkpoint is not None:
             undo.enter_context(weights_kept(model))
             model.load_state_dict(weights_for(model, checkpoint, "checkpoints"))
-        for tensor in (x for p in model.parameters() for x in (p, p.grad) if x is not None):
-            undo.callback(setattr, tensor, "data", tensor.data)
-        for module in model.modules():
-            undo.enter_context(substituted(module._buffers, dict(module._buffers)))
+        undo.enter_context(tensors_kept(model))
         undo.callback(model.to, like.device)
         yield
 

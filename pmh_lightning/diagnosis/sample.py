@@ -14,7 +14,7 @@ from pmh_lightning._batches.loaders import Indexed, first_loader
 from pmh_lightning._batches.nested import cloned, tensors_in
 from pmh_lightning._batches.reading import as_columns, items, to_tensor
 from pmh_lightning._core.randomness import forked, generator_for
-from pmh_lightning.callbacks.patching import Patch
+from pmh_lightning._engine import Patch
 from pmh_lightning.errors import PMHError
 
 

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import Metric
 
-from pmh_lightning._batches.calling import call_with
-from pmh_lightning._batches.labels import count_inputs, find_labels
+from pmh_lightning._batches.calling import call_with, inputs_and_labels
 from pmh_lightning._batches.pooling import first_features
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate.signal import are_classes
@@ -63,13 +62,7 @@ class Wrapped(LightningModule):
         return F.cross_entropy(_as_logits(outputs), labels.flatten().long())
 
     def _predicted(self, batch: Any) -> tuple[Tensor, Tensor | None]:
-        labels = find_labels(batch)
-        if (count := count_inputs(batch)) > 1:
-            return first_features(self.model(*batch[:count]), "the model's output")[1], labels
-        if isinstance(batch, Mapping):
-            inputs = {name: value for name, value in batch.items() if value is not labels}
-        else:
-            inputs = batch[0] if isinstance(batch, tuple | list) else batch
+        inputs, labels = inputs_and_labels(batch)
         if isinstance(inputs, Mapping) and len(inputs) == 1:
             (inputs,) = inputs.values()
         return first_features(call_with(self.model, inputs), "the model's output")[1], labels

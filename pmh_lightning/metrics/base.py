@@ -1,3 +1,4 @@
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ from torchmetrics.utilities import dim_zero_cat
 
 from pmh_lightning.errors import PMHError
 from pmh_lightning.metrics.functional.movement import _mean_ratio
+
+_instances = itertools.cycle(range(2**15))  # small enough for torchmetrics to tell neighbours apart
 
 
 class TableMetric(Metric):
@@ -32,6 +35,8 @@ class TableMetric(Metric):
         self.set_dtype(torch.promote_types(self.dtype, self._least_dtype))
         self.add_state("cells", [], dist_reduce_fx="cat")
         self.add_state("width", torch.tensor(0), dist_reduce_fx="max")
+        # A MetricCollection joins the states of metrics that agree after one update, which ours may do by chance.
+        self.add_state("instance", torch.tensor(next(_instances)), dist_reduce_fx="max")
         self._first_width = 0  # kept on the host, so that an update never waits for the device
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,7 @@ class PerPosition(Wrapper):
         dim: The dimension of a batch that holds those features, or several: -1 for tokens, 1 for channels.
         shared: Whether all positions of a row get the same δ, as under a style or an accent.
 
+    >>> import torch
     >>> from pmh_lightning.nuisance import Isotropic
     >>> delta = PerPosition(Isotropic(1.0), shared=True).sample(torch.zeros(2, 5, 3))
     >>> bool((delta[:, 0] == delta[:, 4]).all())

@@ -227,7 +227,7 @@ def test_bad_input_is_named(options, message):
 def test_a_layer_that_never_runs_is_refused():
     encoder = Encoder()
     encoder.spare = nn.Identity()
-    with pytest.raises(PMHError, match="never calls spare"):
+    with pytest.raises(PMHError, match="'spare' is not called"):
         run(encoder, nuisance=ByLayer({"spare": NOISE}))
 
 

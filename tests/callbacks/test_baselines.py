@@ -1,5 +1,7 @@
 """Each baseline against a module that has it written out."""
 
+from queue import SimpleQueue
+
 import lightning as L
 import pytest
 import torch
@@ -141,11 +143,12 @@ def test_vats_gradient_is_that_of_the_divergence_from_constant_predictions():
             divergence = F.kl_div(self(x + deltas.pop(0)).log_softmax(1), clean, reduction="batchmean")
             return F.cross_entropy(self(x), y) + 3 * divergence
 
-    inputs, deltas, found = [], [], Net()
-    found.backbone.register_forward_pre_hook(lambda module, args: inputs.append(args[0].detach()))
+    seen, deltas, found = SimpleQueue(), [], Net()  # what a list took in during a dry run would be undone
+    found.backbone.register_forward_pre_hook(lambda module, args: seen.put(args[0].detach()))
 
     class Note(L.Callback):
         def on_train_batch_end(self, *args):
+            inputs = [seen.get() for _ in range(seen.qsize())]
             deltas.append(inputs[-2] - inputs[-1])
 
     fit(found, VAT(0.8, weight=3), Note())

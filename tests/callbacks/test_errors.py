@@ -138,24 +138,6 @@ def test_a_step_that_chains_single_layers_warns():
         fit(Chain(), exact())
 
 
-def test_an_encoder_that_carries_state_between_calls_is_refused():
-    class Stateful(Net):
-        offset = 0.0
-
-        def forward(self, x):
-            self.offset += 1
-            return super().forward(x + self.offset)
-
-    assert_refused("other features when it is run twice", Stateful(), exact())
-
-
-def test_lazy_layers_are_refused():
-    net = Net()
-    net.head = nn.LazyLinear(3)
-    with pytest.raises(PMHError, match="Run one batch through it first"):
-        fit(net, exact())
-
-
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_is_refused():
     net = Net()
@@ -253,3 +235,20 @@ def test_a_manual_step_that_bypasses_manual_backward_warns():
     with pytest.warns(PMHWarning, match="self.manual_backward|had no effect") as caught:
         fit(net, exact("paired"), data=loader(8))
     assert any("self.manual_backward" in str(warning.message) for warning in caught)
+
+
+def test_an_encoder_with_a_generator_of_its_own_is_refused():
+    class Noisy(Net):
+        generator = torch.Generator()
+
+        def forward(self, x):
+            return super().forward(x + torch.randn(x.shape, generator=self.generator))
+
+    assert_refused("other features when it is run twice.*generator of its own", Noisy(), exact())
+
+
+def test_lazy_layers_that_the_first_step_did_not_size_are_refused():
+    net = Net()
+    net.spare = nn.LazyLinear(3)
+    with pytest.raises(PMHError, match="Run one batch through it first"):
+        fit(net, exact())

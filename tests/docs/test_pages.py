@@ -29,6 +29,7 @@ def test_every_link_leads_to_a_file_and_a_heading_as_github_names_it():
 def test_the_reference_has_every_module_with_public_names():
     files = (path for path in ROOT.glob("pmh_lightning/**/*.py") if re.search("^__all__", read(path), re.M))
     modules = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__") for path in files}
+    modules = {module for module in modules if "._" not in module}
     shown = set(re.findall(r"^::: (\S+)", "".join(map(read, PAGES)), re.M))
     assert modules - shown <= {"pmh_lightning"}  # which exports what other modules show
 

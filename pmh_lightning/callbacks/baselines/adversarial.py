@@ -1,18 +1,12 @@
-from functools import partial
 from typing import Any, Literal, get_args
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Generator, Tensor
 
+from pmh_lightning._engine import DryRun, Observations, Plan, Predictions
 from pmh_lightning.callbacks.baselines.base import Step, TrainingBaseline
-from pmh_lightning.callbacks.baselines.predictions import Predictions
-from pmh_lightning.callbacks.injection import injected
-from pmh_lightning.callbacks.plan import Plan
-from pmh_lightning.callbacks.probe import Findings
-from pmh_lightning.callbacks.rehearsal import Rehearsal
-from pmh_lightning.callbacks.repeats import repeat_state
-from pmh_lightning.callbacks.watcher import first_call_only
+from pmh_lightning.callbacks.common.perturbation import adding
 from pmh_lightning.errors import PMHError, require_choice, require_number
 from pmh_lightning.estimate.attack import PGD, gradient_of, unit_rows
 
@@ -39,15 +33,15 @@ class AdversarialTraining(TrainingBaseline):
             raise PMHError(f"attack: got {attack!r}. Give a pmh_lightning.estimate.PGD, such as PGD(radius=0.1).")
         self.attack = attack
 
-    def _approve(self, plan: Plan, findings: Findings) -> None:
-        super()._approve(plan, findings)
-        self.attack.check(findings.injected[None])
+    def _approve(self, plan: Plan, observations: Observations) -> None:
+        super()._approve(plan, observations)
+        self.attack.check(observations.at_sites[None])
 
-    def _step(self, step: Step, rehearsal: Rehearsal, generator: Generator) -> Any:
-        if (reading := rehearsal.try_to_read(rehearsal.batch)) is None:
+    def _step(self, step: Step, dry_run: DryRun, generator: Generator) -> Any:
+        if (reading := dry_run.try_to_read(dry_run.batch)) is None:
             return step()
-        delta = self.attack.delta(rehearsal.loss_by_delta(rehearsal.batch), reading[0], generator)
-        with self._watcher.watching(first_call_only(partial(injected, edit=partial(_added, delta)))):
+        delta = self.attack.delta(dry_run.loss_by_delta(dry_run.batch), reading[0], generator)
+        with self._interceptor.editing(adding(delta), first_call_only=True):
             return step()
 
 
@@ -90,14 +84,14 @@ class VAT(TrainingBaseline):
         super().on_fit_start(trainer, pl_module)
         self._predictions = Predictions(pl_module, self.output)
 
-    def _step(self, step: Step, rehearsal: Rehearsal, generator: Generator) -> Any:
-        if (reading := rehearsal.try_to_read(rehearsal.batch)) is None:
+    def _step(self, step: Step, dry_run: DryRun, generator: Generator) -> Any:
+        if (reading := dry_run.try_to_read(dry_run.batch)) is None:
             return step()
         x = reading[0]
-        clean = self._predictions.rehearsed(rehearsal, []).detach()
+        clean = self._predictions.from_dry_run(dry_run).detach()
 
         def divergence(delta: Tensor) -> Tensor:
-            moved = self._predictions.rehearsed(rehearsal, partial(_added, delta))
+            moved = self._predictions.from_dry_run(dry_run, adding(delta))
             return _divergence(clean, moved, self.outputs)
 
         direction = unit_rows(torch.randn(x.shape, generator=generator, device=x.device, dtype=torch.float32))
@@ -106,11 +100,6 @@ class VAT(TrainingBaseline):
         # Before the user's pass, so that all passes start from one random state and draw the same dropout masks.
         penalty = divergence(self.radius * direction)
         return self._penalised(step(), lambda loss: penalty, self.weight)
-
-
-def _added(delta: Tensor, x: Tensor) -> Tensor:
-    rows = repeat_state.current.rows if repeat_state.current else None
-    return x + (delta if rows is None else delta[rows]).to(x.dtype)
 
 
 def _divergence(clean: Tensor, moved: Tensor, outputs: Outputs) -> Tensor:

@@ -11,15 +11,17 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Generator, Tensor
 
 from pmh_lightning._core.randomness import generator_for
-from pmh_lightning.callbacks.base import StepCallback
-from pmh_lightning.callbacks.plan import Plan
-from pmh_lightning.callbacks.probe import Findings
-from pmh_lightning.callbacks.refusals import check_sites_are_not_checkpointed
-from pmh_lightning.callbacks.rehearsal import Rehearsal
-from pmh_lightning.callbacks.selection import Selection
-from pmh_lightning.callbacks.step import loss_of, with_loss
-from pmh_lightning.callbacks.step_log import StepLog
-from pmh_lightning.callbacks.watcher import EncoderWatcher
+from pmh_lightning._engine import (
+    DryRun,
+    Interceptor,
+    Observations,
+    Plan,
+    StepCallback,
+    loss_of,
+    require_sites_outside_checkpoints,
+    with_loss,
+)
+from pmh_lightning.callbacks.common.step_log import StepLog
 from pmh_lightning.errors import PMHError, PMHWarning
 
 #: The user's step, with its arguments bound.
@@ -27,9 +29,22 @@ Step = Callable[[], Any]
 
 
 class Baseline(StepCallback):
-    """A method that a study can run as an arm. Its public attributes are its settings."""
+    """A method that a study can run as an arm, beside PMH.
 
-    def __init__(self, encoder: str | None, layers: str | Sequence[str] | None, inject: str | None) -> None:
+    Subclass it as you would any Lightning callback, or subclass ``FeaturePenalty`` to add a term to the loss. Each run
+    of a study gets a shallow copy, so make whatever changes during training in ``on_fit_start``. Its public attributes
+    are its settings: a study records them, and a search tunes the one named ``weight``.
+
+    Args:
+        encoder: The dotted name of the submodule or method that makes the features. By default, it is found.
+        layers: The dotted names or globs of the submodules whose outputs are the features. By default, the features
+            are what enters the task head.
+        inject: Where the method changes the input, as the name of a submodule or as ``"input:NAME"``.
+    """
+
+    def __init__(
+        self, encoder: str | None = None, layers: str | Sequence[str] | None = None, inject: str | None = None
+    ) -> None:
         super().__init__()
         self._names = encoder, layers, inject
 
@@ -56,14 +71,14 @@ class TrainingBaseline(Baseline, ABC):
             )
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._watcher = EncoderWatcher(Selection(pl_module, *self._names), self._approve, needs_gradient=True)
+        self._interceptor = Interceptor(pl_module, self._names, self._approve, needs_gradient=True)
         self._log, self._seed = StepLog(), torch.initial_seed()
         self._total: Tensor | None = None
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._penalty: Tensor | None = None
-        rehearsal = Rehearsal(trainer, self._watcher, batch, batch_idx)
-        self._wrap_step(trainer, "training_step", partial(self._wrapped, rehearsal, batch_idx))
+        dry_run = DryRun(trainer, self._interceptor, batch, batch_idx)
+        self._wrap_step(trainer, "training_step", partial(self._wrapped, dry_run, batch_idx))
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self._unwrap_step()
@@ -78,11 +93,11 @@ class TrainingBaseline(Baseline, ABC):
             warnings.warn(f"The penalty of {type(self).__name__} has been {problem}.", PMHWarning, stacklevel=1)
 
     @abstractmethod
-    def _step(self, step: Step, rehearsal: Rehearsal, generator: Generator) -> Any:
+    def _step(self, step: Step, dry_run: DryRun, generator: Generator) -> Any:
         """Run ``step`` once, and return its output with the loss changed."""
 
-    def _approve(self, plan: Plan, findings: Findings) -> None:
-        check_sites_are_not_checkpointed(plan, findings)
+    def _approve(self, plan: Plan, observations: Observations) -> None:
+        require_sites_outside_checkpoints(plan)
         rank_zero_info(f"{type(self).__name__}: {plan}.")
 
     def _penalised(self, output: Any, penalty: Callable[[Tensor], Tensor], weight: float) -> Any:
@@ -94,10 +109,10 @@ class TrainingBaseline(Baseline, ABC):
         self._penalty = value.detach()
         return with_loss(output, loss + weight * value)
 
-    def _wrapped(self, rehearsal: Rehearsal, batch_idx: int, training_step: Callable[..., Any], *args: Any) -> Any:
-        trainer = rehearsal.trainer
+    def _wrapped(self, dry_run: DryRun, batch_idx: int, training_step: Callable[..., Any], *args: Any) -> Any:
+        trainer = dry_run.trainer
         moment = trainer.global_rank, trainer.current_epoch, batch_idx
-        generator = generator_for(rehearsal.module.device, self._seed, self._log_name, *moment)
-        # Compiled code would draw other dropout masks than the rehearsals do, and has no second derivative.
+        generator = generator_for(dry_run.module.device, self._seed, self._log_name, *moment)
+        # Compiled code would draw other dropout masks than the dry runs do, and has no second derivative.
         with torch.compiler.set_stance("force_eager"):
-            return self._step(partial(training_step, *args), rehearsal, generator)
+            return self._step(partial(training_step, *args), dry_run, generator)

@@ -1,24 +1,17 @@
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Generator, Tensor
 
-from pmh_lightning._batches.pooling import one_vector_a_row
 from pmh_lightning._batches.reading import Rows, require_rereadable
 from pmh_lightning._core.randomness import derive_seed
+from pmh_lightning._engine import DryRun
 from pmh_lightning.callbacks.baselines.base import Step, TrainingBaseline
-from pmh_lightning.callbacks.call import Call
-from pmh_lightning.callbacks.draws import Draws
-from pmh_lightning.callbacks.passes import Passes
-from pmh_lightning.callbacks.plan import Plan
-from pmh_lightning.callbacks.rehearsal import Enough, Rehearsal
-from pmh_lightning.callbacks.repeats import repeat_state
-from pmh_lightning.callbacks.watcher import first_call_only
+from pmh_lightning.callbacks.common.features import PooledFeatures
+from pmh_lightning.callbacks.common.random_batches import RandomBatches
 from pmh_lightning.errors import PMHError, require_number
-from pmh_lightning.penalty import as_rows
 
 
 class DeepCORAL(TrainingBaseline):
@@ -48,16 +41,16 @@ class DeepCORAL(TrainingBaseline):
         self.target, self.weight = target, weight
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._draws: Draws | None = Draws(trainer, "target", self.target, fewest_rows=2)
+        self._batches: RandomBatches | None = RandomBatches(trainer, "target", self.target, fewest_rows=2)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._draws = None
+        self._batches = None
 
-    def _step(self, step: Step, rehearsal: Rehearsal, generator: Generator) -> Any:
-        source, target = _Features(stops=False), _Features(stops=True)
-        assert self._draws is not None
-        rehearsal.run(self._draws.batch(rehearsal, derive_seed(generator.initial_seed(), "target")), target.handle)
-        with self._watcher.watching(first_call_only(source.handle)):
+    def _step(self, step: Step, dry_run: DryRun, generator: Generator) -> Any:
+        source, target = PooledFeatures(), PooledFeatures(ends_pass=True)
+        assert self._batches is not None
+        dry_run.run(self._batches.batch(dry_run, derive_seed(generator.initial_seed(), "target")), target)
+        with self._interceptor.intercepting(source, first_call_only=True):
             output = step()
 
         def penalty(loss: Tensor) -> Tensor:
@@ -76,22 +69,3 @@ def coral_distance(source: Tensor, target: Tensor) -> Tensor:
         a, b = ((rows - rows.mean(dim=0)) / (len(rows) - 1) ** 0.5 for rows in (source, target))
         squared = (a @ a.T).square().sum() + (b @ b.T).square().sum() - 2 * (a @ b.T).square().sum()
     return squared / (4 * source.shape[1] ** 2)
-
-
-class _Features:
-    def __init__(self, stops: bool) -> None:
-        self._stops = stops
-        self.layers: list[Tensor] = []
-
-    @contextmanager
-    def handle(self, plan: Plan, call: Call) -> Iterator[Call]:
-        if not self._stops and repeat_state.current is not None:
-            yield call
-            return
-        passes = Passes(plan, call, None, differentiable=False)
-        with passes.first() as hooked:
-            yield hooked
-        tokens = plan.tokens_in(call)
-        self.layers = [as_rows(one_vector_a_row(layer, tokens)) for layer in passes.first_features()]
-        if self._stops:
-            raise Enough

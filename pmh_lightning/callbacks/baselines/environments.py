@@ -11,11 +11,13 @@ from torch import Generator, Tensor
 
 from pmh_lightning._batches.labels import Labels, find_labels
 from pmh_lightning._batches.nested import tensors_in
-from pmh_lightning.callbacks.base import require_known_format
+from pmh_lightning._engine import (
+    DryRun,
+    Predictions,
+)
 from pmh_lightning.callbacks.baselines.base import Step, TrainingBaseline
-from pmh_lightning.callbacks.baselines.predictions import Predictions
 from pmh_lightning.callbacks.baselines.row_losses import named_loss
-from pmh_lightning.callbacks.rehearsal import Rehearsal
+from pmh_lightning.callbacks.common.formats import require_known_format
 from pmh_lightning.errors import PMHError, PMHWarning, require_number
 
 RowLoss = str | Callable[[Tensor, Tensor], Tensor]
@@ -47,16 +49,16 @@ class _ByEnvironment(TrainingBaseline):
     def _added(self, loss: Tensor, predictions: Tensor, labels: Tensor, groups: Tensor, trainer: Trainer) -> Tensor:
         """What is added to the task loss, before any weight."""
 
-    def _step(self, step: Step, rehearsal: Rehearsal, generator: Generator) -> Any:
+    def _step(self, step: Step, dry_run: DryRun, generator: Generator) -> Any:
         labels, groups = (
-            find_labels(rehearsal.batch, self.labels),
-            find_labels(rehearsal.batch, self.environment, "environment"),
+            find_labels(dry_run.batch, self.labels),
+            find_labels(dry_run.batch, self.environment, "environment"),
         )
         if labels is None:
             raise PMHError("labels: none were found in the batch. Name them, as you did the environment.")
-        if labels is groups and self.labels is None and len(list(tensors_in(rehearsal.batch))) > 2:
+        if labels is groups and self.labels is None and len(list(tensors_in(dry_run.batch))) > 2:
             raise PMHError("labels: those that were found are the environments. Name them, as you did the environment.")
-        with self._predictions.caught(rehearsal) as predictions:
+        with self._predictions.caught(dry_run) as predictions:
             output = step()
 
         def added(loss: Tensor) -> Tensor:
@@ -65,7 +67,7 @@ class _ByEnvironment(TrainingBaseline):
                 found = "nothing" if groups is None else f"{groups.dtype} {tuple(groups.shape)}"
                 raise PMHError(f"environment: it gives {found}, but each of the {rows} rows needs one whole number.")
             self._seen.update(groups.unique().tolist())
-            return self._added(loss, predictions(), labels, groups.flatten().long(), rehearsal.trainer)
+            return self._added(loss, predictions(), labels, groups.flatten().long(), dry_run.trainer)
 
         return self._penalised(output, added, getattr(self, "weight", 1.0))
 
@@ -113,8 +115,8 @@ class IRM(_ByEnvironment):
         if 0 < trainer.estimated_stepping_batches <= self.warmup and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             raise PMHError(f"warmup: {self.warmup} steps cover all of training, so IRM would do nothing. Shorten it.")
 
-    def _step(self, step: Step, rehearsal: Rehearsal, generator: Generator) -> Any:
-        return step() if rehearsal.trainer.global_step < self.warmup else super()._step(step, rehearsal, generator)
+    def _step(self, step: Step, dry_run: DryRun, generator: Generator) -> Any:
+        return step() if dry_run.trainer.global_step < self.warmup else super()._step(step, dry_run, generator)
 
     def _added(self, loss: Tensor, predictions: Tensor, labels: Tensor, groups: Tensor, trainer: Trainer) -> Tensor:
         _, index, counts = groups.unique(return_inverse=True, return_counts=True)

@@ -1,4 +1,3 @@
-from functools import partial
 from typing import Any
 
 import torch
@@ -6,13 +5,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Generator, Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from pmh_lightning._engine import DryRun, Edit, Offset, Predictions, without_fused_recurrence
 from pmh_lightning.callbacks.baselines.base import Step, TrainingBaseline
-from pmh_lightning.callbacks.baselines.predictions import Predictions
-from pmh_lightning.callbacks.injection import injected
-from pmh_lightning.callbacks.rehearsal import Rehearsal
-from pmh_lightning.callbacks.repeats import repeat_state
-from pmh_lightning.callbacks.sensitivity import without_fused_recurrence
-from pmh_lightning.callbacks.watcher import first_call_only
 from pmh_lightning.errors import PMHError, require_number
 
 
@@ -47,20 +41,18 @@ class JacobianRegularization(TrainingBaseline):
         super().on_fit_start(trainer, pl_module)
         self._predictions = Predictions(pl_module, self.output)
 
-    def _step(self, step: Step, rehearsal: Rehearsal, generator: Generator) -> Any:
+    def _step(self, step: Step, dry_run: DryRun, generator: Generator) -> Any:
         offsets: list[Tensor] = []
 
         def tracked(x: Tensor) -> Tensor:
-            if repeat_state.current is not None:
-                return x
             offsets.append(torch.zeros_like(x, requires_grad=True))
-            return x + offsets[0]
+            return offsets[0]
 
         with (
-            self._predictions.caught(rehearsal) as predictions,
-            self._watcher.watching(first_call_only(partial(injected, edit=tracked))),
+            self._predictions.caught(dry_run) as predictions,
+            self._interceptor.editing([Edit(Offset(tracked))], first_call_only=True),
             sdpa_kernel(SDPBackend.MATH),  # the fused kernels have no second derivative
-            without_fused_recurrence(rehearsal.module),
+            without_fused_recurrence(dry_run.module),
         ):
             output = step()
         return self._penalised(output, lambda loss: self._squared_norm(predictions(), offsets, generator), self.weight)

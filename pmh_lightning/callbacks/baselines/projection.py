@@ -9,16 +9,18 @@ from torch import Tensor, nn
 
 from pmh_lightning._batches.pooling import by_position
 from pmh_lightning._core.randomness import derive_seed
-from pmh_lightning.callbacks.base import require_known_format
+from pmh_lightning._engine import (
+    DryRun,
+    Edit,
+    Interceptor,
+    Observations,
+    Plan,
+    require_sites_outside_checkpoints,
+)
 from pmh_lightning.callbacks.baselines.base import Baseline
-from pmh_lightning.callbacks.estimation import Estimation
-from pmh_lightning.callbacks.injection import Change, changes, injected
-from pmh_lightning.callbacks.plan import Plan
-from pmh_lightning.callbacks.probe import Findings
-from pmh_lightning.callbacks.refusals import check_sites_are_not_checkpointed
-from pmh_lightning.callbacks.rehearsal import Rehearsal
-from pmh_lightning.callbacks.selection import Selection
-from pmh_lightning.callbacks.watcher import EncoderWatcher
+from pmh_lightning.callbacks.common.estimation import Estimation
+from pmh_lightning.callbacks.common.formats import require_known_format
+from pmh_lightning.callbacks.common.perturbation import edits_for, interceptor_for
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import Estimated
 from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
@@ -51,15 +53,15 @@ class Projection(Baseline):
             )
         self.nuisance = nuisance
         self._estimation = Estimation(nuisance)
-        self._edit: list[Change] | None = None
-        self._watchers: dict[str, EncoderWatcher] = {}
+        self._edit: list[Edit] | None = None
+        self._interceptors: dict[str, Interceptor] = {}
         #: The encoder that was found in training.
         self._trained: str | None = None
 
     @contextmanager
     def applied_to(self, model: nn.Module) -> Iterator[None]:
         """Inside the block, ``model``'s encoder sees its input projected."""
-        with self._new_watcher(model).watching(partial(injected, edit=self._projections())):
+        with self._new_interceptor(model).editing(self._projections()):
             yield
 
     def state_dict(self) -> dict[str, Any]:
@@ -76,17 +78,17 @@ class Projection(Baseline):
         # The first callback's hooks are the innermost, so the noise that any other adds is projected too.
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         callbacks.insert(0, callbacks.pop(callbacks.index(self)))
-        self._watchers = {}
+        self._interceptors = {}
         if stage == "fit" and trainer.global_step == 0:
             self._estimation, self._edit, self._trained = Estimation(self.nuisance), None, None
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._watchers, self._edit = {}, None
+        self._interceptors, self._edit = {}, None
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._estimation.is_due(trainer.current_epoch):
-            rehearsal = Rehearsal(trainer, self._new_watcher(pl_module), batch, batch_idx)
-            self._estimation.update(rehearsal, derive_seed(torch.initial_seed(), 0))
+            dry_run = DryRun(trainer, self._new_interceptor(pl_module), batch, batch_idx)
+            self._estimation.update(dry_run, derive_seed(torch.initial_seed(), 0))
             self._edit = None
         self._start_batch(trainer, pl_module)
 
@@ -94,8 +96,8 @@ class Projection(Baseline):
         if trainer.sanity_checking and self._estimation.result is None:
             return
         name = _STEPS.get(trainer.state.stage or "", "validation_step")
-        if name not in self._watchers:
-            self._watchers[name] = self._new_watcher(pl_module)
+        if name not in self._interceptors:
+            self._interceptors[name] = self._new_interceptor(pl_module)
         self._wrap_step(trainer, name, partial(self._step, name))
 
     def _end_batch(self, *args: Any, **kwargs: Any) -> None:
@@ -105,36 +107,30 @@ class Projection(Baseline):
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
     on_train_epoch_end = _end_batch
 
-    def _new_watcher(self, model: nn.Module) -> EncoderWatcher:
+    def _new_interceptor(self, model: nn.Module) -> Interceptor:
         encoder, _, inject = self._names
-        selection = Selection(model, encoder, None, inject, self.nuisance)
-        if encoder is None and self._trained in selection.modules:
-            # Evaluation may call a forward that prepares the input first, and must project where training did.
-            trained = selection.modules[self._trained]
-            selection.candidates = [
-                c for c in selection.candidates if c.module is trained or trained not in c.module.modules()
-            ]
-        return EncoderWatcher(selection, self._approve, needs_gradient=False)
+        # Evaluation may call a forward that prepares the input first, and must project where training did.
+        names = encoder, None, inject
+        return interceptor_for(self.nuisance, model, names, self._approve, needs_gradient=False, within=self._trained)
 
-    def _approve(self, plan: Plan, findings: Findings) -> None:
-        findings.check(self.nuisance, plan)
-        check_sites_are_not_checkpointed(plan, findings)
+    def _approve(self, plan: Plan, observations: Observations) -> None:
+        require_sites_outside_checkpoints(plan)
 
     def _step(self, name: str, step: Callable[..., Any], *args: Any) -> Any:
-        with self._watchers[name].watching(partial(injected, edit=self._projections())):
+        with self._interceptors[name].editing(self._projections()):
             output = step(*args)
         if output is not None or name != "training_step":
-            self._watchers[name].require_found(name)
-        if name == "training_step" and self._trained is None and (plan := self._watchers[name].plan) is not None:
+            self._interceptors[name].require_found(name)
+        if name == "training_step" and self._trained is None and (plan := self._interceptors[name].plan) is not None:
             self._trained = plan.encoder.name
-            self._watchers = {name: self._watchers[name]}  # the sanity check's may have found another
+            self._interceptors = {name: self._interceptors[name]}  # the sanity check's may have found another
         return output
 
-    def _projections(self) -> list[Change]:
+    def _projections(self) -> list[Edit]:
         if (nuisance := self._estimation.result) is None:
             raise PMHError("Projection has no estimate yet. Run fit first, or give the checkpoint that it wrote.")
         if self._edit is None:
-            self._edit = changes(nuisance, _Projector)
+            self._edit = edits_for(nuisance, _Projector)
         return self._edit
 
 

@@ -14,13 +14,11 @@ from pmh_lightning._batches.loaders import Indexed, named_source, training_rows
 from pmh_lightning._batches.nested import cloned
 from pmh_lightning._batches.reading import items
 from pmh_lightning._core.randomness import derive_seed, generator_for
+from pmh_lightning._engine import DryRun, StepCallback
 from pmh_lightning.callbacks import PMHCallback, Projection
-from pmh_lightning.callbacks.base import StepCallback
-from pmh_lightning.callbacks.estimation import Estimation
-from pmh_lightning.callbacks.labelled import NoLabelledRows, labelled_rows
-from pmh_lightning.callbacks.rehearsal import Rehearsal
-from pmh_lightning.callbacks.selection import Selection
-from pmh_lightning.callbacks.watcher import EncoderWatcher
+from pmh_lightning.callbacks.common.estimation import Estimation
+from pmh_lightning.callbacks.common.perturbation import interceptor_for
+from pmh_lightning.callbacks.common.site_samples import NoLabelledRows, labelled_rows
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import Outlook
 from pmh_lightning.estimate.checks import Labelled, joined, outlook_of
@@ -114,27 +112,24 @@ class Assessment(StepCallback):
         if trainer.is_global_zero:
             torch.save(self._found, self._file)
 
-    def _rehearsal(self, trainer: Trainer, batch: Any) -> Rehearsal:
-        selection = Selection(trainer.lightning_module, *self._names, self._nuisance)
-        watcher = EncoderWatcher(
-            selection, lambda plan, findings: findings.check(self._nuisance, plan), needs_gradient=True
-        )
-        return Rehearsal(trainer, watcher, batch)
+    def _dry_run(self, trainer: Trainer, batch: Any) -> DryRun:
+        interceptor = interceptor_for(self._nuisance, trainer.lightning_module, self._names, needs_gradient=True)
+        return DryRun(trainer, interceptor, batch)
 
     def _estimated(self, trainer: Trainer, batch: Any) -> Estimation:
         estimation = Estimation(self._nuisance)
         if estimation.wanted:
-            estimation.update(self._rehearsal(trainer, batch), derive_seed(torch.initial_seed(), 0))
+            estimation.update(self._dry_run(trainer, batch), derive_seed(torch.initial_seed(), 0))
         return estimation
 
     def _sample(self, trainer: Trainer, batch: Any) -> torch.Tensor | None:
         arm = next(c for c in trainer.callbacks if isinstance(c, PMHCallback))  # type: ignore[attr-defined]
-        place = placements(arm._arm_nuisance or self._nuisance)[0]
+        place = placements(arm._arm.current or self._nuisance)[0]
         try:
-            x = self._rehearsal(trainer, batch).read(batch, place.layer)[0][:_ROWS_SHOWN].float().cpu()
+            x = self._dry_run(trainer, batch).read(batch, place.layer)[0][:_ROWS_SHOWN].float().cpu()
         except PMHError:  # a picture that cannot be had is no reason to refuse a study
             return None
-        x = x if arm._arm_nuisance is None else x + place.nuisance.sample(x, generator_for("cpu", "sample"))
+        x = x if arm._arm.current is None else x + place.nuisance.sample(x, generator_for("cpu", "sample"))
         return place.nuisance._to_pixels(x) if isinstance(place.nuisance, InPixels) else x
 
     def _preflight(self, trainer: Trainer, batch: Any) -> Outlook:
@@ -145,9 +140,9 @@ class Assessment(StepCallback):
         for place in placements(estimation.result):
             clean, shifted, why_not = None, None, ""
             try:
-                rehearsal = self._rehearsal(trainer, batch)
-                rows = labelled_rows(rehearsal, place, seed=0)
-                clean, shifted = (rows.x, rows.y), _labelled_target(rehearsal, estimation, place)
+                dry_run = self._dry_run(trainer, batch)
+                rows = labelled_rows(dry_run, place, seed=0)
+                clean, shifted = (rows.x, rows.y), _labelled_target(dry_run, estimation, place)
                 place.nuisance.check(rows.x)
             except PMHError as error:  # advice that cannot be had is no reason to refuse a study
                 clean = None
@@ -172,13 +167,13 @@ class FitRecord:
     plan: str | None
 
 
-def _labelled_target(rehearsal: Rehearsal, estimation: Estimation, place: Placement) -> Labelled | None:
+def _labelled_target(dry_run: DryRun, estimation: Estimation, place: Placement) -> Labelled | None:
     """The deployment rows of an estimate that goes by class."""
     for layer, wanted in estimation.wanted:
         if layer == place.layer and wanted.method in ("domains", "domain_gram") and wanted.options.get("by_class"):
-            source = named_source(rehearsal.trainer, "target", wanted.target)
+            source = named_source(dry_run.trainer, "target", wanted.target)
             indexed = Indexed.of("target", source)
             batches = indexed.sample(MOST_ROWS, generator_for("cpu", "target")) if indexed else items("target", source)
-            rows = labelled_rows(rehearsal, place, 0, batches)
+            rows = labelled_rows(dry_run, place, 0, batches)
             return rows.x, rows.y
     return None

@@ -6,8 +6,8 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
+from pmh_lightning._engine import StepCallback
 from pmh_lightning.callbacks import GeometryMonitor
-from pmh_lightning.callbacks.base import StepCallback
 
 
 class WholeSetMonitor(GeometryMonitor):

@@ -13,10 +13,10 @@ from torch import Tensor
 from pmh_lightning._core import scores
 from pmh_lightning._core.row_scores import Answers, behind
 from pmh_lightning._core.trainers import evaluator_for
+from pmh_lightning._engine import attributes_kept
 from pmh_lightning.callbacks import Projection
-from pmh_lightning.callbacks.answers import AnswerKeeper
-from pmh_lightning.callbacks.evaluation import DeploymentShift
-from pmh_lightning.callbacks.sandbox import attributes_kept
+from pmh_lightning.callbacks.common.answers import AnswerKeeper
+from pmh_lightning.callbacks.common.evaluation import DeploymentShift
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.nuisance.scaled import scaled

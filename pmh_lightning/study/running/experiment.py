@@ -18,7 +18,7 @@ from lightning.pytorch import LightningModule, Trainer, seed_everything
 
 from pmh_lightning._core.stored import write_tensors
 from pmh_lightning._core.trainers import QUIET, as_callbacks, namespace_of, trainer_for
-from pmh_lightning.callbacks.starting_weights import StartingWeights
+from pmh_lightning.callbacks.common.starting_weights import StartingWeights
 from pmh_lightning.errors import PMHError, PMHWarning
 from pmh_lightning.nuisance.controls import ARMS
 from pmh_lightning.study.judging.rows import ROWS_FILE

@@ -1,0 +1,105 @@
+"""Makes the plan from the encoder's first call."""
+
+import warnings
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import nn
+
+from pmh_lightning._compat import AnyBatchNorm, AnyConvolution
+from pmh_lightning._engine.call import Call
+from pmh_lightning._engine.discovery.choices import choose_sites, choose_taps, modules_outside
+from pmh_lightning._engine.discovery.names import Selection
+from pmh_lightning._engine.discovery.trace import Trace
+from pmh_lightning._engine.discovery.trials import MOST_DRAWS, Trials
+from pmh_lightning._engine.layers.lazy import refuse_lazy_layers
+from pmh_lightning._engine.layers.padding import find_padding
+from pmh_lightning._engine.plan import Encoder, Observations, Plan, Sites
+from pmh_lightning.errors import PMHError, PMHWarning
+
+#: Raises to refuse a plan. It may return a reason why the encoder must see whole batches.
+Approve = Callable[[Plan, Observations], str | None]
+
+_SMALLEST_LIKELY_SHARE = 0.1
+
+
+def make_plan(
+    selection: Selection, encoder: Encoder, call: Call, trainable: set[nn.Parameter], approve: Approve
+) -> Plan:
+    """Leaves the model, the call's arguments and the random state as they were."""
+    _refuse_opaque(encoder)
+    model, inputs, trials = selection.model, call.tensors(), Trials(selection.model, call)
+    trace, ever_called = _fullest_trace(trials, selection, encoder)
+    sites = choose_sites(selection, encoder, inputs, trace)
+    outside = modules_outside(model, encoder, trainable)
+    taps = choose_taps(selection, encoder, list(sites.values()), trace, ever_called, head_is_outside=bool(outside))
+    is_fed = any(tensor.requires_grad for tensor in inputs.values())
+    feeding = set(model.parameters()) - set(encoder.module.parameters()) if is_fed else set()
+    plan = Plan(
+        model,
+        encoder,
+        call.parameters,
+        sites,
+        tuple(taps),
+        find_padding(inputs, trace.aliases),
+        tuple(module for module in encoder.module.modules() if isinstance(module, AnyBatchNorm)),
+        trace.effects,
+        trace.is_random,
+        checkpointed=frozenset(visit.module for visit in trace.visits if visit.is_checkpointed),
+        upstream={tap: feeding | trace.parameters_before(tap) for tap in taps},
+    )
+    plan, observations = trials.whole_batch(plan, trace)
+    plan = trials.with_observers_silenced(plan)
+    why_whole = approve(plan, observations)
+    plan = trials.with_rows(plan, observations) if why_whole is None else plan.on_whole_batches(why_whole)
+    if not selection.encoder_is_named:
+        _warn_if_only_a_first_layer(model, encoder, outside)
+    return plan
+
+
+def find_sites(model: nn.Module, call: Call, places: Iterable[str | None]) -> Sites:
+    """Where δ is added in a call of the whole model, for a client that needs no second pass."""
+    selection = Selection(model, ("", None, None), list(places))
+    return choose_sites(selection, selection.candidates[0], call.tensors(), Trials(model, call).trace(model))
+
+
+def _fullest_trace(trials: Trials, selection: Selection, encoder: Encoder) -> tuple[Trace, set[nn.Module]]:
+    """The trace that calls the most of the named layers, and every module that any trace called.
+
+    An encoder that drops layers at random is traced again until each of them has been seen.
+    """
+    sites = {selection.modules[name] for name in (selection.inject, *selection.places) if name in selection.modules}
+    named = sites | {selection.modules[name] for name in selection.layers or ()}
+    traces, called = [], []
+    for trials.draw in range(MOST_DRAWS):
+        traces.append(trials.trace(encoder.module))
+        called.append({visit.module for visit in traces[-1].visits})
+        if not traces[0].is_random or (named <= set().union(*called) and any(sites <= seen for seen in called)):
+            break
+    trials.draw = max(range(len(traces)), key=lambda draw: (sites <= called[draw], len(named & called[draw])))
+    return traces[trials.draw], set().union(*called)
+
+
+def _refuse_opaque(encoder: Encoder) -> None:
+    if any(isinstance(module, torch.jit.ScriptModule) for module in encoder.module.modules()):
+        raise PMHError(
+            f"The encoder, {encoder}, holds TorchScript, whose layers cannot be hooked. "
+            "Train the Python module, with torch.compile if you like, and script it afterwards."
+        )
+    refuse_lazy_layers(encoder.module, f"The encoder, {encoder},")
+
+
+def _warn_if_only_a_first_layer(model: nn.Module, encoder: Encoder, outside: list[nn.Module]) -> None:
+    """That is all that is seen of layers that are called one by one, from the step or from a method."""
+    owner_name = encoder.name.rpartition(".")[0]
+    owner = model.get_submodule(owner_name)
+    share = sum(p.numel() for p in encoder.module.parameters()) / sum(p.numel() for p in owner.parameters())
+    starts_a_chain = isinstance(encoder.module, nn.Linear | AnyConvolution) and len(outside) > 1
+    if share < _SMALLEST_LIKELY_SHARE or starts_a_chain:
+        warnings.warn(
+            f"The first submodule that the step calls, {encoder}, was taken as the whole encoder, but it looks like a "
+            "first layer. If it is the encoder, name it as `encoder`. Otherwise name a method that runs all layers: "
+            f"encoder='{owner_name or 'backbone'}.forward_features', for example.",
+            PMHWarning,
+            stacklevel=1,
+        )

@@ -1,0 +1,158 @@
+"""The general check: with δ = 0, a client's step must give the loss, gradients and state that the plain step gives.
+
+No list of the things that a model may do is ever whole, so both steps are tried off the record, and compared.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from pmh_lightning._engine.dry_run import DryRun
+from pmh_lightning._engine.patching import Patch, StopPass
+from pmh_lightning._engine.sandbox import Sandbox
+from pmh_lightning._engine.state import Snapshot
+from pmh_lightning._engine.step_callback import loss_of
+from pmh_lightning._engine.tolerance import are_close
+from pmh_lightning.errors import PMHError
+
+#: Is given ``training_step`` and its arguments, and runs it.
+StepWrapper = Callable[..., Any]
+
+_LOSS, _GRADIENT = "the loss", "the gradient of "
+_MOST_NAMED = 3
+_ADVICE = (
+    "Most often the model keeps something where it cannot be put back after a second pass, such as in an array or in "
+    "another library. Keep it in a tensor or an attribute, or name a part without such effects as `encoder`."
+)
+
+
+def require_same_step(dry_run: DryRun, wrapper: StepWrapper) -> bool:
+    """Raise unless the step is the same inside ``wrapper``. Returns False if it cannot be tried off the record."""
+    if Snapshot({"": dry_run.module}, "code").has_stream:
+        return False
+    try:
+        plain = _record(dry_run, _plainly)
+    except Exception:  # it needs more than a dry run can give, or it has a fault that the real step will report
+        return False
+    try:
+        ours = _record(dry_run, wrapper)
+    except (PMHError, Warning, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if not dry_run.has_plan:  # the client refused the plan, or its nuisance failed on the first batch
+            raise
+        raise PMHError(
+            f"Even with δ = 0, training_step fails under the callback, and it does not fail without it "
+            f"({type(error).__name__}: {error}). {_ADVICE}"
+        ) from error
+    if differing := _differences(plain, ours):
+        # What two plain steps disagree on, such as a time, is no fault of the callback.
+        unsteady = _differences(plain, _record(dry_run, _plainly))
+        if _LOSS not in unsteady and (differing := [name for name in differing if name not in unsteady]):
+            more = f" and {len(differing) - _MOST_NAMED} more" if len(differing) > _MOST_NAMED else ""
+            raise PMHError(
+                "Even with δ = 0, a training step under the callback differs from a plain one, in "
+                f"{', '.join(differing[:_MOST_NAMED])}{more}. {_ADVICE}"
+            )
+    return True
+
+
+def _plainly(step: Callable[..., Any], *arguments: Any) -> Any:
+    return step(*arguments)
+
+
+def _record(dry_run: DryRun, wrapper: StepWrapper) -> dict[str, Tensor]:
+    """What one step gives, by name. Under manual optimisation, the step ends at its first update."""
+    module, losses = dry_run.module, []
+
+    def keep(backward: Any, loss: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
+        losses.append(loss)
+        raise StopPass
+
+    try:
+        with dry_run.off_the_record(dry_run.batch) as (step, arguments, sandbox), _without_updates(dry_run):
+            with suppress(StopPass), Patch(module, "manual_backward", keep):
+                losses.extend(loss for loss in [loss_of(wrapper(step, *arguments))] if loss is not None)
+            of_loss = {_LOSS: losses[0].detach()} if losses else {}
+            gradients = _gradients(module, losses[0]) if losses else {}
+            return of_loss | _state(module, sandbox) | gradients
+    finally:
+        torch.clear_autocast_cache()
+
+
+@contextmanager
+def _without_updates(dry_run: DryRun) -> Iterator[None]:
+    def stop(*args: Any, **kwargs: Any) -> NoReturn:
+        raise StopPass
+
+    trainer = dry_run.trainer
+    with ExitStack() as undo:
+        for optimizer in trainer.optimizers:
+            undo.enter_context(optimizer.register_step_pre_hook(stop))
+        for config in trainer.lr_scheduler_configs:
+            undo.enter_context(Patch(config.scheduler, "step", lambda *args, **kwargs: None))
+        for parameter in dry_run.module.parameters():
+            undo.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
+        undo.callback(setattr, trainer, "loggers", trainer.loggers)
+        undo.callback(setattr, trainer, "should_stop", trainer.should_stop)
+        trainer.loggers = [_Silence()] if trainer.loggers else []  # type: ignore[list-item]
+        yield
+
+
+class _Silence:
+    """Stands in for a logger and for all that is reached through it."""
+
+    def __getattr__(self, name: str) -> "_Silence":
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "_Silence":
+        return self
+
+
+def _gradients(module: nn.Module, loss: Tensor) -> dict[str, Tensor]:
+    """They are kept on the CPU, so that the check needs no more of the device's memory than a step does."""
+    named = {name: p for name, p in module.named_parameters() if p.requires_grad}
+    try:
+        found = torch.autograd.grad(loss, list(named.values()), allow_unused=True) if loss.requires_grad else ()
+    except RuntimeError as error:
+        if "use_reentrant" not in str(error):  # such a checkpoint gives its gradients to backward() alone
+            raise
+        return {}
+    return {f"{_GRADIENT}{name!r}": g.cpu() for name, g in zip(named, found, strict=False) if g is not None}
+
+
+def _state(module: nn.Module, sandbox: Sandbox) -> dict[str, Tensor]:
+    """Every number that the module can reach, and every tensor that the step has made or may have changed."""
+    untouched = {id(slot.tensor) for slot in sandbox.snapshot.slots}
+    untouched -= {id(slot.tensor) for slot in sandbox.written()} | set(map(id, module.buffers()))
+    now = Snapshot({"": module}, "code")
+    before, numbers = sandbox.snapshot.numbers(), now.numbers()
+    state = {
+        name: torch.tensor(float(value), dtype=torch.float64)
+        for name, value in numbers.items()
+        if value != before.get(name)
+    }
+    state |= {
+        slot.name: slot.tensor.detach().to("cpu", copy=True) for slot in now.slots if id(slot.tensor) not in untouched
+    }
+    return {name if name.startswith("the ") else repr(name): value for name, value in state.items()} | {
+        "the random state": torch.get_rng_state()
+    }
+
+
+def _differences(expected: dict[str, Tensor], found: dict[str, Tensor]) -> list[str]:
+    # A gradient that should be zero, such as that of a bias before BatchNorm, is all rounding.
+    norms = [float(x.to_dense().float().norm()) for name, x in expected.items() if name.startswith(_GRADIENT)]
+    slack = 1e-3 * max(norms, default=0.0)
+    differing = []
+    for name in expected | found:
+        a, b, is_gradient = expected.get(name), found.get(name), name.startswith(_GRADIENT)
+        if is_gradient:
+            a, b = (0 * (found | expected)[name] if x is None else x for x in (a, b))
+        if a is None or b is None or not are_close(a, b, slack if is_gradient else 0.0):
+            differing.append(name)
+    return differing

@@ -1,0 +1,107 @@
+"""Catches the output of one layer, which may lie outside the encoder."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor, nn
+
+from pmh_lightning._batches.calling import call_with
+from pmh_lightning._batches.pooling import first_features
+from pmh_lightning._engine.current_pass import running
+from pmh_lightning._engine.discovery.names import EMBEDDINGS
+from pmh_lightning._engine.discovery.trace import own_parameters
+from pmh_lightning._engine.dry_run import DryRun
+from pmh_lightning._engine.edits import Edit
+from pmh_lightning._engine.patching import Patch, StopPass
+from pmh_lightning.errors import PMHError, require_choice
+
+
+def layer_output(model: nn.Module, name: str, inputs: Any) -> Tensor | None:
+    """The first output of the submodule ``name``, from a pass that ends there, or None if it is not called."""
+    found = []
+
+    def keep(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        found.append(first_features(forward(*args, **kwargs), f"the output of {name!r}")[1])
+        raise StopPass
+
+    with Patch(model.get_submodule(name), "forward", keep), suppress(StopPass):
+        call_with(model, inputs)
+    return found[0] if found else None
+
+
+class Predictions:
+    """The first output of the submodule ``name``; by default, of the last that learns a weight matrix in a step."""
+
+    def __init__(self, model: nn.Module, name: str | None) -> None:
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        if name is not None:
+            require_choice("output", name, self._modules)
+        self._name = name
+
+    @contextmanager
+    def caught(self, dry_run: DryRun) -> Iterator[Callable[[], Tensor]]:
+        """In the user's own pass. Yields a function that gives them afterwards."""
+        name, own_pass, found = self._found_name(dry_run), running.now, []
+
+        def keep(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            output = forward(*args, **kwargs)
+            if running.now is own_pass and _is_learning(output):
+                found.append(first_features(output, f"the output of {name!r}")[1].clone())
+            return output
+
+        with Patch(self._modules[name], "forward", keep):
+            yield partial(self._first, found)
+
+    def from_dry_run(self, dry_run: DryRun, edits: Iterable[Edit] = ()) -> Tensor:
+        """From a pass of their own, with ``edits`` applied, which ends as soon as they are made."""
+        name, found = self._found_name(dry_run), []
+
+        def keep(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if not _is_learning(output := forward(*args, **kwargs)):
+                return output
+            found.append(first_features(output, f"the output of {name!r}")[1])
+            raise StopPass
+
+        with Patch(self._modules[name], "forward", keep):
+            dry_run.run_edited(dry_run.batch, edits)
+        return self._first(found)
+
+    def _first(self, found: list[Tensor]) -> Tensor:
+        if not found:
+            raise PMHError(f"output: training_step does not call {self._name!r} with gradient. Name the model's head.")
+        return found[0] if found[0].element_size() > 2 else found[0].float()
+
+    def _found_name(self, dry_run: DryRun) -> str:
+        dry_run.discover()  # this runs the model, which must not be mistaken for the step
+        if self._name is not None:
+            return self._name
+        called: list[str] = []
+
+        def note(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if _is_learning(output := forward(*args, **kwargs)):
+                called.append(name)
+            return output
+
+        with ExitStack() as hooks:
+            for name, module in self._modules.items():
+                if not isinstance(module, EMBEDDINGS) and _is_layer(module):
+                    hooks.enter_context(Patch(module, "forward", partial(note, name)))
+            dry_run.run(dry_run.batch)
+        if not called:
+            raise PMHError("output: no layer with a weight matrix runs in training_step. Name the model's head.")
+        self._name = called[-1]
+        rank_zero_info(f"The predictions are taken to be the output of {self._name!r}.")
+        return self._name
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """A graph convolution keeps its weights in submodules, whose outputs it has yet to pass along the edges."""
+    return any(p.ndim > 1 for p in (module.parameters() if hasattr(module, "propagate") else own_parameters(module)))
+
+
+def _is_learning(output: Any) -> bool:
+    """A teacher's predictions are not the model's."""
+    return first_features(output, "the model's output")[1].requires_grad

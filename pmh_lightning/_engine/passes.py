@@ -1,0 +1,167 @@
+"""The user's pass through the encoder, and further passes that differ from it in δ alone."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pmh_lightning._batches.pooling import first_features
+from pmh_lightning._core.randomness import RandomState
+from pmh_lightning._engine.call import Call
+from pmh_lightning._engine.current_pass import own_pass, running
+from pmh_lightning._engine.edits import Edit, edited
+from pmh_lightning._engine.effects import Effects
+from pmh_lightning._engine.layers.batch_norm import BatchStatistics
+from pmh_lightning._engine.layers.hooks import silenced
+from pmh_lightning._engine.patching import Patch, StopPass
+from pmh_lightning._engine.plan import Plan, Tap
+from pmh_lightning._engine.sandbox import muted
+from pmh_lightning.errors import PMHError
+
+
+class Passes:
+    """One call of the encoder by the user's step.
+
+    Later passes take ``rows`` of the batch, or all of it. Their features have a gradient only if ``differentiable``.
+    """
+
+    def __init__(self, plan: Plan, call: Call, rows: Tensor | None = None, *, differentiable: bool = False) -> None:
+        self._plan, self._call, self._rows, self._differentiable = plan, call, rows, differentiable
+        self._spare = call.cut(plan.row_inputs, rows)
+        self._effects = Effects(plan, call)
+        self._statistics = BatchStatistics(plan.batch_norms, differentiable)
+        self._random_state = RandomState(call.device())
+        self._first = _Reader(plan)
+        self._drew_random_numbers = False
+
+    @property
+    def taps(self) -> list[Tap]:
+        """The layers that the user's pass read. An encoder that drops layers at random may have skipped some."""
+        return self._first.taps()
+
+    @contextmanager
+    def first(self, edits: Iterable[Edit] = ()) -> Iterator[Call]:
+        """Yields the user's call, hooked, for the caller to run."""
+        with ExitStack() as hooks:
+            self._statistics.record(hooks)
+            if self._plan.is_random:
+                self._random_state.restore()  # cuDNN's recurrent dropout is reseeded only when the state is set
+            yield self._first.attach(hooks.enter_context(edited(self._plan.sites, self._call, edits)), hooks)
+        self._drew_random_numbers = self._plan.is_random or self._random_state.has_advanced()
+
+    def revised_plan(self) -> Plan | None:
+        """A new plan if the user's pass did something unforeseen, which a second pass could not match this time."""
+        plan = self._plan
+        if self._drew_random_numbers and not plan.is_random:  # dropout was switched on after the first batch
+            plan = plan.with_randomness()
+        if written := self._effects.unforeseen():
+            plan = plan.with_written(written)
+        return None if plan is self._plan else plan
+
+    def first_features(self) -> list[Tensor]:
+        """φ in the user's pass, for ``rows``. It can be taken once."""
+        features = self._first.features()
+        if self._rows is not None:
+            features = [layer.index_select(0, self._rows) for layer in features]
+        return self._without_padding(features)
+
+    def second(self, edits: Iterable[Edit] = (), *, is_last: bool = False) -> list[Tensor]:
+        """φ for ``rows`` from a pass of its own, which has no effects and ends at the last layer that is read."""
+        plan, is_recorded = self._plan, self._differentiable or self._plan.needs_autograd
+        # Leaving a checkpointed block half-way would break its recomputation.
+        stop_after = None if is_recorded and plan.checkpointed else self._first.reads
+        with (
+            own_pass(self._rows),
+            torch.set_grad_enabled(is_recorded),
+            self._effects.rewound(),
+            muted(plan.model),
+            silenced(plan.observers),
+            self._random_state.replayed() if self._drew_random_numbers else nullcontext(),
+            self._replaying(self._spare if is_last else self._spare.copy(), edits, stop_after) as (call, read),
+            suppress(StopPass),
+        ):
+            call.run()
+        return read() if self._differentiable or not is_recorded else [layer.detach() for layer in read()]
+
+    @contextmanager
+    def in_second_step(self, call: Call, edits: Iterable[Edit]) -> Iterator[tuple[Call, Callable[[], list[Tensor]]]]:
+        """For a step that is run again in a sandbox. Yields its ``call``, hooked, and a function that gives its φ."""
+        self._effects.substitute_written_tensors()
+        with self._replaying(call, edits, None) as hooked:
+            yield hooked
+
+    @contextmanager
+    def _replaying(
+        self, call: Call, edits: Iterable[Edit], stop_after: int | None
+    ) -> Iterator[tuple[Call, Callable[[], list[Tensor]]]]:
+        reader = _Reader(self._plan, stop_after)
+        with ExitStack() as hooks:
+            self._statistics.replay(hooks)
+            hooked = reader.attach(hooks.enter_context(edited(self._plan.sites, call, edits)), hooks)
+            yield hooked, lambda: self._without_padding(reader.features())
+
+    def _without_padding(self, features: list[Tensor]) -> list[Tensor]:
+        if self._plan.padding is None:
+            return features
+        inputs = self._spare.tensors()
+        return [self._plan.padding.removed(layer, inputs) for layer in features]
+
+
+class _Reader:
+    """Reads φ in one pass. Of a module that is called twice, the last call counts."""
+
+    def __init__(self, plan: Plan, stop_after: int | None = None) -> None:
+        self._plan, self._stop_after = plan, stop_after
+        self._pass = running.now
+        self._features: list[Tensor | None] = [None] * len(plan.taps)
+        self._was_read = [False] * len(plan.taps)
+        self.reads = 0
+
+    def attach(self, call: Call, hooks: ExitStack) -> Call:
+        for index, tap in enumerate(self._plan.taps):
+            read = partial(self._read_input if tap.reads_input else self._read_output, index)
+            if tap.module is self._plan.encoder.module:
+                call = replace(call, function=partial(read, call.function))
+            else:
+                for module in (tap.module, *tap.alternatives):
+                    hooks.enter_context(Patch(module, "forward", read))
+        return call
+
+    def taps(self) -> list[Tap]:
+        for tap, was_read in zip(self._plan.taps, self._was_read, strict=True):
+            if not was_read and not (self._plan.is_random and not tap.reads_input):
+                raise PMHError(
+                    f"layers: {tap.name!r} did not run in this call of the encoder, though it did in the first. "
+                    "Name layers that every call runs."
+                )
+        return [tap for tap, was_read in zip(self._plan.taps, self._was_read, strict=True) if was_read]
+
+    def features(self) -> list[Tensor]:
+        """They are handed over, so that the reader does not keep their graph alive."""
+        self.taps()
+        features, self._features = self._features, []
+        return [layer for layer in features if layer is not None]
+
+    def _read_input(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._keep(index, (args, kwargs))
+        return forward(*args, **kwargs)
+
+    def _read_output(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        self._keep(index, output)
+        return output
+
+    def _keep(self, index: int, value: Any) -> None:
+        if running.now is not self._pass:
+            return
+        # A copy, as an in-place ReLU may follow. Cutting rows here would save a tensor for the backward pass, which
+        # the recomputation of a checkpointed block would then miss.
+        self._features[index] = first_features(value, self._plan.taps[index])[1].clone()
+        self._was_read[index] = True
+        self.reads += 1
+        if self.reads == self._stop_after:
+            raise StopPass

@@ -1,0 +1,153 @@
+"""What discovery learns about an encoder from its first call."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pmh_lightning._compat import AnyBatchNorm
+from pmh_lightning._engine.call import Call
+from pmh_lightning._engine.layers.padding import Padding
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """The method that is run a second time, which is nearly always a module's ``forward``."""
+
+    name: str
+    module: nn.Module
+    method: str = "forward"
+
+    def __str__(self) -> str:
+        if self.method != "forward":
+            return repr(f"{self.name}.{self.method}".lstrip("."))
+        return repr(self.name) if self.name else "the module itself"
+
+
+@dataclass(frozen=True)
+class Tap:
+    """A place where the features φ are read: a module's output, or its input."""
+
+    name: str
+    module: nn.Module
+    reads_input: bool = False
+    #: Heads that other batches may run in its place.
+    alternatives: tuple[nn.Module, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"into {self.name}" if self.reads_input else self.name or "output"
+
+    def __str__(self) -> str:
+        return f"the {'input' if self.reads_input else 'output'} of {repr(self.name) if self.name else 'the module'}"
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where δ is added: to a module's output or, without a module, to the encoder's input at the path ``name``."""
+
+    name: str
+    module: nn.Module | None = None
+
+    def __str__(self) -> str:
+        return f"the input {self.name!r}" if self.module is None else f"the output of {self.name!r}"
+
+
+#: Each site under the name that the client gave it. The default site is under None.
+Sites = Mapping[str | None, Site]
+
+
+@dataclass(frozen=True)
+class KnownEffects:
+    """What the traced pass changed besides computing its output."""
+
+    #: The lists, dicts and objects that it stored something in, or that hold a tensor that it wrote into.
+    containers: tuple[Any, ...] = ()
+    #: The tensors that it wrote into, each by its name, or by the id of its container and its key there.
+    tensors: frozenset[str | tuple[int, Any]] = frozenset()
+    #: Whether it wrote into a tensor of an object that it was given, such as a cache.
+    writes_arguments: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one encoder is run a second time."""
+
+    model: nn.Module
+    encoder: Encoder
+    parameters: tuple[str, ...]
+    sites: Sites
+    taps: tuple[Tap, ...]
+    padding: Padding | None
+    batch_norms: tuple[AnyBatchNorm, ...]
+    effects: KnownEffects
+    #: Whether it draws random numbers, and so may also skip a layer.
+    is_random: bool
+    checkpointed: frozenset[nn.Module]
+    #: For each tap, the parameters that come before it.
+    upstream: Mapping[Tap, set[nn.Parameter]]
+    #: Whether the way to the features needs autograd, as in a model that takes a gradient in ``forward``.
+    needs_autograd: bool = False
+    #: The forward hooks that only watch, and so are left out of a second pass, each as its table and its key.
+    observers: tuple[tuple[dict[int, Any], int], ...] = ()
+    #: The inputs that hold one entry a row. There are none if the encoder must see whole batches.
+    row_inputs: tuple[str, ...] = ()
+    why_whole: str | None = None
+
+    @property
+    def has_hidden_site(self) -> bool:
+        return any(site.module is not None for site in self.sites.values())
+
+    @property
+    def head(self) -> Tap | None:
+        """The predictions, if the encoder holds the head."""
+        last = self.taps[-1]
+        return Tap(last.name, last.module, alternatives=last.alternatives) if last.reads_input else None
+
+    def tokens_in(self, call: Call) -> Tensor | None:
+        """True where there is no padding, if the encoder takes a mask."""
+        return self.padding.tokens(call.tensors()) if self.padding else None
+
+    def reading(self, *taps: Tap) -> "Plan":
+        """The same plan with other layers as its features."""
+        return replace(self, taps=taps)
+
+    def on_whole_batches(self, reason: str) -> "Plan":
+        return replace(self, row_inputs=(), why_whole=reason)
+
+    def with_randomness(self) -> "Plan":
+        """Random numbers are drawn again for the same shapes only."""
+        return replace(self, is_random=True).on_whole_batches("it draws random numbers, as dropout does")
+
+    def with_written(self, names: Iterable[str]) -> "Plan":
+        return replace(self, effects=replace(self.effects, tensors=self.effects.tensors.union(names)))
+
+    def __str__(self) -> str:
+        features = ", ".join(map(str, self.taps)) + (f", without {self.padding}" if self.padding else "")
+        sites = " and ".join(dict.fromkeys(map(str, self.sites.values())))
+        return f"the encoder is {self.encoder}; δ is added to {sites}; φ is {features}"
+
+
+@dataclass
+class Visit:
+    """One call of a submodule in a traced pass. ``start`` and ``end`` are ticks of one clock."""
+
+    module: nn.Module
+    start: int
+    end: int
+    is_checkpointed: bool
+    #: Of an embedding, which of the encoder's inputs it looks up.
+    embedded_inputs: list[str]
+    gives_features: bool = False
+
+
+@dataclass(frozen=True)
+class Observations:
+    """What a client needs to know of the first batch, besides the plan, to accept or refuse an encoder."""
+
+    #: The tensor at each of the plan's sites.
+    at_sites: dict[str | None, Tensor]
+    shapes: dict[Tap, torch.Size]
+    visits: list[Visit]

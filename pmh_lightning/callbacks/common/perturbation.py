@@ -1,0 +1,60 @@
+"""Joins a nuisance to the engine, which knows of sites and edits but of no nuisance."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Generator, Tensor, nn
+
+from pmh_lightning._engine import Approve, Edit, Interceptor, Names, Observations, Offset, Plan
+from pmh_lightning.errors import PMHError
+from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.nuisance.placed import placements
+
+
+def interceptor_for(
+    nuisance: Nuisance,
+    model: nn.Module,
+    names: Names,
+    approve: Approve | None = None,
+    *,
+    needs_gradient: bool,
+    within: str | None = None,
+) -> Interceptor:
+    """An interceptor with a site for each place where ``nuisance`` acts. It refuses sites that do not suit it."""
+    places = [place.layer for place in placements(nuisance)]
+    checked = partial(_approve, nuisance, approve)
+    return Interceptor(model, names, checked, places=places, needs_gradient=needs_gradient, within=within)
+
+
+def edits_for(nuisance: Nuisance, make: Callable[[Nuisance], Callable[[Tensor], Tensor]]) -> list[Edit]:
+    """One edit for each place where ``nuisance`` acts. ``make`` is given the part of it that acts there."""
+    return [Edit(make(place.nuisance), place.layer, place.tokens) for place in placements(nuisance)]
+
+
+def perturbing(nuisance: Nuisance, generator: Generator, rows: Tensor | None = None) -> list[Edit]:
+    """Edits that add a new δ each time, to ``rows`` or to all rows."""
+    return edits_for(nuisance, lambda part: Offset(lambda x: part.sample(x, generator), rows))
+
+
+def adding(delta: Tensor) -> list[Edit]:
+    """The edit that adds this very δ at the default site."""
+
+    def checked(x: Tensor) -> Tensor:
+        if delta.shape != x.shape:
+            raise PMHError("Two runs of a step on one batch gave the encoder inputs of different shapes")
+        return delta.to(x.dtype)
+
+    return [Edit(Offset(checked))]
+
+
+def require_suitable(nuisance: Nuisance, plan: Plan, observations: Observations) -> None:
+    for place in placements(nuisance):
+        place.nuisance.check(observations.at_sites[place.layer])
+        site = plan.sites[place.layer]
+        if place.tokens is not None and not isinstance(site.module, nn.Embedding):
+            raise PMHError(f"AtTokens: δ is added to {site}, which is no nn.Embedding. Name one as `inject`.")
+
+
+def _approve(nuisance: Nuisance, approve: Approve | None, plan: Plan, observations: Observations) -> str | None:
+    require_suitable(nuisance, plan, observations)
+    return approve(plan, observations) if approve else None

@@ -1,0 +1,58 @@
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader
+
+from pmh_lightning._batches.labels import find_inputs
+from pmh_lightning._batches.loaders import Indexed, named_source
+from pmh_lightning._batches.nested import tensors_in
+from pmh_lightning._batches.reading import Rows, items
+from pmh_lightning._core.randomness import forked
+from pmh_lightning._engine import DryRun
+from pmh_lightning.errors import PMHError
+
+
+class RandomBatches:
+    """A random batch for each step, of a training batch's size or, with ``own_size``, of its DataLoader's."""
+
+    def __init__(
+        self, trainer: Trainer, name: str, given: Rows, *, fewest_rows: int = 1, own_size: bool = False
+    ) -> None:
+        source = named_source(trainer, name, given)
+        self._rows, self._fewest_rows = Indexed.of(name, source), fewest_rows
+        self._stream = None if self._rows else _endless(name, source)
+        loader = source if own_size and isinstance(source, DataLoader) else trainer.train_dataloader
+        self._size = getattr(loader, "batch_size", None)
+        self._preparing: DryRun | None = None
+        if self._rows is not None and (count := len(self._rows.dataset)) < fewest_rows:
+            raise PMHError(f"{name}: it needs {fewest_rows} or more rows, and it has {count}.")
+
+    def batch(self, dry_run: DryRun, seed: int) -> Any:
+        """As the step would get it."""
+        dry_run.discover()  # from a training batch, and not from a drawn one
+        self._preparing = self._preparing or dry_run  # each new one would load training rows again, as its template
+        return self._preparing.prepared(self._drawn(dry_run.batch, dry_run.module.device, seed))
+
+    def _drawn(self, training_batch: Any, device: torch.device, seed: int) -> Any:
+        with forked(device, seed):
+            if self._rows is None:
+                assert self._stream is not None
+                return next(self._stream)
+            size = max(self._size or len(next(tensors_in(training_batch))[1]), self._fewest_rows)
+            return self._rows.batch(torch.randperm(len(self._rows.dataset))[:size])
+
+
+def _endless(name: str, source: Rows) -> Iterator[Any]:
+    while True:
+        most = 0
+        for batch in items(name, source):
+            if isinstance(batch, str | int):  # as a DataFrame gives its columns' names
+                raise PMHError(f"{name}: it gave {batch!r} as a batch. Give a tensor or a DataLoader.")
+            size = found[1].shape[:1].numel() if (found := find_inputs(batch)) else 1
+            most = max(most, size)
+            if size > 1 or most == 1:  # a lone row that is left over has no batch statistics
+                yield batch
+        if most == 0:
+            raise PMHError(f"{name}: it gave no batch. Give a DataLoader or a list, which can be read again and again.")

@@ -1,0 +1,1 @@
+"""``PMHCallback``: its settings, its schedule, its schemes and its checks."""

@@ -1,0 +1,267 @@
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import Tensor
+
+from pmh_lightning._batches.reading import Rows, require_rereadable
+from pmh_lightning._compat import is_logging_step
+from pmh_lightning._core.randomness import derive_seed
+from pmh_lightning._engine import DryRun, Interceptor, Observations, Plan, StepCallback, has_lazy_layers, loss_of
+from pmh_lightning.callbacks.common.formats import require_known_format
+from pmh_lightning.callbacks.common.perturbation import interceptor_for
+from pmh_lightning.callbacks.common.step_log import StepLog
+from pmh_lightning.callbacks.pmh import checks
+from pmh_lightning.callbacks.pmh.arms import ArmNuisance
+from pmh_lightning.callbacks.pmh.health import Health
+from pmh_lightning.callbacks.pmh.schedule import Progress, Schedule
+from pmh_lightning.callbacks.pmh.settings import Penalty, Scheme, StepSettings
+from pmh_lightning.callbacks.pmh.step import Outcome, PerturbedStep
+from pmh_lightning.callbacks.pmh.unlabelled import UnlabelledRows
+from pmh_lightning.callbacks.pmh.zero_delta import require_plain_step_at_zero_delta
+from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
+from pmh_lightning.nuisance.base import require_nuisance
+from pmh_lightning.nuisance.controls import Arm
+
+_STATE_FORMAT = 2
+
+
+class PMHCallback(StepCallback):
+    """Adds ``weight · E‖φ(x+δ) − φ(x)‖²`` to the loss of any LightningModule, which needs no change.
+
+    Each argument can be read back as an attribute of the same name. A new value takes effect when ``fit`` next starts.
+
+    Args:
+        nuisance: The distribution of δ.
+        encoder: Dotted name of the submodule, or of the method, that is run a second time. By default, the first one
+            with parameters that ``training_step`` calls.
+        layers: Dotted names or globs of the submodules whose outputs are φ. By default, what enters the task head.
+        inject: Where δ is added: to the output of a submodule, given by name, or to one of the encoder's inputs, as
+            ``"input:NAME"``. By default, its first floating-point input; for token ids, their embedding.
+        arm: ``"matched"`` is the method; the others are its controls.
+        scheme: ``"mixed"`` perturbs rows inside the module's own pass, and gets their clean features without
+            gradient. ``"paired"`` leaves that pass alone, and runs the perturbed rows with gradient.
+        fraction: The share of rows that are perturbed, on average.
+        weight: The penalty's peak weight.
+        warmup: The time during which nothing is perturbed. A float is a share of training, an int is steps.
+        ramp: The time over which the weight then rises on a cosine, likewise. By default, half of training, but at
+            most 2,000 steps.
+        cap: The weighted penalty's largest size relative to the task loss, or None.
+        normalize: Whether each row of φ is L2-normalised.
+        stop_gradient: Whether the clean side is a constant. It always is under ``"mixed"``, and by default is not
+            under ``"paired"``.
+        task_mix: Under ``"paired"``, the share of the task loss that is taken on the perturbed inputs.
+        penalty: ``"difference"`` compares two passes. ``"exact"`` is Tr(JᵀJΣ), from a Jacobian-vector product for each
+            of the nuisance's directions; ``"jvp"`` takes one product, along a drawn δ.
+        signal: For ``arm="signal"``, directions ``(rank, *input shape)`` that carry the label, or their subspace. By
+            default, the class means' differences, or the regression weights, at the place where δ is added.
+        unlabelled: Rows without labels, such as a DataLoader, or the name under which the DataModule holds them. Each
+            penalised step also perturbs a batch of them, and the penalty is the mean of the two batches'.
+        seed: Of the callback's own random numbers. By default, derived from the global seed.
+    """
+
+    def __init__(
+        self,
+        nuisance: Nuisance,
+        *,
+        encoder: str | None = None,
+        layers: str | Sequence[str] | None = None,
+        inject: str | None = None,
+        arm: Arm = "matched",
+        scheme: Scheme = "mixed",
+        fraction: float = 0.25,
+        weight: float = 1.0,
+        warmup: int | float = 0,
+        ramp: int | float | None = None,
+        cap: float | None = None,
+        normalize: bool = True,
+        stop_gradient: bool | None = None,
+        task_mix: float = 0.0,
+        penalty: Penalty = "difference",
+        signal: Tensor | Subspace | PerPosition | None = None,
+        unlabelled: Rows = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.nuisance, self.encoder, self.layers, self.inject = nuisance, encoder, layers, inject
+        self.arm, self.scheme, self.fraction, self.weight = arm, scheme, fraction, weight
+        self.warmup, self.ramp, self.cap, self.normalize = warmup, ramp, cap, normalize
+        self.stop_gradient, self.task_mix, self.penalty = stop_gradient, task_mix, penalty
+        self.signal, self.unlabelled, self.seed = signal, unlabelled, seed
+        # Lightning wants distinct keys before it tells a callback its place among the others.
+        self._name = f"pmh_{id(self)}"
+        self._interceptor: Interceptor | None = None
+        self._unlabelled: UnlabelledRows | None = None
+        self._start_afresh(seed=0)
+
+    @property
+    def estimate(self) -> Nuisance | None:
+        """The nuisance with each ``Estimated`` replaced by its latest estimate, or None before there is one."""
+        return self._arm.estimation.result
+
+    @property
+    def state_key(self) -> str:
+        return f"PMHCallback[{self._name}]"
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"format": _STATE_FORMAT, "seed": self._seed, "batches": self._batches}
+        return own | {"total_steps": self._schedule.total_steps} | self._arm.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        require_known_format("PMH", state_dict, _STATE_FORMAT)
+        if self.seed not in (None, state_dict["seed"]):
+            rank_zero_warn(f"`seed` is {state_dict['seed']}, as in the training that is resumed, and not {self.seed}.")
+        self._seed, self._batches = state_dict["seed"], state_dict["batches"]
+        self._schedule.total_steps = state_dict["total_steps"]
+        self._arm.load_state_dict(state_dict)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        position = self._position(trainer)
+        self._name = f"pmh_{position + 1}" if position else "pmh"
+        if stage != "fit":
+            return
+        super().setup(trainer, pl_module, stage)
+        seed = derive_seed(torch.initial_seed(), position) if self.seed is None else self.seed
+        state = self.state_dict() if trainer.global_step else None
+        self._start_afresh(trainer.strategy.broadcast(seed))
+        if state is not None:
+            self.load_state_dict(state)
+        checks.check_trainer(trainer, self._settings, sum(isinstance(c, PMHCallback) for c in trainer.callbacks))  # type: ignore[attr-defined]
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # This is not done in setup, which comes before configure_model.
+        names, approve = (self.encoder, self.layers, self.inject), partial(self._approve, trainer)
+        self._interceptor = interceptor_for(self.nuisance, pl_module, names, approve, needs_gradient=True)
+        self._health, self._log = Health(self._settings.normalize), StepLog()
+        self._has_gradient_path = self._is_verified = False
+        self._announced: str | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._settings.arm != "erm":
+            self._schedule.start(trainer)
+        if self.unlabelled is not None and self._settings.penalises:
+            self._unlabelled = UnlabelledRows(trainer, self.unlabelled, self._settings)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._settings.arm == "erm":
+            return
+        assert self._interceptor is not None
+        make_dry_run = partial(DryRun, trainer, self._interceptor, batch, batch_idx)
+        self._outcome, progress = Outcome(), Progress(self._batches, trainer.current_epoch)
+        self._factor = self._schedule.factor(trainer.global_step if pl_module.automatic_optimization else self._batches)
+        self._arm.prepare(make_dry_run, progress.epochs, self._seed, is_warming_up=self._factor is None)
+        if self._batches == 0 and has_lazy_layers(pl_module):
+            pass  # they take their sizes from this step, which runs untouched
+        elif self._factor is None and self._interceptor.plan is None:
+            self._wrap_step(trainer, "training_step", partial(self._discovering_step, pl_module))
+        elif self._factor is not None and self._takes_batch(progress):
+            needs_dry_run = self._unlabelled or (not self._is_verified and DryRun.is_possible(trainer))
+            step = partial(self._perturbed_step, trainer, progress, make_dry_run() if needs_dry_run else None)
+            self._wrap_step(trainer, "training_step", step)
+        self._batches += 1
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._settings.arm == "erm":
+            return
+        self._unwrap_step()
+        self._health.note(self._outcome, gave_loss=not pl_module.automatic_optimization or loss_of(outputs) is not None)
+        if is_logging_step(trainer):
+            self._health.review()
+        if self._settings.penalises:
+            self._log.write(trainer, self._logged_values())
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._unwrap_step()  # a batch that the module skips has no end
+        self._health.review()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._interceptor = self._unlabelled = None
+        if not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self._health.review_at_end()
+
+    def _start_afresh(self, seed: int) -> None:
+        """Check the arguments, and forget any earlier training."""
+        require_nuisance("nuisance", self.nuisance)
+        require_rereadable("unlabelled", self.unlabelled)
+        self._settings = StepSettings(*(getattr(self, field.name) for field in fields(StepSettings)))
+        self._schedule = Schedule(self.warmup, self.ramp)
+        self._arm = ArmNuisance(self.arm, self.nuisance, self.signal)
+        self._seed, self._batches = seed, 0
+
+    def _takes_batch(self, progress: Progress) -> bool:
+        """Steps with nothing to perturb run untouched, but for the first, which shows what the encoder is."""
+        plan = self._interceptor.plan if self._interceptor else None
+        return plan is None or bool(plan.row_inputs) or progress.rounded(self._settings.fraction) > 0
+
+    def _discovering_step(self, module: LightningModule, training_step: Callable[..., Any], *args: Any) -> Any:
+        """A step of the warm-up, in which the encoder is looked for so that mistakes show early."""
+        assert self._interceptor is not None
+        with self._interceptor.intercepting(None, may_wait=True):
+            return self._concluded(module, training_step(*args))
+
+    def _perturbed_step(
+        self,
+        trainer: Trainer,
+        progress: Progress,
+        dry_run: DryRun | None,
+        training_step: Callable[..., Any],
+        *args: Any,
+    ) -> Any:
+        interceptor, module, nuisance = self._interceptor, trainer.lightning_module, self._arm.current
+        assert interceptor is not None
+        assert nuisance is not None
+        self._check_gradient_path_once(trainer, interceptor.plan)
+        if dry_run is not None and not self._is_verified:
+            self._is_verified = require_plain_step_at_zero_delta(dry_run, interceptor, self._settings, nuisance)
+        seed = derive_seed(self._seed, trainer.global_rank, progress.batches)
+        step = PerturbedStep(
+            module,
+            interceptor,
+            self._settings,
+            nuisance,
+            weight=self._weight_now(),
+            progress=progress,
+            seed=seed,
+            unlabelled_penalty=self._unlabelled.penalty(dry_run, nuisance, seed)
+            if self._unlabelled and dry_run
+            else None,
+        )
+        self._outcome = step.outcome
+        return self._concluded(module, step.run(training_step, *args))
+
+    def _concluded(self, module: LightningModule, output: Any) -> Any:
+        """A step that gave a loss must have shown its encoder, and what was chosen is announced once."""
+        assert self._interceptor is not None
+        if loss_of(output) is not None or not module.automatic_optimization:
+            self._interceptor.require_found("training_step")
+        if (plan := self._interceptor.plan) is not None and not self._announced:
+            settings, self._announced = self._settings, f"{plan}."
+            if plan.why_whole and settings.fraction < 1:
+                self._announced += f" It takes {settings.fraction:.0%} of the batches whole, since {plan.why_whole}."
+            rank_zero_info(f"PMH ({settings.arm}, {settings.scheme}): {self._announced}")
+        return output
+
+    def _approve(self, trainer: Trainer, plan: Plan, observations: Observations) -> str | None:
+        checks.check_plan(plan, observations, self._settings, self._arm.current)
+        self._check_gradient_path_once(trainer, plan)
+        return checks.why_whole_batches(plan, self._settings)
+
+    def _check_gradient_path_once(self, trainer: Trainer, plan: Plan | None) -> None:
+        """This waits until the warm-up has ended, since the encoder may be unfrozen during it."""
+        if plan is not None and self._settings.penalises and self._factor is not None and not self._has_gradient_path:
+            checks.check_gradient_path(plan, trainer)
+            self._has_gradient_path = True
+
+    def _weight_now(self) -> float:
+        return self._settings.weight * (self._factor or 0)
+
+    def _logged_values(self) -> dict[str, Tensor]:
+        weight = torch.full((), self._weight_now(), dtype=torch.float32)
+        values = {"weight": weight, "penalty": self._outcome.penalty, "share": self._outcome.share}
+        return {f"{self._name}/{name}": value for name, value in values.items() if value is not None}

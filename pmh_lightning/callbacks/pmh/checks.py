@@ -1,0 +1,89 @@
+"""Set-ups in which the penalty would be wrong, refused before the first optimiser step."""
+
+from lightning.pytorch import Trainer
+
+from pmh_lightning._engine import DryRun, Observations, Plan, is_synchronised, require_sites_outside_checkpoints
+from pmh_lightning.callbacks.common.perturbation import require_suitable
+from pmh_lightning.callbacks.pmh.derivatives import required_factor
+from pmh_lightning.callbacks.pmh.settings import StepSettings
+from pmh_lightning.errors import PMHError
+from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.nuisance.placed import placements
+
+
+def check_trainer(trainer: Trainer, settings: StepSettings, pmh_callbacks: int) -> None:
+    if not settings.task_mix:
+        return
+    module = trainer.lightning_module
+    conflicts = {
+        "manual optimisation, where the step would also update the weights twice": not module.automatic_optimization,
+        "a step that reads from dataloader_iter": not DryRun.is_possible(trainer),
+        "a second PMHCallback": pmh_callbacks > 1,
+    }
+    for conflict, holds in conflicts.items():
+        if holds:
+            raise PMHError(
+                f"task_mix runs training_step twice, which cannot be combined with {conflict}. "
+                "Use scheme='mixed', whose task loss sees perturbed rows in one pass."
+            )
+
+
+def check_plan(plan: Plan, observations: Observations, settings: StepSettings, of_arm: Nuisance | None) -> None:
+    """``of_arm`` is what the arm perturbs with, unless that has yet to be estimated."""
+    if of_arm is not None:
+        require_suitable(of_arm, plan, observations)
+        if settings.takes_derivatives and settings.penalty == "exact":
+            for place in placements(of_arm):
+                required_factor(place.nuisance, observations.at_sites[place.layer])
+    _check_checkpointing(plan, settings)
+    if settings.penalises:
+        _check_widths(observations, settings)
+
+
+def why_whole_batches(plan: Plan, settings: StepSettings) -> str | None:
+    if settings.task_mix:
+        return "task_mix needs the loss of a whole batch"
+    if settings.second_pass_has_gradient and any(map(is_synchronised, plan.batch_norms)):
+        return "SyncBatchNorm needs a second pass on every rank or on none"
+    return None
+
+
+def _check_checkpointing(plan: Plan, settings: StepSettings) -> None:
+    require_sites_outside_checkpoints(plan)
+    if plan.checkpointed and settings.takes_derivatives:
+        raise PMHError(
+            f"penalty={settings.penalty!r} cannot be used with gradient checkpointing, whose recomputation carries no "
+            "tangents. Use penalty='difference'."
+        )
+    recomputed = [layer for layer in plan.batch_norms if layer in plan.checkpointed and layer.training]
+    if recomputed and not settings.perturbs_users_pass:
+        raise PMHError(
+            "scheme='paired' cannot be used with BatchNorm inside a gradient checkpoint, whose recomputation would "
+            "use other statistics. Use scheme='mixed'."
+        )
+
+
+def _check_widths(observations: Observations, settings: StepSettings) -> None:
+    for tap, shape in observations.shapes.items():
+        if settings.normalize and shape[1:].numel() == 1:
+            raise PMHError(
+                f"φ, {tap}, is one number a row, which normalising turns into ±1, so the penalty would move nothing. "
+                "Pass a wider layer as `layers`, or pass normalize=False."
+            )
+
+
+def check_gradient_path(plan: Plan, trainer: Trainer) -> None:
+    """A parameter that requires gradient still does not learn if no optimiser holds it."""
+    optimised = {p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]}
+    holds_copies = optimised.isdisjoint(plan.model.parameters())  # as an optimiser with master weights does
+    for tap, parameters in plan.upstream.items():
+        if not any(p.requires_grad and (holds_copies or p in optimised) for p in parameters):
+            raise no_gradient_path(str(tap))
+
+
+def no_gradient_path(features: str) -> PMHError:
+    return PMHError(
+        f"The penalty has no gradient path: nothing trainable comes before {features}. Unfreeze the encoder and give "
+        "it to an optimiser, or name a later layer, such as the head, as `layers`. If it is unfrozen later, set "
+        "`warmup` to last until then. Under gradient checkpointing, use use_reentrant=False."
+    )

@@ -1,0 +1,74 @@
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from pmh_lightning.errors import PMHError, require_choice, require_number
+from pmh_lightning.nuisance.controls import ARMS, Arm
+from pmh_lightning.penalty import drift_penalty
+
+Scheme = Literal["mixed", "paired"]
+Penalty = Literal["difference", "jvp", "exact"]
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    """The arguments of ``PMHCallback`` that shape a step, checked."""
+
+    arm: Arm
+    scheme: Scheme
+    fraction: float
+    weight: float
+    cap: float | None
+    normalize: bool
+    stop_gradient: bool | None
+    task_mix: float
+    penalty: Penalty
+
+    def __post_init__(self) -> None:
+        require_choice("arm", self.arm, ARMS)
+        require_choice("scheme", self.scheme, get_args(Scheme))
+        require_choice("penalty", self.penalty, get_args(Penalty))
+        require_number("fraction", self.fraction, positive=True, at_most=1)
+        require_number("weight", self.weight)
+        require_number("task_mix", self.task_mix, at_most=1)
+        if self.cap is not None:
+            require_number("cap", self.cap, positive=True)
+        if self.scheme == "mixed" and self.stop_gradient is False:
+            raise PMHError(
+                "stop_gradient=False needs scheme='paired': under 'mixed' the clean features come from a pass "
+                "without gradient."
+            )
+        if self.scheme == "mixed" and self.task_mix:
+            raise PMHError("task_mix needs scheme='paired': under 'mixed' the task loss already sees perturbed rows.")
+        if self.penalty != "difference" and (self.stop_gradient or self.task_mix):
+            raise PMHError(
+                f"penalty={self.penalty!r} is a derivative at the clean rows, with no second side for stop_gradient or "
+                "task_mix to act on. Leave them out, or use penalty='difference'."
+            )
+
+    def drift(self, clean: list[Tensor], perturbed: list[Tensor]) -> Tensor:
+        """The penalty between two passes' features, averaged over layers."""
+        penalties = [
+            drift_penalty(a.detach() if self.stop_gradient else a, b, normalize=self.normalize)
+            for a, b in zip(clean, perturbed, strict=True)
+        ]
+        return penalties[0] if len(penalties) == 1 else torch.stack(penalties).mean()
+
+    @property
+    def takes_derivatives(self) -> bool:
+        return self.penalises and self.penalty != "difference"
+
+    @property
+    def second_pass_has_gradient(self) -> bool:
+        return self.takes_derivatives or not self.perturbs_users_pass
+
+    @property
+    def penalises(self) -> bool:
+        return self.arm not in ("erm", "augment")
+
+    @property
+    def perturbs_users_pass(self) -> bool:
+        """``augment`` does under either scheme unless ``task_mix`` shows it noise: it would otherwise be ``erm``."""
+        return self.scheme == "mixed" or (self.arm == "augment" and not self.task_mix)

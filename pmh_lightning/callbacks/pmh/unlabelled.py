@@ -1,0 +1,73 @@
+"""The penalty on rows that have no labels, which the task loss never sees."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Generator, Tensor
+
+from pmh_lightning._batches.nested import tensors_in
+from pmh_lightning._batches.reading import Rows
+from pmh_lightning._core.randomness import derive_seed, generator_for
+from pmh_lightning._engine import Call, DryRun, Passes, Plan, StopPass
+from pmh_lightning.callbacks.common.perturbation import perturbing
+from pmh_lightning.callbacks.common.random_batches import RandomBatches
+from pmh_lightning.callbacks.pmh.schemes import scheme_of
+from pmh_lightning.callbacks.pmh.settings import StepSettings
+from pmh_lightning.errors import PMHError
+from pmh_lightning.nuisance import Nuisance
+
+
+class UnlabelledRows:
+    """Made when training starts."""
+
+    def __init__(self, trainer: Trainer, given: Rows, settings: StepSettings) -> None:
+        if not trainer.lightning_module.automatic_optimization:
+            raise PMHError(
+                "unlabelled: the penalty on these rows joins the loss that training_step returns, and under manual "
+                "optimisation there is none. Use automatic optimisation, or leave unlabelled out."
+            )
+        self._batches, self._settings = RandomBatches(trainer, "unlabelled", given, own_size=True), settings
+
+    def penalty(self, dry_run: DryRun, nuisance: Nuisance, seed: int) -> Tensor:
+        device, batch = dry_run.module.device, self._batches.batch(dry_run, derive_seed(seed, "rows"))
+        try:
+            found = _penalty(dry_run, batch, self._settings, nuisance, generator_for(device, seed, "unlabelled"))
+        except RuntimeError as error:
+            ours, theirs = _kind(batch), _kind(dry_run.batch)
+            if ours == theirs or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise PMHError(
+                f"unlabelled: the model failed on rows of {ours}, where training's have {theirs} ({error}). "
+                "Prepare them as the training rows are."
+            ) from error
+        if not found.isfinite() and not all(x.isfinite().all() for _, x in tensors_in(batch)):
+            raise PMHError("unlabelled: a row holds NaN or infinity. Drop such rows, or fill their gaps.")
+        return found
+
+
+def _kind(batch: Any) -> str:
+    return next((f"shape {tuple(x.shape[1:])} and {x.dtype}" for _, x in tensors_in(batch)), "no tensors")
+
+
+def _penalty(dry_run: DryRun, batch: Any, settings: StepSettings, nuisance: Nuisance, generator: Generator) -> Tensor:
+    """Every row of ``batch`` is perturbed, and the module's step ends as its encoder returns."""
+    found: list[Tensor] = []
+
+    @contextmanager
+    def handle(plan: Plan, call: Call) -> Iterator[Call]:
+        passes = Passes(plan, call, differentiable=settings.second_pass_has_gradient)
+        with passes.first([] if settings.second_pass_has_gradient else perturbing(nuisance, generator)) as hooked:
+            yield hooked
+        if passes.taps:
+            found.append(scheme_of(settings)(passes, nuisance, generator, settings).value)
+        else:  # the encoder dropped every layer that is read
+            found.append(torch.zeros((), device=call.device()))
+        raise StopPass
+
+    dry_run.run(batch, handle)
+    if not found:
+        raise PMHError("unlabelled: training_step did not call the encoder on these rows. It must, for every batch.")
+    return found[0]
