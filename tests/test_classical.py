@@ -18,9 +18,9 @@ D = RANDOM.normal(size=(7, 5)) * [3, 1, 0.1, 0.1, 1] + 1
 PAIRS = X[:7], X[:7] + D
 
 
-def penalty(d, alpha, weight_times_rows, noise_share, noise=None):
-    noise = D.var(axis=0) if noise is None else noise
-    return alpha * np.diag(1 - noise_share + noise_share * noise / noise.mean()) + weight_times_rows * d.T @ d / len(D)
+def penalty(d, alpha, weight_times_rows, noise_power):
+    ridge = (D.var(axis=0) + D.var(axis=0).mean() / 1000) ** noise_power
+    return alpha * np.diag(ridge / np.median(ridge)) + weight_times_rows * d.T @ d / len(D)
 
 
 def solved(x, y, matrix):

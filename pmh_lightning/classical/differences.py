@@ -13,6 +13,9 @@ from pmh_lightning.nuisance import Subspace
 
 Pairs = tuple[ArrayLike, ArrayLike]
 
+#: As a share of the columns' mean noise. A column that never moved must still be under some ridge.
+_NOISE_FLOOR = 1e-3
+
 
 @dataclass(frozen=True)
 class Differences:
@@ -43,10 +46,11 @@ class Differences:
             raise PMHError(f"{argument}: it shows no difference between the sides. Give each side's own measurements.")
         return found
 
-    def ridge_scales(self, noise_share: float) -> np.ndarray:
-        """How hard the ridge pulls on each column, with a mean of 1."""
+    def ridge_scales(self, noise_power: float) -> np.ndarray:
+        """How hard the ridge pulls on each column, with a median of 1."""
         noise = self.rows.var(axis=0) if self.are_samples else (self.rows**2).sum(axis=0)
-        return 1 - noise_share + noise_share * (noise / noise.mean() if noise.any() else np.ones_like(noise))
+        scales = (noise / (noise.mean() or 1.0) + _NOISE_FLOOR) ** noise_power
+        return scales / np.median(scales)
 
     def at_most(self, count: int) -> "Differences":
         return Differences(self.rows[some_rows(len(self.rows), count)], True) if self.are_samples else self
@@ -56,13 +60,13 @@ def some_rows(rows: int, most: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).permutation(rows)[:most])
 
 
-def require_settings(alpha: float | None, weight: float | None, noise_share: float | None) -> None:
+def require_settings(alpha: float | None, weight: float | None, noise_power: float | None) -> None:
     if alpha is not None:
         require_number("alpha", alpha, positive=True)
     if weight is not None:
         require_number("weight", weight)
-    if noise_share is not None:
-        require_number("noise_share", noise_share, at_most=0.999999)
+    if noise_power is not None:
+        require_number("noise_power", noise_power, at_most=3)
 
 
 def _of_pairs(estimator: Any, pairs: Pairs) -> np.ndarray:

@@ -13,7 +13,7 @@ from pmh_lightning.classical.differences import Differences, Pairs, require_sett
 from pmh_lightning.nuisance import Subspace
 
 #: The usual value of each setting comes first. Those of alpha are in units of a column's mean variance.
-_CHOICES = ((1.0, 0.01, 0.1, 10.0, 100.0), (1.0, 0.01, 0.1, 10.0), (0.0, 0.9))
+_CHOICES = ((1.0, 0.01, 0.1, 10.0, 100.0), (1.0, 0.01, 0.1, 10.0), (0.0, 1.0))
 _FOLDS = 3
 _MOST_ROWS_TO_CHOOSE_ON, _MOST_PAIRS_TO_CHOOSE_ON = 2000, 1000
 _MOST_ITERATIONS = 2000
@@ -29,7 +29,7 @@ class MatchedLogisticRegression(ClassifierMixin, BaseEstimator):
     Args:
         alpha: The strength of the ridge, which is ``1 / C`` in scikit-learn's ``LogisticRegression``.
         weight: The strength of the matched penalty. At 0 there is none.
-        noise_share: As for ``MatchedRidge``.
+        noise_power: As for ``MatchedRidge``.
 
     Attributes:
         classes_: The classes, in the order of the probabilities.
@@ -37,7 +37,7 @@ class MatchedLogisticRegression(ClassifierMixin, BaseEstimator):
         intercept_: The constant of each row of ``coef_``.
         alpha_: The ``alpha`` that was given or chosen.
         weight_: The ``weight`` that was given or chosen.
-        noise_share_: The ``noise_share`` that was given or chosen.
+        noise_power_: The ``noise_power`` that was given or chosen.
 
     Example:
         >>> import numpy as np
@@ -49,18 +49,18 @@ class MatchedLogisticRegression(ClassifierMixin, BaseEstimator):
     """
 
     def __init__(
-        self, alpha: float | None = None, weight: float | None = None, noise_share: float | None = None
+        self, alpha: float | None = None, weight: float | None = None, noise_power: float | None = None
     ) -> None:
-        self.alpha, self.weight, self.noise_share = alpha, weight, noise_share
+        self.alpha, self.weight, self.noise_power = alpha, weight, noise_power
 
     def fit(self, X: ArrayLike, y: ArrayLike, *, pairs: Pairs | None = None, nuisance: Subspace | None = None) -> Self:
         """Fit to the source's rows ``X`` and their classes ``y``. The rest is as in ``MatchedRidge.fit``."""
-        require_settings(self.alpha, self.weight, self.noise_share)
+        require_settings(self.alpha, self.weight, self.noise_power)
         x, labels = validate_data(self, X, y, dtype=np.float64)
         check_classification_targets(labels)
         self.classes_, numbers = np.unique(labels, return_inverse=True)
         differences = Differences.of(self, pairs, nuisance)
-        self.alpha_, self.weight_, self.noise_share_ = settings = self._settings(x, numbers, differences)
+        self.alpha_, self.weight_, self.noise_power_ = settings = self._settings(x, numbers, differences)
         self.coef_, self.intercept_ = _fitted(x, numbers, differences, *settings)
         return self
 
@@ -85,7 +85,7 @@ class MatchedLogisticRegression(ClassifierMixin, BaseEstimator):
     def _settings(self, x: np.ndarray, y: np.ndarray, differences: Differences) -> tuple[float, ...]:
         alphas = [alpha * (x.var(axis=0).mean() or 1.0) for alpha in _CHOICES[0]]
         usual = [alphas, *(_CHOICES[1:] if len(differences.rows) else [[0.0], [0.0]])]
-        given = (self.alpha, self.weight, self.noise_share)
+        given = (self.alpha, self.weight, self.noise_power)
         choices = [list(values) if own is None else [own] for own, values in zip(given, usual, strict=True)]
         some, differences = some_rows(len(x), _MOST_ROWS_TO_CHOOSE_ON), differences.at_most(_MOST_PAIRS_TO_CHOOSE_ON)
         loss = cache(lambda settings: _held_out_loss(x[some], y[some], differences, settings))
@@ -96,11 +96,11 @@ class MatchedLogisticRegression(ClassifierMixin, BaseEstimator):
 
 
 def _fitted(
-    x: np.ndarray, y: np.ndarray, differences: Differences, alpha: float, weight: float, noise_share: float
+    x: np.ndarray, y: np.ndarray, differences: Differences, alpha: float, weight: float, noise_power: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """In the coordinates in which the whole penalty is ‖w‖², this is scikit-learn's logistic regression."""
     count = len(differences.rows)
-    scales = np.sqrt(alpha * (differences.ridge_scales(noise_share) if count else np.ones(x.shape[1])))
+    scales = np.sqrt(alpha * (differences.ridge_scales(noise_power) if count else np.ones(x.shape[1])))
     _, singular, vt = np.linalg.svd(differences.rows / scales, full_matrices=False)
     removed = 1 - (1 + weight * len(x) / max(count, 1) * singular**2) ** -0.5
 

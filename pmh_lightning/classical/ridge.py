@@ -11,9 +11,9 @@ from pmh_lightning.classical.differences import Differences, Pairs, require_sett
 from pmh_lightning.nuisance import Subspace
 
 #: As shares of the centred rows' sum of squares.
-_ALPHAS = np.logspace(-8, 0, 33)
+_ALPHAS = np.logspace(-9, 0, 37)
 _WEIGHTS = (0.1, 1.0, 10.0, 100.0)
-_NOISE_SHARES = (0.0, 0.9, 0.999)
+_NOISE_POWERS = (0.0, 0.5, 1.0)
 _MOST_ROWS_TO_CHOOSE_ON, _MOST_PAIRS_TO_CHOOSE_ON = 2000, 1000
 
 
@@ -22,7 +22,8 @@ class MatchedRidge(RegressorMixin, BaseEstimator):
 
     For ``n`` rows it minimises ``‖y − Xw − b‖² + alpha · Σⱼ gⱼwⱼ² + weight · n · wᵀΣw`` in closed form, where Σ is the
     mean of δδᵀ over the pairs' differences δ. A few pairs cannot span each column's own noise, so the ridge can
-    follow that noise: ``gⱼ = 1 − noise_share + noise_share · vⱼ / mean(v)``, where ``vⱼ`` is δ's variance in column j.
+    follow that noise: ``gⱼ`` is ``(vⱼ + mean(v) / 1000) ** noise_power`` over its median, where ``vⱼ`` is δ's variance
+    in column j.
 
     Settings that are None are chosen by the exact leave-one-out error on the rows, plus the squared change in the
     prediction across a left-out pair. No label of the deployment is needed.
@@ -30,14 +31,14 @@ class MatchedRidge(RegressorMixin, BaseEstimator):
     Args:
         alpha: The strength of the ridge, as in scikit-learn's ``Ridge``.
         weight: The strength of the matched penalty. At 0 there is none, and as it grows Σ's range is projected out.
-        noise_share: The share of the ridge, from 0 to just below 1, that follows each column's noise.
+        noise_power: How much harder the ridge pulls on a noisy column, from 0, where all are alike, to 3.
 
     Attributes:
         coef_: The weights ``w``, of shape ``(columns,)``.
         intercept_: The constant ``b``.
         alpha_: The ``alpha`` that was given or chosen.
         weight_: The ``weight`` that was given or chosen.
-        noise_share_: The ``noise_share`` that was given or chosen.
+        noise_power_: The ``noise_power`` that was given or chosen.
 
     Example:
         The second instrument adds an offset to the second column, so the model learns to do without that column.
@@ -51,9 +52,9 @@ class MatchedRidge(RegressorMixin, BaseEstimator):
     """
 
     def __init__(
-        self, alpha: float | None = None, weight: float | None = None, noise_share: float | None = None
+        self, alpha: float | None = None, weight: float | None = None, noise_power: float | None = None
     ) -> None:
-        self.alpha, self.weight, self.noise_share = alpha, weight, noise_share
+        self.alpha, self.weight, self.noise_power = alpha, weight, noise_power
 
     def fit(self, X: ArrayLike, y: ArrayLike, *, pairs: Pairs | None = None, nuisance: Subspace | None = None) -> Self:
         """Fit to the source's rows, against the nuisance that ``pairs`` show or that ``nuisance`` is.
@@ -70,11 +71,11 @@ class MatchedRidge(RegressorMixin, BaseEstimator):
         Raises:
             PMHError: If a setting is out of range, or if the pairs do not fit ``X`` or show no difference.
         """
-        require_settings(self.alpha, self.weight, self.noise_share)
+        require_settings(self.alpha, self.weight, self.noise_power)
         x, target = validate_data(self, X, y, dtype=np.float64, y_numeric=True, ensure_min_samples=2)
         differences = Differences.of(self, pairs, nuisance)
-        self.alpha_, self.weight_, self.noise_share_ = self._settings(x, target, differences)
-        rows, goals, scales = _stacked(x, target, differences, self.weight_, self.noise_share_)
+        self.alpha_, self.weight_, self.noise_power_ = self._settings(x, target, differences)
+        rows, goals, scales = _stacked(x, target, differences, self.weight_, self.noise_power_)
         self.coef_ = ridge_regression(rows, goals, self.alpha_, solver="cholesky") / scales
         self.intercept_ = float(target.mean() - x.mean(axis=0) @ self.coef_)
         return self
@@ -85,38 +86,38 @@ class MatchedRidge(RegressorMixin, BaseEstimator):
         return validate_data(self, X, dtype=np.float64, reset=False) @ self.coef_ + self.intercept_
 
     def _settings(self, x: np.ndarray, y: np.ndarray, differences: Differences) -> tuple[float, float, float]:
-        if self.alpha is not None and self.weight is not None and self.noise_share is not None:
-            return self.alpha, self.weight, self.noise_share
+        if self.alpha is not None and self.weight is not None and self.noise_power is not None:
+            return self.alpha, self.weight, self.noise_power
         some, is_matched = some_rows(len(x), _MOST_ROWS_TO_CHOOSE_ON), len(differences.rows) > 0
         x, y, differences = x[some], y[some], differences.at_most(_MOST_PAIRS_TO_CHOOSE_ON)
         weights = [self.weight] if self.weight is not None else _WEIGHTS if is_matched else [0.0]
-        shares = [self.noise_share] if self.noise_share is not None else _NOISE_SHARES if is_matched else [0.0]
+        powers = [self.noise_power] if self.noise_power is not None else _NOISE_POWERS if is_matched else [0.0]
         trials = (
-            (error, (alpha, weight, share))
+            (error, (alpha, weight, power))
             for weight in weights
-            for share in shares
-            for alpha, error in _held_out_errors(x, y, differences, weight, share, self.alpha)
+            for power in powers
+            for alpha, error in _held_out_errors(x, y, differences, weight, power, self.alpha)
         )
         return min(trials)[1]
 
 
 def _stacked(
-    x: np.ndarray, y: np.ndarray, differences: Differences, weight: float, noise_share: float
+    x: np.ndarray, y: np.ndarray, differences: Differences, weight: float, noise_power: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The same problem as a plain ridge, in which each difference is a further row whose target is 0.
 
     Its weights are to be divided by the scales that come last.
     """
     moves = differences.rows * np.sqrt(weight * len(x) / max(len(differences.rows), 1))
-    scales = np.sqrt(differences.ridge_scales(noise_share)) if len(moves) else np.ones(x.shape[1])
+    scales = np.sqrt(differences.ridge_scales(noise_power)) if len(moves) else np.ones(x.shape[1])
     return np.vstack([x - x.mean(axis=0), moves]) / scales, np.r_[y - y.mean(), np.zeros(len(moves))], scales
 
 
 def _held_out_errors(
-    x: np.ndarray, y: np.ndarray, differences: Differences, weight: float, noise_share: float, alpha: float | None
+    x: np.ndarray, y: np.ndarray, differences: Differences, weight: float, noise_power: float, alpha: float | None
 ) -> Iterator[tuple[float, float]]:
     """For ``alpha`` or each usual one, the mean squared error on a left-out row plus that on a left-out difference."""
-    n, (rows, goals, scales) = len(x), _stacked(x, y, differences, weight, noise_share)
+    n, (rows, goals, scales) = len(x), _stacked(x, y, differences, weight, noise_power)
     u, singular, vt = np.linalg.svd(rows, full_matrices=False)
     along, squares, moves = u.T @ goals, u**2, differences.rows / scales @ vt.T
     for one in _ALPHAS * ((rows[:n] ** 2).sum() or 1.0) if alpha is None else [alpha]:
