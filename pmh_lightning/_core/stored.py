@@ -19,7 +19,7 @@ from pmh_lightning.errors import PMHError
 
 T = TypeVar("T")
 
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -39,7 +39,7 @@ def write_together(contents: Mapping[Path, bytes]) -> None:
             for path, scratch in scratches.items():
                 scratch.replace(path)
     except OSError as error:
-        advice = "Make room, and run it again" if error.errno in NO_ROOM else "Choose a place where you may write"
+        advice = "Make room, and run it again" if error.errno in _NO_ROOM else "Choose a place where you may write"
         raise PMHError(f"{path} cannot be written ({error.strerror}). {advice}.") from error
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import get_args
 
-from pmh_lightning._core.stored import write_json
+from pmh_lightning._core.stored import require_own, write_json
 from pmh_lightning.audit.claims import Published
 from pmh_lightning.audit.marks import Finding, Mark
 from pmh_lightning.report.page import Card, Page, Section
@@ -36,6 +36,7 @@ def write_audit(findings: list[Finding], published: Published, folder: Path) -> 
         Section("Not measured", tables=[table_of("not_measured", others)], is_folded=True),
         Section("Sources", notes=[f"{name}: {source}" for name, source in published.sources.items()]),
     ]
-    Page("Do the published results hold?", sections).write_html(folder / "audit.html")
+    require_own(folder, "audit.json", ["audit.html"], "an audit's")
     content = {"format": _FORMAT, "sources": published.sources, "findings": [asdict(f) for f in findings]}
     write_json(folder / "audit.json", content)
+    Page("Do the published results hold?", sections).write_html(folder / "audit.html")

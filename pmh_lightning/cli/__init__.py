@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from pmh_lightning.cli.configs import built_in_configs
-from pmh_lightning.cli.messages import plain_message
+from pmh_lightning.cli.messages import plain_message, stopping_signal, threads_quiet_about_room
 
 __all__ = ["main"]
 
@@ -36,7 +36,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
         command = _command_parser().parse_args(arguments[:1]).command
-        importlib.import_module(f"{__name__}.{_COMMANDS[command][0]}").run(command, arguments[1:])
+        with threads_quiet_about_room():
+            importlib.import_module(f"{__name__}.{_COMMANDS[command][0]}").run(command, arguments[1:])
+    except (KeyboardInterrupt, SystemExit) as stop:
+        if (number := stopping_signal(stop)) is None:
+            raise
+        print("pmh: stopped. What was finished is kept, and the same command can be run again.", file=sys.stderr)
+        raise SystemExit(128 + number) from None
     except Exception as error:
         message = plain_message(error)
         if message is None:

@@ -16,7 +16,7 @@ from torch import nn
 
 from pmh_lightning import adapters
 from pmh_lightning._batches.loaders import first_loader
-from pmh_lightning._core.stored import made
+from pmh_lightning._core.stored import made, require_own
 from pmh_lightning.adapters.cache import DEFAULT_CACHE
 from pmh_lightning.adapters.comparison import SEEDS, require_comparison
 from pmh_lightning.adapters.settings import METHODS
@@ -38,6 +38,8 @@ def run(command: str, arguments: list[str]) -> None:
     methods = _names(given.methods) or (list(METHODS) if given.study else ["markov_wasserstein"])
     names = _chosen_nuisances(list(given.nuisances), _names(given.only))
     out = made(Path(given.out).expanduser())
+    for name in names:
+        _require_own(out / name, methods)
     seed_everything(0, verbose=False)  # so that a random split of the data is the same in each run and process
     config = parser.instantiate(given)
     if config.study:
@@ -52,6 +54,16 @@ def run(command: str, arguments: list[str]) -> None:
     for name in names:
         (_study if config.study else _fit)(config, name, methods, out / name)
         rank_zero_only(parser.save)(given, out / name / "config.yaml", overwrite=True, multifile=False)
+
+
+def _require_own(folder: Path, methods: list[str]) -> None:
+    """What an earlier ``pmh adapt`` wrote there may be replaced, and nothing else."""
+    require_own(folder, "comparison.json", [], "a comparison's")
+    for path in (folder / f"{method}.safetensors" for method in methods):
+        if path.exists():
+            adapters.Adapter.load(path)
+    if (path := folder / "config.yaml").exists() and not re.search(rb"(?m)^out: ", path.read_bytes()):
+        raise PMHError(f"out: {path} is not one that pmh adapt wrote. Choose another folder.")
 
 
 class _AdaptParser(Parser):

@@ -51,9 +51,12 @@ class _DiagnoseCLI(FactoryCLI):
             if isinstance(units, InPixels) and units.clamp == (0, 1) and config.mean is None and config.std is None:
                 options |= {"mean": units.mean, "std": units.std}
         seed_everything(0, verbose=False)
+        model, data = self._make("model"), self._make("data")
+        if hasattr(model, "size_by"):  # that of tables or folders has no layers until it has met the data
+            model.size_by(data, "test")
         diagnose(
-            self._make("model"),
-            self._make("data"),
+            model,
+            data,
             checkpoints=checkpoints,
             score=config.study.score,
             higher_is_better=config.study.higher_is_better,

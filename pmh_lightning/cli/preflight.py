@@ -10,6 +10,7 @@ from pmh_lightning.cli.factory import FactoryCLI
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import Outlook, preflight
 from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.report.rendering import save_figure
 from pmh_lightning.study.running.runner import preflight_of_task
 
 _SPECTRUM = "spectrum.png"
@@ -47,9 +48,9 @@ def _preflight_of_file(arguments: list[str]) -> None:
 def _show(outlook: Outlook, plot: str) -> None:
     print(outlook)
     if outlook.spectra:
-        (path := Path(plot).expanduser()).parent.mkdir(parents=True, exist_ok=True)
+        path = Path(plot).expanduser()
         try:
-            outlook.plot().savefig(path, dpi=150)
+            save_figure(outlook.plot(), path := path.with_suffix(path.suffix or ".png"), dpi=150)
         except ValueError as error:
             raise PMHError(f"plot: {error}") from None
         print(f"Wrote {path}")

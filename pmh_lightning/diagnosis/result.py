@@ -1,11 +1,12 @@
 """A diagnosis's measurements, ``diagnosis.json`` and ``diagnosis.csv``."""
 
 import csv
+import io
 from dataclasses import asdict, astuple, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from pmh_lightning._core.stored import read_json, write_json
+from pmh_lightning._core.stored import read_json, write_json, write_whole
 
 FILE_NAME = "diagnosis.json"
 ATTACKS = ("fgsm", "pgd")
@@ -66,9 +67,9 @@ class Diagnosis:
         """Write ``diagnosis.json``, and the measurements as ``diagnosis.csv``."""
         path = Path(folder, FILE_NAME).expanduser()
         write_json(path, {"format": _FORMAT, **asdict(self)})
-        with path.with_suffix(".csv").open("w", newline="", encoding="utf-8-sig") as file:
-            rows = [[_as_text(cell) for cell in astuple(measurement)] for measurement in self.measurements]
-            csv.writer(file).writerows([[column.name for column in fields(Measurement)], *rows])
+        rows = [[_as_text(cell) for cell in astuple(measurement)] for measurement in self.measurements]
+        csv.writer(text := io.StringIO()).writerows([[column.name for column in fields(Measurement)], *rows])
+        write_whole(path.with_suffix(".csv"), text.getvalue().encode("utf-8-sig"))
 
     @classmethod
     def load(cls, folder: str | Path) -> "Diagnosis":

@@ -11,7 +11,7 @@ from torch import nn
 
 from pmh_lightning._core import scores
 from pmh_lightning._core.randomness import forked
-from pmh_lightning._core.stored import made
+from pmh_lightning._core.stored import made, require_own
 from pmh_lightning._core.trainers import ONE_DEVICE, evaluator_for, lightning_hushed, namespace_of, versions
 from pmh_lightning._core.weights import weights_for
 from pmh_lightning._engine import attributes_kept, tensors_kept
@@ -125,8 +125,7 @@ def _subjects(model: Any, checkpoints: Checkpoints | None) -> dict[str, tuple[nn
 
 
 def _own_folder(folder: Path) -> Path:
-    if (folder / "report.html").exists() and not (folder / FILE_NAME).exists():
-        raise PMHError(f"out: {folder} holds a report.html that is not a diagnosis's. Choose another folder.")
+    require_own(folder, FILE_NAME, ["report.html", "diagnosis.csv"], "a diagnosis's")
     return made(folder)
 
 

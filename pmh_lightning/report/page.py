@@ -1,5 +1,4 @@
 import base64
-import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +8,10 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
+from pmh_lightning._core.outputs import write_sparing
+from pmh_lightning._core.stored import write_whole
 from pmh_lightning.errors import require_choice
+from pmh_lightning.report.rendering import rendered, save_figure
 from pmh_lightning.report.tables import Table
 
 FigureFormat = Literal["png", "pdf"]
@@ -60,7 +62,7 @@ class Page:
         )
         settings = yaml.safe_dump(dict(self.settings), sort_keys=False, allow_unicode=True) if self.settings else ""
         html = environment.get_template("page.html.jinja").render(page=self, settings=settings, embedded=_embedded)
-        path.write_text(html, encoding="utf-8")
+        write_whole(path, html.encode(errors="replace"))
 
     def export(self, folder: Path, figures: FigureFormat | None, tables: TableFormat | None) -> list[Path]:
         """Write each figure into ``folder/figures`` and each table into ``folder/tables``."""
@@ -72,20 +74,18 @@ class Page:
     def _exported(self, folder: Path, figures: FigureFormat | None, tables: TableFormat | None) -> Iterator[Path]:
         for section in self.sections:
             for plot in section.plots if figures else ():
-                yield (path := _file(folder / "figures", plot.name, f"{figures}"))
-                plot.figure.savefig(path, dpi=300)
+                save_figure(plot.figure, path := _file(folder / "figures", plot.name, f"{figures}"), dpi=300)
+                yield path
             for table in section.tables if tables else ():
-                yield (path := _file(folder / "tables", table.name, "md" if tables == "markdown" else "tex"))
-                path.write_text(table.markdown() if tables == "markdown" else table.latex(), encoding="utf-8")
+                path = _file(folder / "tables", table.name, "md" if tables == "markdown" else "tex")
+                write_sparing(path, (table.markdown() if tables == "markdown" else table.latex()).encode())
+                yield path
 
 
 def _file(folder: Path, name: str, suffix: str) -> Path:
     """A name may hold that of a user's shift."""
-    folder.mkdir(parents=True, exist_ok=True)
     return folder / f"{''.join(c if c.isalnum() else '_' for c in name)}.{suffix}"
 
 
 def _embedded(figure: Figure) -> str:
-    image = io.BytesIO()
-    figure.savefig(image, format="svg", metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+    return "data:image/svg+xml;base64," + base64.b64encode(rendered(figure, "svg")).decode()

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,8 @@ def export(folder: str | Path, out: str | Path, arm: str | None = None, *, onnx:
     """Write the model that a study recommends.
 
     That of two tables or two folders of images stands alone, as ``model.json`` and ``model.safetensors``, for
-    ``load_model`` and ``pmh predict``. A network also gets ``weights.ckpt`` and ``config.yaml``,
-    from which it can be trained again. A study from Python has no config, so it gets a ``settings.yaml`` to read.
+    ``load_model`` and ``pmh predict``. The best network is also written as ``weights.ckpt`` and ``config.yaml``, from
+    which it can be trained again. A study from Python has no config, so it gets a ``settings.yaml`` to read.
 
     Args:
         folder: The study's.
@@ -55,7 +56,9 @@ def export(folder: str | Path, out: str | Path, arm: str | None = None, *, onnx:
         )
     files = _standalone_files(result, folder, run, onnx, said)
     stands_alone = bool(files)
-    files |= {} if run.model else _network_files(result, folder, run)
+    if (network := run if not run.model else None if arm else _best_network(result)) is not None:
+        files |= _network_files(result, folder, network)
+        said += [f"weights.ckpt and config.yaml are of the best network, {network.arm}."] * (network is not run)
     if taken := [out / name for name in sorted(files, reverse=True) if (out / name).exists()]:
         raise PMHError(f"out: {taken[0]} exists already. Choose another folder, or remove it.")
     write_together({made(out) / name: content for name, content in files.items()})
@@ -110,6 +113,12 @@ def _recommended_run(result: StudyResult) -> Run:
             f"Name one of {', '.join(result.arms) or 'its arms, once it has a finished run'}."
         )
     return _best_run(result, recommendation.arm)
+
+
+def _best_network(result: StudyResult) -> Run | None:
+    """Scripts that run an export's checkpoint expect one, whichever model is recommended."""
+    found = replace(result, runs=[run for run in result.runs if not run.model]).recommendation
+    return found and _best_run(result, found.arm)
 
 
 def _best_run(result: StudyResult, arm: str) -> Run:

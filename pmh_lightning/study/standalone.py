@@ -39,8 +39,8 @@ def card_and_model(result: StudyResult, folder: Path, run: Run) -> tuple[DataCar
 def model_of(result: StudyResult, folder: Path, run: Run, network: str) -> _portable.Stage:
     """``network`` is the path of the class that a run's checkpoint is of."""
     own = Job(run.arm, run.seed).folder_in(folder)
-    if (own / _portable.MODEL_FILE).exists() or getattr(run, "model", None):
-        return _portable.load(own / (getattr(run, "model", None) or _portable.MODEL_FILE))
+    if run.model or (own / _portable.MODEL_FILE).exists():
+        return _portable.load(own / (run.model or _portable.MODEL_FILE))
     if not network.startswith(_OWN_DATA):
         raise CannotStandAlone(f"its network, {network}, is not one of the tasks tables and folders")
     checkpoint = checkpoint_of(own, run)

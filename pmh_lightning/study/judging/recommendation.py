@@ -98,7 +98,10 @@ def _without_labels(result: "StudyResult") -> Recommendation | None:
     errors, best = result.row_errors.get("val/clean", {}), max(map(gain, clean.values()), default=0.0)
     behind = {a for a in clean if best - gain(clean[a]) > _MOST_BEHIND * result.margin + 2 * errors.get(a, 0.0)}
     agreements = {a: v for a, v in _means(result, "agreement/arms").items() if a not in {*CONTROLS, *behind}}
-    if _has_trusted(result) and TRUSTED not in behind:
+    has_pairs = str(result.settings.get("nuisance")).startswith("Estimated('pairs'")
+    if has_pairs and not _has_trusted(result) and "matched_linear" in clean.keys() - behind:
+        arm, why = "matched_linear", "This one was fitted to give the same answer on both sides of your pairs."
+    elif _has_trusted(result) and TRUSTED not in behind:
         arm, why = TRUSTED, "This ensemble has the best record on our benchmark of real shifts."
     elif agreements:
         arm = max(agreements, key=agreements.__getitem__)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from pmh_lightning._portable import Stage
-from pmh_lightning.study.tables import adapted, rivals
+from pmh_lightning.study.tables import adapted, closed_forms, rivals
 from pmh_lightning.study.tables.sides import Sides, Splits
 
 
@@ -58,6 +58,18 @@ TABLE_ARMS = {
         "two tables, with labelled deployment rows to train on",
         lambda splits: splits.training.is_table and len(splits.training.labelled[1].unique()) > 1,
         rivals.own_scale_at_home,
+    ),
+    "matched_linear": TableArm(
+        "the linear model under PMH's penalty, in closed form",
+        closed_forms.matched_linear,
+        "two tables that differ, of two columns or more",
+        closed_forms.can_be_matched,
+    ),
+    "projected_linear": TableArm(
+        "the linear model, after the nuisance's subspace is removed",
+        closed_forms.projected_linear,
+        "two tables that differ, of two columns or more",
+        closed_forms.can_be_matched,
     ),
     "adapted": TableArm(
         "an ensemble of a linear and a kernel model, with own scaling, self-training and PMH along each class's move",

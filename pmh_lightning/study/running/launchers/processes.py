@@ -1,7 +1,11 @@
 import multiprocessing
 import os
+import signal
+import threading
+import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
 from typing import Any
 
 import loky
@@ -16,6 +20,7 @@ from pmh_lightning.study.running.worker import Worker
 
 #: In a pool's process, the pickled worker. It is sent once, as it may hold a whole data set.
 _received: list[bytes] = []
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 class Processes(Launcher):
@@ -51,7 +56,8 @@ class Processes(Launcher):
         while running or (waiting and failure is None):
             while waiting and free and failure is None:
                 job, slot = waiting.pop(0), free.pop(0)
-                running[self._pools[slot].submit(_work, job, self._devices[slot])] = job, slot
+                with _deaf_to_ctrl_c():
+                    running[self._pools[slot].submit(_work, job, self._devices[slot])] = job, slot
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 job, slot = running.pop(future)
                 free.append(slot)
@@ -74,11 +80,32 @@ class Processes(Launcher):
 def _pool(worker: Worker) -> loky.ProcessPoolExecutor:
     # Threads that spin while they wait would take the cores from the other runs.
     environment = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
-    arguments = pickled(worker), multiprocessing.get_start_method()
+    arguments = pickled(worker), multiprocessing.get_start_method(), os.getpid()
     return loky.ProcessPoolExecutor(1, initializer=_start, initargs=arguments, env=environment)
 
 
-def _start(pickled_worker: bytes, start_method: str) -> None:
+@contextmanager
+def _deaf_to_ctrl_c() -> Iterator[None]:
+    """A process that starts in the block stays so. A terminal signals them all, and the study ends its own."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    usual = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
+def _end_with(study: int) -> None:
+    """A study that is killed cannot close its pools. On Windows, a process keeps its parent's number all the same."""
+    while os.name == "nt" or os.getppid() == study:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    os._exit(1)
+
+
+def _start(pickled_worker: bytes, start_method: str, study: int) -> None:
+    threading.Thread(target=_end_with, args=[study], daemon=True).start()
     multiprocessing.set_start_method(start_method, force=True)  # a DataLoader's workers cannot start by loky's
     _received.append(pickled_worker)
 
