@@ -3,8 +3,10 @@
 seed_everything: 0
 model:
   class_path: pmh_tasks.own.model.TableMLP
+  init_args: {learning_rate: 0.004}
 data:
   class_path: pmh_tasks.own.tables.TableData
+  init_args: {batch_size: 128}
 pmh:
   nuisance:
     class_path: pmh_lightning.estimate.Estimated
@@ -13,6 +15,6 @@ study:
   agreement: true
 trainer:
   devices: 1
-  max_steps: 1000
+  max_steps: 200
   check_val_every_n_epoch: null
-  val_check_interval: 250
+  val_check_interval: 200

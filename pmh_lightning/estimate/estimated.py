@@ -13,6 +13,7 @@ from pmh_lightning.estimate.noise import from_noise
 from pmh_lightning.estimate.pairs import from_augmentation, from_pairs, from_rewrites, from_sequences
 from pmh_lightning.estimate.scatter import from_class_scatter, from_coordinates, from_tokens
 from pmh_lightning.estimate.sketch import require_rank
+from pmh_lightning.estimate.spectrum import cut_at_widest_gap
 from pmh_lightning.nuisance import Nuisance
 
 Method = Literal[
@@ -57,6 +58,9 @@ class Estimated(Nuisance):
             ``"tokens"`` may be given by name, as ``source`` may.
     """
 
+    #: Set by ``with_ranks_at_gaps``.
+    _cuts_at_gap = False
+
     def __init__(
         self,
         method: Method,
@@ -84,7 +88,8 @@ class Estimated(Nuisance):
 
     @property
     def _estimator(self) -> Callable[..., Nuisance]:
-        return _ESTIMATORS[self.method]
+        estimator = _ESTIMATORS[self.method]
+        return (lambda *a, **k: cut_at_widest_gap(estimator(*a, **k))) if self._cuts_at_gap else estimator
 
     @property
     def _is_paired(self) -> bool:

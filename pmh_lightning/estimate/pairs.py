@@ -31,7 +31,8 @@ def from_pairs(
         clean: A tensor ``(rows, ...)``, or a DataLoader that does not shuffle. Of a batch that is a tuple, the first
             item is taken.
         shifted: The same rows in the same order, shifted.
-        rank: How many directions to keep. By default the spectrum is cut at its widest gap, at 64 or fewer.
+        rank: How many directions to keep. By default, those above the spectrum's widest gap and any further ones
+            that cover more of held-out rows than chance would, up to 64.
         features: Estimate from ``features(inputs)``, such as a hidden layer's output, and not from the inputs.
 
     >>> clean = torch.zeros(4, 3)
@@ -96,7 +97,7 @@ def from_augmentation(
         seen += len(clean.values)
     if seen == 0:
         raise PMHError("data: there are no rows to estimate from. Give at least one.")
-    return principal_subspace(sketch, samples=seen)
+    return principal_subspace(sketch, samples=seen, are_paired=True)
 
 
 def from_sequences(
@@ -174,7 +175,8 @@ def _from_views(
             seen += len(differences)
             if differs is not None:
                 compared, relabelled = compared + len(differs), relabelled + int(differs.sum())
-    return principal_subspace(sketch, samples=seen, relabelled=relabelled / compared if compared else None)
+    share = relabelled / compared if compared else None
+    return principal_subspace(sketch, samples=seen, are_paired=True, relabelled=share)
 
 
 def _with_classes(batches: Iterator[Batch]) -> Iterator[Batch]:

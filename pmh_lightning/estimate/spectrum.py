@@ -3,11 +3,15 @@
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate.sketch import FOLDS, MOST_CHOSEN_RANK, SecondMoment, Sketch
+from pmh_lightning.nuisance.base import Nuisance
 from pmh_lightning.nuisance.subspace import Evidence, Subspace
 
 #: Eigenvalues this far below the largest are single-precision rounding, and count as zero.
@@ -17,8 +21,23 @@ _HALVES = (((0, 1), (2, 3)), ((0, 2), (1, 3)), ((0, 3), (1, 2)))
 EIGENVALUES_BEYOND_RANK = 32
 #: What lies beyond such a gap is noise, even if it ends in zeros, as it does where some coordinates never change.
 _GAP_TO_NOISE = 1000
+#: A direction holds up if other rows have this many times the energy along it that any leftover direction has.
+_ABOVE_CHANCE = 2.0
+_RANKS_AT_GAP: WeakKeyDictionary[Subspace, int] = WeakKeyDictionary()
 
 MomentOf = Callable[[Sequence[int]], SecondMoment]
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """The directions that one half of the rows gives, strongest first, tried on the other half."""
+
+    #: The other half's, along each direction.
+    energy: Tensor
+    #: The other half's, in all.
+    trace: float
+    #: The squared cosines between the halves' directions.
+    overlap: Tensor
 
 
 class TooFewDirections(PMHError):
@@ -32,9 +51,12 @@ def principal_subspace(
     samples: int | None = None,
     most_directions: int | None = None,
     keeps_range: bool = False,
+    are_paired: bool = False,
     relabelled: float | None = None,
 ) -> Subspace:
     """The top eigenvectors, with σ the root of each eigenvalue.
+
+    Unless a rank is given, they go down to the spectrum's widest gap.
 
     Args:
         sketch: The differences.
@@ -42,6 +64,9 @@ def principal_subspace(
         samples: How many independent units there were. By default, rows.
         most_directions: How many directions that many rows could have spanned.
         keeps_range: Choose every direction that is not zero, however faint, if there are few enough.
+        are_paired: Whether each difference is between two views of one thing, and so holds nothing but the nuisance.
+            Directions beyond the gap are then kept while they hold up on other rows. Between unpaired domains such
+            directions hold content, and keeping them lowered the accuracy.
         relabelled: See ``Evidence``.
     """
     moment_of, rows = moment_of or sketch.mean, sum(sketch.counts)
@@ -57,17 +82,31 @@ def principal_subspace(
         raise error
     most_directions = rows if most_directions is None else most_directions
     gaps = _gaps(whole.weights, found, ends_in_zero=found < min(most_directions, sketch.carried) or found == width)
-    rank = sketch.rank or _rank_at_widest_gap(gaps, width, most_directions, keeps_range)
-    basis = whole.rows[:rank].unflatten(1, sketch.shape).to(sketch.dtype, copy=True)
+    at_gap = sketch.rank or _rank_at_widest_gap(gaps, width, most_directions, keeps_range)
+    is_open = are_paired and sketch.rank is None and gaps[at_gap - 1] < _GAP_TO_NOISE
+    most = max(min(found, MOST_CHOSEN_RANK, width - 1), at_gap) if is_open else at_gap
+    basis = whole.rows[:most].unflatten(1, sketch.shape).to(sketch.dtype, copy=True)
     eigenvalues = whole.weights[:found]
     del whole
+    trials = [trial for a, b in _HALVES for trial in _tried_on_each_other(moment_of(a), moment_of(b), most)]
+    rank = max(min(_rank_that_holds_up(trials, width), most), at_gap)
     evidence = Evidence(
         eigenvalues[: rank + EIGENVALUES_BEYOND_RANK].tolist(),
         rows if samples is None else samples,
-        *_across_halves(moment_of, rank, width),
+        *_stability_and_coverage(trials, rank, width),
         relabelled,
     )
-    return Subspace(basis, eigenvalues[:rank].sqrt(), eigengap=gaps[rank - 1], evidence=evidence)
+    kept = basis if rank == most else basis[:rank].clone()
+    subspace = Subspace(kept, eigenvalues[:rank].sqrt(), eigengap=gaps[rank - 1], evidence=evidence)
+    _RANKS_AT_GAP[subspace] = at_gap
+    return subspace
+
+
+def cut_at_widest_gap(nuisance: Nuisance) -> Nuisance:
+    """As version 0.1 would have estimated it, for a study that began under that version."""
+    if not isinstance(nuisance, Subspace) or (rank := _RANKS_AT_GAP.get(nuisance)) in (None, len(nuisance.basis)):
+        return nuisance
+    return Subspace(nuisance.basis[:rank], nuisance.sigma[:rank])
 
 
 def _positive(moment: SecondMoment) -> int:
@@ -93,23 +132,32 @@ def _rank_at_widest_gap(gaps: list[float], width: int, rows: int, keeps_range: b
     return candidates.index(max(candidates)) + 1
 
 
-def _across_halves(moment_of: MomentOf, rank: int, width: int) -> tuple[float | None, float | None]:
-    """Stability and coverage, over the three ways to halve the folds."""
-    overlaps, covered, total = zip(*(_compared(moment_of(a), moment_of(b), rank) for a, b in _HALVES), strict=True)
-    chance = rank / width
-    stability = (statistics.fmean(overlaps) - chance) / (1 - chance) if chance < 1 else statistics.fmean(overlaps)
-    return _share(stability), _share(sum(covered) / sum(total)) if sum(total) > 0 else None
+def _tried_on_each_other(first: SecondMoment, second: SecondMoment, most: int) -> list[_Trial]:
+    bases = [half.rows[: _positive(half)] for half in (first, second)]
+    overlap = (bases[0][:most] @ bases[1][:most].T).square()
+    return [_Trial(other.along(basis), other.trace, overlap) for basis, other in zip(bases, (second, first), strict=True)]
 
 
-def _compared(first: SecondMoment, second: SecondMoment, rank: int) -> tuple[float, float, float]:
-    """The mean squared cosine between their subspaces, the energy of each in the other's, and their whole energy."""
-    bases, covered, total = [half.rows[: _positive(half)] for half in (first, second)], 0.0, 0.0
-    for basis, held_out in zip(bases, (second, first), strict=True):
-        energy = held_out.along(basis)
-        covered += float(energy[:rank].sum())
-        # The trace of a difference can be less than the energy that some directions gained.
-        total += max([held_out.trace, 0.0, *energy.cumsum(0).tolist()])
-    return float((bases[0][:rank] @ bases[1][:rank].T).square().sum()) / rank, covered, total
+def _rank_that_holds_up(trials: Sequence[_Trial], width: int) -> int:
+    """The rank up to which directions cover more of the held-out rows than chance would, by a vote of the trials."""
+    if not (count := min(width - 1, MOST_CHOSEN_RANK, *(len(trial.energy) for trial in trials))):
+        return 0
+    energy = torch.stack([trial.energy[:count] for trial in trials])
+    left = torch.tensor([trial.trace for trial in trials], dtype=energy.dtype)[:, None] - energy.cumsum(dim=1)
+    chance = left.clamp_min(0) / (width - torch.arange(1, count + 1))
+    lead = torch.where(energy > _ABOVE_CHANCE * chance, 1, -1).sum(dim=0).cumsum(dim=0)
+    rank = int(lead.argmax()) + 1 if lead.max() > 0 else 0
+    # If half of the rows ran out before their directions stopped holding up, then all of the rows have more to give.
+    return MOST_CHOSEN_RANK if rank == count > 1 else rank
+
+
+def _stability_and_coverage(trials: Sequence[_Trial], rank: int, width: int) -> tuple[float | None, float | None]:
+    """The mean squared cosine between the halves' subspaces above chance, and the share of held-out energy in them."""
+    chance, overlap = rank / width, statistics.fmean(float(t.overlap[:rank, :rank].sum()) / rank for t in trials)
+    covered = sum(float(trial.energy[:rank].sum()) for trial in trials)
+    # The trace of a difference can be less than the energy that some directions gained.
+    total = sum(max([trial.trace, 0.0, *trial.energy.cumsum(0).tolist()]) for trial in trials)
+    return _share((overlap - chance) / (1 - chance) if chance < 1 else overlap), _share(covered / total) if total else None
 
 
 def _share(value: float) -> float:

@@ -13,6 +13,7 @@ from pmh_lightning._core.trainers import ONE_DEVICE, as_callbacks, lightning_hus
 from pmh_lightning.callbacks import Baseline, PMHCallback
 from pmh_lightning.errors import PMHError, require_choice, require_number
 from pmh_lightning.estimate import Outlook
+from pmh_lightning.estimate.resizing import with_ranks_at_gaps
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.nuisance.base import require_nuisance
 from pmh_lightning.study.result import FILE_NAME, Job, StudyResult
@@ -96,11 +97,14 @@ def study(
             then a task of an array job.
     """
     trainer, folder = dict(trainer or {}), Path(out).expanduser()
-    all_arms = Arms(nuisance, dict(pmh or {}), baselines or {})
     _check_arguments(module, data, trainer, folder)
-    edition = StudyResult.load(folder).edition if (folder / FILE_NAME).exists() else StudyResult.edition
+    require_nuisance("nuisance", nuisance)
     if shift is not None:
         require_nuisance("shift", shift)
+    edition = StudyResult.load(folder).edition if (folder / FILE_NAME).exists() else StudyResult.edition
+    if edition == 1:
+        nuisance, shift = with_ranks_at_gaps(nuisance), shift and with_ranks_at_gaps(shift)
+    all_arms = Arms(nuisance, dict(pmh or {}), baselines or {})
     require_choice("over_shifts", over_shifts, get_args(OverShifts))
     if margin is not None:
         require_number("margin", margin, positive=True)

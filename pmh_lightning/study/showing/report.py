@@ -73,8 +73,8 @@ def _agreement(result: StudyResult) -> Iterator[Section]:
         note = (
             "The share of the deployment's rows that get the same class: from one model without and with the nuisance, "
             "from an arm's different seeds, from the arm and plain training on one seed, and from the arm and each "
-            "other arm that is no control. For a quantity it is Lin's concordance. Agreement is not accuracy: models can "
-            "agree on a mistake."
+            "other arm that is no control. For a quantity it is Lin's concordance. Agreement is not accuracy: "
+            "models can agree on a mistake."
         )
         yield Section("Predictions on the deployment's rows", tables=[table], notes=[note])
 

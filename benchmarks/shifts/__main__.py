@@ -1,0 +1,41 @@
+"""Measures the pairs that the results file lacks, and prints the tables. The same command resumes."""
+
+import argparse
+import json
+from fnmatch import fnmatch
+from pathlib import Path
+
+from benchmarks.shifts import tables
+from benchmarks.shifts.data import PAIRS
+from pmh_lightning._core.stored import write_whole
+
+RESULTS = Path(__file__).with_name("results.json")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.shifts", description=__doc__)
+    parser.add_argument("--data", type=Path, help="The folder of the data sets. Without it, nothing is measured.")
+    parser.add_argument("--work", type=Path, default=Path("runs/shifts"), help="A folder for the studies.")
+    parser.add_argument("--results", type=Path, default=RESULTS, help="By default, the published results.")
+    parser.add_argument("--only", nargs="+", default=["*"], help="Patterns of cases, such as 'no_labels/gas-*'.")
+    parser.add_argument("--half", choices=["development", "held-out"], help="By default, both.")
+    parser.add_argument("--seeds", type=int, default=1)
+    given, for_study = parser.parse_known_args(argv)
+    results = json.loads(given.results.read_bytes()) if given.results.exists() else {}
+    if given.data is not None:
+        from benchmarks.shifts.runs import REGIMES, measure  # the tables need no peer
+
+        pairs = [pair for pair in PAIRS if given.half in (None, "held-out" if pair.is_held_out else "development")]
+        cases = {f"{regime}/{pair.name}": (pair, regime) for regime in REGIMES for pair in pairs}
+        for name, case in cases.items():
+            if name not in results and any(fnmatch(name, pattern) for pattern in given.only):
+                results[name] = measure(*case, given.data, given.work, given.seeds, for_study)
+                print(name, results[name]["recommended"], results[name]["accuracy"]["recommended"], flush=True)
+                lines = (f"{json.dumps(key)}: {json.dumps(results[key])}" for key in sorted(results))
+                write_whole(given.results, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+    for table in tables.all_of(results):
+        print(f"\n{table.name}\n\n{table.markdown()}")
+
+
+if __name__ == "__main__":
+    main()
