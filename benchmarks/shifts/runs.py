@@ -29,17 +29,17 @@ def measure(pair: Pair, regime: str, data: Path, work: Path, seeds: int, options
     is_given = pd.Series(y).groupby(y).cumcount().to_numpy() < REGIMES[regime]
     folder = work / regime / pair.name
     folder.mkdir(parents=True, exist_ok=True)
-    _table(source).to_csv(folder / "source.csv", index=False)
+    _table(source).to_parquet(folder / "source.parquet", index=False)
     deployment = _table((x, y)).assign(label=lambda table: table["label"].where(is_given))
-    deployment.dropna(axis="columns", how="all").to_csv(folder / "deployment.csv", index=False)
+    deployment.dropna(axis="columns", how="all").to_parquet(folder / "deployment.parquet", index=False)
 
     start = time.process_time()
     options = ["--label", "label", "--seeds", str(seeds), *["--data.train_share", _TRAIN_SHARE] * bool(REGIMES[regime]), *options]
-    _pmh("study", folder / "source.csv", folder / "deployment.csv", "--out", folder / "study", *options)
+    _pmh("study", folder / "source.parquet", folder / "deployment.parquet", "--out", folder / "study", *options)
     seconds = time.process_time() - start
     shutil.rmtree(folder / "model", ignore_errors=True)
     _pmh("export", folder / "study", "--out", folder / "model")
-    _pmh("predict", folder / "model", folder / "deployment.csv", "--out", folder / "model" / "predictions.csv")
+    _pmh("predict", folder / "model", folder / "deployment.parquet", "--out", folder / "model" / "predictions.csv")
 
     def accuracy(names: Any) -> float:
         return 100 * float(np.mean((np.asarray(names) == _names(y))[~is_given]))

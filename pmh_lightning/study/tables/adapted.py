@@ -23,7 +23,7 @@ _NOISE_OF_LABELS, _NOISE_OF_GUESSES = 0.3, 1.0
 _GUESSING_TEMPERATURE = 0.3
 #: How far the guesses' class shares are drawn to the labels', from 0 to 1. At 0, one class can swallow the others.
 _BALANCE = 0.3
-#: What a deployment row with a label counts for, in source rows.
+#: What a deployment row with a label counts for in the kernel model, in source rows.
 _LABEL_WEIGHT = 4.0
 
 
@@ -83,7 +83,8 @@ def _fronts(sides: Sides) -> tuple[Stage, Stage]:
 
 def _linear(rows: _Rows, pmh: float) -> Stage:
     x, known = rows.x, len(rows.known)
-    weights = rows.by_kind(1, _LABEL_WEIGHT, rows.sources / (len(x) - rows.sources))
+    # The deployment's labels together count as much as the source's, and so would a guess for each of its rows.
+    weights = rows.by_kind(1, max(rows.sources / max(known - rows.sources, 1), 1), rows.sources / (len(x) - rows.sources))
     model = Affine(torch.zeros(len(rows.prior), x.shape[1]), rows.prior.log())
     model = logistic(x[:known], rows.known, weights[:known], x[:0], model, steps=40)
     for _ in range(_LINEAR_ROUNDS):

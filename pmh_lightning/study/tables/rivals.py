@@ -12,6 +12,7 @@ from pmh_lightning.study.tables.sides import Labelled, Sides, joined
 
 #: Boosting grows a tree for each class in each round, and each tree reads every column.
 _MOST_BOOSTED_TREES, _MOST_ROUNDS, _COLUMNS_A_SPLIT, _BINS = 400, 100, 30, 32
+_ROWS_A_LEAF = 200
 
 
 def constant(sides: Sides) -> Stage:
@@ -34,6 +35,7 @@ def boosting(sides: Sides) -> Stage:
         learning_rate=0.1 * (_MOST_ROUNDS / rounds) ** 0.5,
         max_features=min(_COLUMNS_A_SPLIT / x.shape[1], 1.0),
         max_bins=_BINS if x.shape[1] > _COLUMNS_A_SPLIT else 255,
+        max_leaf_nodes=max(min(len(y) // _ROWS_A_LEAF, 31), 6),
         min_samples_leaf=max(min(20, len(y) // 20), 1),
         early_stopping=False,  # its own split refuses a class of one row
         random_state=0,
