@@ -34,7 +34,14 @@ def measure(pair: Pair, regime: str, data: Path, work: Path, seeds: int, options
     deployment.dropna(axis="columns", how="all").to_parquet(folder / "deployment.parquet", index=False)
 
     start = time.process_time()
-    options = ["--label", "label", "--seeds", str(seeds), *["--data.train_share", _TRAIN_SHARE] * bool(REGIMES[regime]), *options]
+    options = [
+        "--label",
+        "label",
+        "--seeds",
+        str(seeds),
+        *["--data.train_share", _TRAIN_SHARE] * bool(REGIMES[regime]),
+        *options,
+    ]
     _pmh("study", folder / "source.parquet", folder / "deployment.parquet", "--out", folder / "study", *options)
     seconds = time.process_time() - start
     shutil.rmtree(folder / "model", ignore_errors=True)

@@ -1,1 +1,2 @@
-def all_of(r): return []
+def all_of(r):
+    return []

@@ -44,7 +44,7 @@ class Predictions:
     @contextmanager
     def caught(self, dry_run: DryRun) -> Iterator[Callable[[], Tensor]]:
         """In the user's own pass. Yields a function that gives them afterwards."""
-        name, own_pass, found = self._found_name(dry_run), running.now, []
+        name, own_pass, found = self.name_in(dry_run), running.now, []
 
         def keep(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             output = forward(*args, **kwargs)
@@ -57,7 +57,7 @@ class Predictions:
 
     def from_dry_run(self, dry_run: DryRun, edits: Iterable[Edit] = ()) -> Tensor:
         """From a pass of their own, with ``edits`` applied, which ends as soon as they are made."""
-        name, found = self._found_name(dry_run), []
+        name, found = self.name_in(dry_run), []
 
         def keep(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if not _is_learning(output := forward(*args, **kwargs)):
@@ -74,7 +74,7 @@ class Predictions:
             raise PMHError(f"output: training_step does not call {self._name!r} with gradient. Name the model's head.")
         return found[0] if found[0].element_size() > 2 else found[0].float()
 
-    def _found_name(self, dry_run: DryRun) -> str:
+    def name_in(self, dry_run: DryRun) -> str:
         dry_run.discover()  # this runs the model, which must not be mistaken for the step
         if self._name is not None:
             return self._name

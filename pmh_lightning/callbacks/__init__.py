@@ -4,6 +4,7 @@ from pmh_lightning._core import namespaces  # noqa: F401 (before any other modul
 from pmh_lightning.callbacks.baselines.adversarial import VAT, AdversarialTraining
 from pmh_lightning.callbacks.baselines.base import Baseline
 from pmh_lightning.callbacks.baselines.coral import DeepCORAL
+from pmh_lightning.callbacks.baselines.deployment import AdaptiveBatchNorm, JointTraining, SelfTraining
 from pmh_lightning.callbacks.baselines.environments import IRM, GroupDRO
 from pmh_lightning.callbacks.baselines.feature_penalty import FeaturePenalty
 from pmh_lightning.callbacks.baselines.jacobian import JacobianRegularization
@@ -15,6 +16,7 @@ from pmh_lightning.callbacks.pmh.callback import PMHCallback
 __all__ = [
     "IRM",
     "VAT",
+    "AdaptiveBatchNorm",
     "AdversarialTraining",
     "Baseline",
     "DeepCORAL",
@@ -22,7 +24,9 @@ __all__ = [
     "GeometryMonitor",
     "GroupDRO",
     "JacobianRegularization",
+    "JointTraining",
     "LayerOutput",
     "PMHCallback",
     "Projection",
+    "SelfTraining",
 ]

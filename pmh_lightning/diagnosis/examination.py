@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from pmh_lightning._core import scores
+from pmh_lightning._core.row_scores import Answers, behind, standard_error
+from pmh_lightning.callbacks.common.answers import AnswerKeeper
 from pmh_lightning.diagnosis.corruptions import corruption
 from pmh_lightning.diagnosis.examiner import Examiner, Geometry
 from pmh_lightning.diagnosis.probes import probe_scores
@@ -17,7 +19,7 @@ from pmh_lightning.estimate.signal import are_classes
 from pmh_lightning.metrics import functional
 from pmh_lightning.nuisance import Isotropic
 
-#: Runs the module's test with these Trainer options, and gives what it logged.
+#: Runs the module's test with these further callbacks and Trainer options, and gives what it logged.
 Test = Callable[..., list[Mapping[str, float]]]
 
 
@@ -31,21 +33,29 @@ class Examination:
         """On clean data. What the module logged there tells the caller what the score is."""
         self._report(f"{self._name}: clean")
         self._clean = self._examiner.measure_geometry(Isotropic(0))
-        self._logged = scores.joined(self._test())
+        self._answers = AnswerKeeper()
+        self._logged = scores.joined(self._test(self._answers))
         self._result.features[self._name] = self._examiner.plan.taps[-1].label
         self._result.settings["rows"] = self._clean.rows
         return self._logged
 
     def finish(self, tests: Tests) -> None:
-        self._keep_score("clean", 0, self._logged)
+        self._keep_score("clean", 0, self._logged, self._answers)
         self._by_noise(tests)
         self._jacobians(tests)
         if self._result.score is not None:
             for name in tests.corruptions:
-                for severity in range(1, 6):
-                    self._examiner.perturb(tests.units._like(corruption(name, severity)))
-                    self._score(f"corruption/{name}", severity)
+                self._corruption(name, tests)
             self._attacks(tests)
+
+    def _corruption(self, name: str, tests: Tests) -> None:
+        by_severity = []
+        for severity in range(1, 6):
+            self._examiner.perturb(tests.units._like(corruption(name, severity)))
+            by_severity.append(self._score(f"corruption/{name}", severity))
+        known = [rows for rows in by_severity if rows is not None]
+        if len(known) == len(by_severity):
+            self._keep(f"corruption/{name}", 0, None, "score_error", standard_error(torch.stack(known).mean(dim=0)))
 
     def _by_noise(self, tests: Tests) -> None:
         geometries = {0.0: self._clean}
@@ -103,13 +113,23 @@ class Examination:
                 f"The attacks, which climb the training loss on test batches, could not run ({cause})."
             )
 
-    def _score(self, test: str, level: float) -> None:
+    def _score(self, test: str, level: float) -> Tensor | None:
         self._report(f"{self._name}: {test} {level:.3g}")
-        self._keep_score(test, level, scores.joined(self._test()))
+        answers = AnswerKeeper()
+        return self._keep_score(test, level, scores.joined(self._test(answers)), answers)
 
-    def _keep_score(self, test: str, level: float, logged: Mapping[str, float]) -> None:
-        if self._result.score is not None:
-            self._keep(test, level, None, "score", logged[self._result.score])
+    def _keep_score(self, test: str, level: float, logged: Mapping[str, float], answers: AnswerKeeper) -> Tensor | None:
+        """Returns the score row by row, if it is a usual one."""
+        if self._result.score is None:
+            return None
+        self._keep(test, level, None, "score", logged[self._result.score])
+        if (rows := behind(logged[self._result.score], answers.by_loader()[:1])) is not None:
+            self._keep(test, level, None, "score_error", standard_error(rows))
+            for measure, value in (
+                Answers.joined(list(filter(None, answers.by_loader()[:1]))).for_uneven_classes().items()
+            ):
+                self._keep(test, level, None, measure, value)
+        return rows
 
     def _keep(self, test: str, level: float, layer: str | None, measure: str, value: Any) -> None:
         if math.isfinite(value):

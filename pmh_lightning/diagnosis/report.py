@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -18,6 +19,9 @@ _GEOMETRY = {
     "jacobian_anisotropy": "anisotropy",
     "path_length_ratio": "path-length ratio",
 }
+_SCORES = {"score": "", "balanced_accuracy": ", balanced accuracy", "auc": ", AUC"}
+#: Standard errors to each side of a 95% interval.
+_ERRORS = 1.96
 
 
 def page_of(result: Diagnosis) -> Page:
@@ -74,21 +78,20 @@ def _summary(result: Diagnosis) -> Table:
     for test in dict.fromkeys(m.test for m in result.find(measure="score")):
         found = result.find(test=test, measure="score")
         if test.startswith("corruption/"):
-            means = [[m.value for m in found if m.model == model] for model in result.models]
-            rows.append(
-                [
-                    f"{_test_name(found[0])}, mean of 5 severities",
-                    *(number(statistics.fmean(v) if v else None) for v in means),
-                ]
-            )
+            means = {model: [m.value for m in found if m.model == model] for model in result.models}
+            cells = (_spread(result, statistics.fmean(v) if v else None, model, test, 0) for model, v in means.items())
+            rows.append([f"{_test_name(found[0])}, mean of 5 severities", *cells])
             continue
         for first in {m.level: m for m in found}.values():
-            values = (
-                result.value(model=model, test=test, level=first.level, measure="score") for model in result.models
-            )
-            rows.append(
-                [_test_name(first) + (f", {_level(result, first)}" if first.level else ""), *map(number, values)]
-            )
+            name = _test_name(first) + (f", {_level(result, first)}" if first.level else "")
+            for measure, suffix in _SCORES.items() if test == "clean" else [("score", "")]:
+                values = {
+                    m: result.value(model=m, test=test, level=first.level, measure=measure) for m in result.models
+                }
+                if not suffix:
+                    rows.append([name, *(_spread(result, v, model, test, first.level) for model, v in values.items())])
+                elif any(value is not None for value in values.values()):
+                    rows.append([name + suffix, *map(number, values.values())])
     for sigma in result.settings["noise"] if result.score is None else ():
         values = (
             result.value(model=model, layer=layer, level=sigma, measure="drift")
@@ -105,8 +108,7 @@ def _robustness(result: Diagnosis) -> Iterator[Section]:
         levels = [0, *dict.fromkeys(m.level for m in found)]
         series = {
             model: [
-                _point(result.value(model=model, test=test if level else "clean", level=level, measure="score"))
-                for level in levels
+                _scored_point(result, model=model, test=test if level else "clean", level=level) for level in levels
             ]
             for model in result.models
         }
@@ -181,7 +183,8 @@ def _geometry(result: Diagnosis) -> Iterator[Section]:
 
 def _method(result: Diagnosis) -> str:
     units = "pixels from 0 to 1" if result.settings["in_pixels"] else "the encoder's input"
-    return f"Measured once, on {result.settings['rows']:,} rows. σ and radii are in the units of {units}."
+    spread = " ± and the bands are 95% intervals over the choice of rows." * bool(result.find(measure="score_error"))
+    return f"Measured once, on {result.settings['rows']:,} rows.{spread} σ and radii are in the units of {units}."
 
 
 def _middle_noise(result: Diagnosis) -> float:
@@ -191,6 +194,16 @@ def _middle_noise(result: Diagnosis) -> float:
 
 def _point(value: float | None) -> figures.Point | None:
     return None if value is None else (value, 0.0)
+
+
+def _scored_point(result: Diagnosis, **wanted: Any) -> figures.Point | None:
+    score, error = (result.value(measure=measure, **wanted) for measure in ("score", "score_error"))
+    return None if score is None else (score, _ERRORS * (error or 0.0))
+
+
+def _spread(result: Diagnosis, score: float | None, model: str, test: str, level: float) -> str:
+    error = result.value(model=model, test=test, level=level, measure="score_error")
+    return number(score) + ("" if score is None or error is None else f" ± {number(_ERRORS * error)}")
 
 
 def _test_name(measurement: Measurement) -> str:

@@ -23,7 +23,8 @@ class Measurement:
         test: ``"clean"``, ``"noise"``, ``"fgsm"``, ``"pgd"``, or ``"corruption/NAME"``.
         level: The noise's σ, the attack's radius or the corruption's severity; 0 for clean data.
         layer: Where it was measured; None for the score.
-        measure: Such as ``"score"``, ``"drift"`` or ``"probe"``.
+        measure: Such as ``"score"``, ``"drift"`` or ``"probe"``. ``"score_error"`` is the score's standard error
+            over the test rows; at a corruption's level 0, it is that of the mean over the severities.
     """
 
     model: str

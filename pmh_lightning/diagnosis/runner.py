@@ -148,8 +148,8 @@ def _as_it_was(model: nn.Module, checkpoint: Path | None) -> Iterator[None]:
 
 
 def _test(module: Any, data: Any, sample: Sample, examiner: Examiner, options: Mapping[str, Any], seed: int) -> Test:
-    def test(**limits: Any) -> list[Mapping[str, float]]:
-        evaluator = evaluator_for(module, {**options, **ONE_DEVICE, **limits}, [examiner])
+    def test(*callbacks: Any, **limits: Any) -> list[Mapping[str, float]]:
+        evaluator = evaluator_for(module, {**options, **ONE_DEVICE, **limits}, [examiner, *callbacks])
         with attributes_kept(module.modules()), forked(torch.device("cpu"), seed):
             if data is not None and not hasattr(data, "prepare_data"):
                 return evaluator.test(module, sample.of(data), verbose=False)

@@ -60,6 +60,47 @@ def from_domain_gram(
     return _between_domains({"source": source, "target": target}, rank, by_class, features, source_sign=1)
 
 
+def from_class_moves(
+    source: Rows, target: Rows, rank: int | None = None, *, features: FeatureFunction | None = None
+) -> Subspace:
+    """The second moment of each class's move, which is its mean in ``target`` minus its mean in ``source``.
+
+    Both need labels here. ``Estimated("class_moves")`` has the model guess those that ``target`` lacks.
+
+    Args:
+        source: Rows of the training domain, with their classes.
+        target: Rows of the deployment domain, with their classes. Each class counts by its share of them.
+        rank: How many directions to keep. By default, one for each class, up to 64.
+        features: As in ``from_pairs``.
+
+    Returns:
+        The subspace that the classes move in.
+
+    Raises:
+        PMHError: If no class is in both domains, or if none moves.
+
+    Example:
+        >>> x, y = torch.zeros(8, 3), torch.arange(8) % 2
+        >>> from_class_moves((x, y), (x + torch.tensor([0.0, 2.0, 0.0]), y)).sigma
+        tensor([2.])
+    """
+    sketch = Sketch(rank)
+    means = _means({"source": source, "target": target}, sketch, True, features)
+    counts = {label: means.count("target", label) for label in _shared(means, by_class=True)}
+
+    def moment_of(folds: Sequence[int]) -> SecondMoment:
+        ends = {c: (means.mean("source", c, folds), means.mean("target", c, folds)) for c in counts}
+        moves = [
+            SecondMoment.of((after - before)[None], counts[c] / sum(counts.values()))
+            for c, (before, after) in ends.items()
+            if before is not None and after is not None
+        ]
+        return sketch.moment(folds, 0, moves)
+
+    samples = sum(counts.values())
+    return principal_subspace(sketch, moment_of, samples=samples, most_directions=2 * samples + 2, keeps_range=True)
+
+
 def from_environments(
     environments: Sequence[Rows] | Rows,
     rank: int | None = None,

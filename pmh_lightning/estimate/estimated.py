@@ -8,7 +8,7 @@ from pmh_lightning._batches.reading import Rows
 from pmh_lightning.errors import PMHError, choices_hint, require_choice, require_number
 from pmh_lightning.estimate.allocation import Allocation
 from pmh_lightning.estimate.attack import from_attacks
-from pmh_lightning.estimate.domains import from_domain_gram, from_domains, from_environments
+from pmh_lightning.estimate.domains import from_class_moves, from_domain_gram, from_domains, from_environments
 from pmh_lightning.estimate.noise import from_noise
 from pmh_lightning.estimate.pairs import from_augmentation, from_pairs, from_rewrites, from_sequences
 from pmh_lightning.estimate.scatter import from_class_scatter, from_coordinates, from_tokens
@@ -29,9 +29,10 @@ Method = Literal[
     "attacks",
     "class_scatter",
     "environments",
+    "class_moves",
 ]
 
-_WITH_TARGET = (from_pairs, from_domains, from_noise, from_domain_gram, from_rewrites)
+_WITH_TARGET = (from_pairs, from_domains, from_noise, from_domain_gram, from_rewrites, from_class_moves)
 _WITHOUT_TARGET = (from_augmentation, from_coordinates, from_tokens, from_sequences, from_attacks, from_class_scatter)
 _ESTIMATORS: dict[str, Callable[..., Nuisance]] = {
     function.__name__.removeprefix("from_"): function
@@ -53,13 +54,16 @@ class Estimated(Nuisance):
         dim: Average each row over its positions, keeping this dimension: -1 for tokens, 1 for channels. The estimate
             then shifts all positions of a row alike.
         rows: How many training rows are drawn, unless they are paired.
-        refresh: Estimate again every so many epochs, as a hidden layer or an attack needs.
+        refresh: Estimate again every so many epochs, as a hidden layer or an attack needs. So does ``"class_moves"``,
+            for which the model guesses the classes of the ``target`` rows that have none, or a negative one.
         options: The estimator's other arguments, such as ``{"by_class": True}``. The ``classes`` of
             ``"tokens"`` may be given by name, as ``source`` may.
     """
 
     #: Set by ``with_ranks_at_gaps``.
     _cuts_at_gap = False
+    #: Set by a study, whose arms would otherwise each make the same estimate again.
+    _made: dict[Any, Nuisance] | None = None
 
     def __init__(
         self,

@@ -135,7 +135,9 @@ def _rank_at_widest_gap(gaps: list[float], width: int, rows: int, keeps_range: b
 def _tried_on_each_other(first: SecondMoment, second: SecondMoment, most: int) -> list[_Trial]:
     bases = [half.rows[: _positive(half)] for half in (first, second)]
     overlap = (bases[0][:most] @ bases[1][:most].T).square()
-    return [_Trial(other.along(basis), other.trace, overlap) for basis, other in zip(bases, (second, first), strict=True)]
+    return [
+        _Trial(other.along(basis), other.trace, overlap) for basis, other in zip(bases, (second, first), strict=True)
+    ]
 
 
 def _rank_that_holds_up(trials: Sequence[_Trial], width: int) -> int:
@@ -157,7 +159,9 @@ def _stability_and_coverage(trials: Sequence[_Trial], rank: int, width: int) -> 
     covered = sum(float(trial.energy[:rank].sum()) for trial in trials)
     # The trace of a difference can be less than the energy that some directions gained.
     total = sum(max([trial.trace, 0.0, *trial.energy.cumsum(0).tolist()]) for trial in trials)
-    return _share((overlap - chance) / (1 - chance) if chance < 1 else overlap), _share(covered / total) if total else None
+    return _share((overlap - chance) / (1 - chance) if chance < 1 else overlap), _share(
+        covered / total
+    ) if total else None
 
 
 def _share(value: float) -> float:

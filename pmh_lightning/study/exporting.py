@@ -100,7 +100,7 @@ def _network_files(result: StudyResult, folder: Path, run: Run) -> dict[str, byt
     if result.config is None:
         name, content = "settings.yaml", {"arm": run.arm, "seed": run.seed, "chosen": values, **result.settings}
     else:
-        name, content = "config.yaml", _config_of(result.config, run, values)
+        name, content = "config.yaml", _config_of(result.config, result.rivals, run, values)
     torch.save(checkpoint_of(Job(run.arm, run.seed).folder_in(folder), run), weights := io.BytesIO())
     text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
     return {"weights.ckpt": weights.getvalue(), name: text.encode()}
@@ -128,7 +128,7 @@ def _best_run(result: StudyResult, arm: str) -> Run:
     return runs[best_seed(result, arm)]
 
 
-def _config_of(of_study: dict[str, Any], run: Run, values: Values) -> dict[str, Any]:
+def _config_of(of_study: dict[str, Any], rivals: dict[str, Any], run: Run, values: Values) -> dict[str, Any]:
     config = copy.deepcopy(of_study)
     config["seed_everything"] = run.seed
     pmh, baselines = config["pmh"]["init_args"], config["study"]["baselines"] or {}
@@ -141,7 +141,7 @@ def _config_of(of_study: dict[str, Any], run: Run, values: Values) -> dict[str, 
         own["arm"] = arm
     else:
         unnamed = {"nuisance": pmh["nuisance"], "encoder": None, "inject": None}
-        callback = baselines.get(run.arm) or {"class_path": _PROJECTION, "init_args": unnamed}
+        callback = (copy.deepcopy(rivals) | baselines).get(arm) or {"class_path": _PROJECTION, "init_args": unnamed}
         own = callback["init_args"]
         own |= {name: pmh[name] for name in ("encoder", "layers", "inject") if own.get(name, True) is None}
         config["trainer"]["callbacks"] = [*as_callbacks(config["trainer"]["callbacks"]), callback]

@@ -69,6 +69,7 @@ class StudyResult:
             such as ``"matched-erm"``. They are known where the score is accuracy, RMSE, MSE or MAE.
         edition: That of the defaults under which the study began, and goes on. In the first there were no rivals, and
             a rank was chosen at the spectrum's widest gap.
+        rivals: For each rival that is a callback, its entry in a config.
     """
 
     settings: dict[str, Any]
@@ -90,6 +91,7 @@ class StudyResult:
     clean_limit: float | None = None
     row_errors: dict[str, dict[str, float]] = field(default_factory=dict)
     edition: int = 2
+    rivals: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def arms(self) -> list[str]:

@@ -1,6 +1,5 @@
 """With δ = 0, training equals plain training whatever the model does, or the callback refuses the model."""
 
-from tests.support import weights
 import copy
 import pickle
 
@@ -17,7 +16,19 @@ from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Isotropic
 from tests.callbacks.test_schemes import schemes, written_out
 from tests.engine.parts import PARTS, UNSUPPORTED, Assembled, Momentum
-from tests.support import ByHand, Net, assert_same_training, batches, exact, fit, loader, rows, squared_distance, wobble
+from tests.support import (
+    ByHand,
+    Net,
+    assert_same_training,
+    batches,
+    exact,
+    fit,
+    loader,
+    rows,
+    squared_distance,
+    weights,
+    wobble,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:The penalty has been exactly zero")
 

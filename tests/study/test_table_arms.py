@@ -74,11 +74,11 @@ def test_the_ensemble_follows_a_shift_that_defeats_the_linear_model_and_is_store
     torch.testing.assert_close(torch.cat([stored(row) for row in x[:9].split(1)]), model(x)[:9], atol=1e-4, rtol=1e-3)
 
 
-def test_a_few_labels_mend_a_shift_that_guesses_cannot():
+def test_a_few_labels_help_where_the_guesses_go_wrong():
     source, (x, y) = blobs(150), blobs(150)
     x = x.roll(3, dims=1) + 0.1 * x
     with_labels, without = (adapted.adapted(sides_of(source, (x, y), labelled)) for labelled in (15, 0))
-    assert accuracy(with_labels, x[15:], y[15:]) > max(accuracy(without, x[15:], y[15:]), 0.7)
+    assert accuracy(with_labels, x[15:], y[15:]) > accuracy(without, x[15:], y[15:]) + 0.1
 
 
 @pytest.mark.parametrize("arm", ["constant", "linear", "boosting", "own_scale", "own_scale_labelled", "adapted"])

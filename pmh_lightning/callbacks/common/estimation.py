@@ -1,23 +1,29 @@
 """Turns each ``Estimated`` in a nuisance into an estimate, during ``fit``."""
 
+import copy
+import hashlib
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
+from pmh_lightning._batches.labels import find_labels
 from pmh_lightning._batches.loaders import named_source, training_rows
 from pmh_lightning._batches.pooling import pooled
 from pmh_lightning._batches.reading import Rows, items
 from pmh_lightning._core.randomness import forked, generator_for
-from pmh_lightning._engine import DryRun
+from pmh_lightning._engine import DryRun, Predictions
+from pmh_lightning.callbacks.common.guesses import class_logits
 from pmh_lightning.callbacks.common.site_samples import NoLabelledRows, labelled_rows
 from pmh_lightning.errors import PMHError, PMHWarning
 from pmh_lightning.estimate import PGD, Estimated, allocate, resized
 from pmh_lightning.estimate.checks import outlook_of
 from pmh_lightning.estimate.rows import OfWholeBatch
+from pmh_lightning.estimate.signal import are_classes
 from pmh_lightning.estimate.sketch import Sketch
 from pmh_lightning.estimate.spectrum import TooFewDirections, principal_subspace
 from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace, Sum
@@ -25,6 +31,9 @@ from pmh_lightning.nuisance.base import Placement, innermost, map_innermost
 from pmh_lightning.nuisance.files import as_plain, from_plain
 from pmh_lightning.nuisance.placed import map_placements, placements
 from pmh_lightning.nuisance.scaled import scaled
+
+_FROM_THE_MODEL = ("attacks", "class_moves")
+_MOST_REMEMBERED = 3
 
 
 class Estimation:
@@ -63,7 +72,7 @@ class Estimation:
         """Make the estimates that are due and, if ``model_has_changed``, those that depend on its weights."""
         epoch, found = dry_run.trainer.current_epoch, []
         for index, (layer, wanted) in enumerate(self.wanted):
-            depends_on_model = wanted.method == "attacks" or dry_run.discover().sites[layer].module is not None
+            depends_on_model = wanted.method in _FROM_THE_MODEL or dry_run.discover().sites[layer].module is not None
             if not (self._is_stale(index, epoch) or (model_has_changed and depends_on_model)):
                 found.append(self._found[index])
                 continue
@@ -113,7 +122,7 @@ def _at_a_possible_rank(wanted: Estimated, values: _Values, seed: int) -> Nuisan
     """A search chooses a rank on one seed's rows, and another seed's may span fewer directions."""
     try:
         with forked(values.dry_run.module.device, seed):
-            return _estimate(wanted, values, seed)
+            return _remembered(wanted, values, seed)
     except TooFewDirections as error:
         if not wanted._takes_lower_rank:
             raise
@@ -122,6 +131,34 @@ def _at_a_possible_rank(wanted: Estimated, values: _Values, seed: int) -> Nuisan
         f"The estimate has rank {found}, not {wanted.rank}: the data spans no more.", PMHWarning, stacklevel=1
     )
     return _at_a_possible_rank(cast(Estimated, resized(wanted, rank=found)), values, seed)
+
+
+def remembering(nuisance: Nuisance) -> Nuisance:
+    """A copy for runs that share their data, in which a run reuses an estimate that it would only make again."""
+
+    def change(part: Nuisance) -> Nuisance:
+        if isinstance(part, Estimated) and part.method not in (*_FROM_THE_MODEL, "tokens"):
+            part = copy.copy(part)
+            part._made = {}
+        return part
+
+    return map_innermost(nuisance, change)
+
+
+def _remembered(wanted: Estimated, values: _Values, seed: int) -> Nuisance:
+    trainer, made = values.dry_run.trainer, wanted._made
+    if made is None or trainer.world_size > 1 or (rows := training_rows(trainer)) is None:
+        return _estimate(wanted, values, seed)
+    # If any weights lie before the place of δ, then other weights give other values for these rows.
+    with values.dry_run.steady():
+        probe = values(rows.batch(torch.arange(min(2, len(rows.dataset)))))
+    digest = hashlib.sha256(probe.double().cpu().numpy().tobytes()).digest()
+    if (key := (digest, seed, values.layer, wanted.rank, wanted._sigma)) not in made:
+        made[key] = _estimate(wanted, values, seed)
+    made[key] = made.pop(key)
+    if len(made) > _MOST_REMEMBERED:
+        del made[next(iter(made))]
+    return made[key]
 
 
 def _estimate(wanted: Estimated, values: _Values, seed: int) -> Nuisance:
@@ -139,6 +176,10 @@ def _estimate(wanted: Estimated, values: _Values, seed: int) -> Nuisance:
             ):
                 sketch.add(delta.float().cpu())
             estimate = principal_subspace(sketch)
+        elif wanted.method == "class_moves":
+            source, target = _data(wanted, dry_run, seed)
+            sides = _with_classes(values, "source", source), _with_classes(values, "target", target)
+            estimate = wanted._estimator(*sides, **options)
         else:
             estimate = wanted._estimator(*_data(wanted, dry_run, seed), features=values, **options)
     if wanted.dim is not None:
@@ -171,6 +212,19 @@ def _data(wanted: Estimated, dry_run: DryRun, seed: int) -> list[Rows]:
         return [source, target]
     targets = [resolved("target", one) for one in (target if isinstance(target, list) else [target])]
     return [source, targets] if wanted.method == "rewrites" else [[source, *targets]]
+
+
+def _with_classes(values: _Values, name: str, rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each batch's values and classes, of which the model guesses those that are missing or negative."""
+    dry_run, predictions = values.dry_run, Predictions(values.dry_run.module, None)
+    for raw in items(name, rows):
+        batch, labels = dry_run.prepared(raw), find_labels(raw)
+        if labels is not None and labels.is_floating_point() and not are_classes(labels):
+            raise PMHError(f"{name}: method='class_moves' needs classes, and its labels are not. Use 'domains'.")
+        if labels is None or (labels < 0).any():
+            guesses = class_logits(predictions, dry_run, batch).argmax(dim=1).cpu()
+            labels = guesses if labels is None else torch.where(labels.flatten() < 0, guesses, labels.flatten())
+        yield values.pooled(*dry_run.read(batch, values.layer)).cpu(), labels
 
 
 def _attacks(values: _Values, source: Rows, attack: PGD, seed: int) -> Iterator[Tensor]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pmh_lightning.callbacks import Baseline, PMHCallback, Projection
@@ -14,6 +14,7 @@ from pmh_lightning.estimate.spectrum import EIGENVALUES_BEYOND_RANK
 from pmh_lightning.nuisance import Isotropic, Nuisance, Subspace
 from pmh_lightning.nuisance.base import innermost
 from pmh_lightning.nuisance.controls import ARMS
+from pmh_lightning.study.running.rivals import RIVALS
 from pmh_lightning.study.tables.arms import TABLE_ARMS
 from pmh_lightning.study.tuning import Tuning, Values
 
@@ -28,6 +29,8 @@ class Arms:
     nuisance: Nuisance
     pmh: Mapping[str, Any]
     baselines: Mapping[str, Baseline]
+    #: Those of ``RIVALS`` that apply, which the try-out finds.
+    rivals: Mapping[str, Baseline] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         valid = [name for name in PMHCallback.__init__.__kwdefaults__ or () if name != "arm"]
@@ -100,11 +103,11 @@ class Arms:
         return arm == AUGMENT_FULL and arm not in self.baselines
 
     def _baseline(self, arm: str) -> Baseline:
-        return self.baselines[arm] if arm in self.baselines else Projection(self.nuisance)
+        return {**self.rivals, **self.baselines}.get(arm) or Projection(self.nuisance)
 
     def choose(self, given: Sequence[str] | None, with_rivals: bool = True) -> tuple[list[str], dict[str, str]]:
         """The arms to train, and why any that was asked for is skipped. The data has yet to show which rivals apply."""
-        rivals = [AUGMENT_FULL, *TABLE_ARMS]
+        rivals = [AUGMENT_FULL, *RIVALS, *TABLE_ARMS]
         known = list(dict.fromkeys([*ARMS, PROJECTION, *self.baselines, *rivals]))
         if given is None:
             left_out = [PROJECTION] * (not self._leaves_directions()) + rivals * (not with_rivals)

@@ -97,7 +97,7 @@ class Coordinator:
         if (stored := self._from_first_rank(stored)) is not None:
             require_same_study(stored, result, self._folder)
             result.runs, result.trials, result.skipped = stored.runs, stored.trials, stored.skipped | result.skipped
-            result.row_errors = stored.row_errors
+            result.row_errors, result.rivals = stored.row_errors, stored.rivals | result.rivals
             result.settings["baselines"] = stored.settings.get("baselines", {}) | result.settings["baselines"]
             if result.config and stored.config:
                 earlier = stored.config.get("study", {}).get("baselines") or {}

@@ -18,6 +18,7 @@ from lightning.pytorch import LightningModule, Trainer, seed_everything
 
 from pmh_lightning._core.stored import write_tensors
 from pmh_lightning._core.trainers import QUIET, as_callbacks, namespace_of, trainer_for
+from pmh_lightning.callbacks import Baseline
 from pmh_lightning.callbacks.common.starting_weights import StartingWeights
 from pmh_lightning.errors import PMHError, PMHWarning
 from pmh_lightning.nuisance.controls import ARMS
@@ -58,6 +59,10 @@ class Experiment:
     trainer: Mapping[str, Any]
     evaluation: Evaluation
     start_from: Path | None = None
+
+    def with_rivals(self, rivals: Mapping[str, Baseline]) -> "Experiment":
+        arms = replace(self.arms, rivals=rivals)
+        return replace(self, arms=arms, evaluation=replace(self.evaluation, arms=arms))
 
     def run(self, job: Job, scoring: Scoring, folder: Path, report: Callable[[float], None] | None) -> Run:
         with warnings.catch_warnings(record=True) as caught:

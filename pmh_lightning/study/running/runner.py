@@ -11,6 +11,7 @@ from pmh_lightning._core.scores import OverShifts
 from pmh_lightning._core.stored import require_own
 from pmh_lightning._core.trainers import ONE_DEVICE, as_callbacks, lightning_hushed, versions
 from pmh_lightning.callbacks import Baseline, PMHCallback
+from pmh_lightning.callbacks.common.estimation import remembering
 from pmh_lightning.errors import PMHError, require_choice, require_number
 from pmh_lightning.estimate import Outlook
 from pmh_lightning.estimate.resizing import with_ranks_at_gaps
@@ -24,6 +25,7 @@ from pmh_lightning.study.running.evaluation import Evaluation, Split
 from pmh_lightning.study.running.experiment import Experiment
 from pmh_lightning.study.running.launchers import launcher_for
 from pmh_lightning.study.running.launchers.base import Jobs
+from pmh_lightning.study.running.rivals import RIVALS
 from pmh_lightning.study.running.try_out import try_out
 from pmh_lightning.study.tuning import Tuning
 
@@ -104,7 +106,7 @@ def study(
     edition = StudyResult.load(folder).edition if (folder / FILE_NAME).exists() else StudyResult.edition
     if edition == 1:
         nuisance, shift = with_ranks_at_gaps(nuisance), shift and with_ranks_at_gaps(shift)
-    all_arms = Arms(nuisance, dict(pmh or {}), baselines or {})
+    all_arms = Arms(remembering(nuisance), dict(pmh or {}), baselines or {})
     require_choice("over_shifts", over_shifts, get_args(OverShifts))
     if margin is not None:
         require_number("margin", margin, positive=True)
@@ -132,7 +134,7 @@ def study(
             drift_margin,
             versions(),
             tried.fingerprint,
-            skipped,
+            skipped | tried.skipped,
             preflight=tried.findings.outlook,
             train_rows=tried.findings.train_rows,
             recipe=_origin.recipe if _origin else None,
@@ -141,8 +143,9 @@ def study(
             is_simulated=agreement and tried.shift_is_the_nuisance,
             clean_limit=None if tune is None else margin if tune.clean_limit is None else tune.clean_limit,
             edition=edition,
+            rivals={arm: RIVALS[arm].config_of(callback) for arm, callback in tried.rivals.items()},
         )
-        coordinator = Coordinator(result, experiment, tried, launcher, folder, tune)
+        coordinator = Coordinator(result, experiment.with_rivals(tried.rivals), tried, launcher, folder, tune)
         with coordinator.alone_in_folder():
             coordinator.complete(chosen_seeds)
             launcher.close()

@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from pmh_lightning._core import scores
+from pmh_lightning.callbacks import Baseline
 from pmh_lightning.errors import DataWarning, PMHError, PMHWarning
 from pmh_lightning.study.result import Job
 from pmh_lightning.study.running.assessment import FitRecord
@@ -17,6 +18,7 @@ from pmh_lightning.study.running.evaluation import Fitted, Logged
 from pmh_lightning.study.running.experiment import ONE_BATCH, Experiment, Scoring
 from pmh_lightning.study.running.identity import describe, describe_trainer
 from pmh_lightning.study.running.pace import Pace
+from pmh_lightning.study.running.rivals import RIVALS, Setting
 from pmh_lightning.study.tables.arms import TABLE_ARMS
 from pmh_lightning.study.tables.sides import Splits
 from pmh_lightning.study.tuning import Tuning
@@ -26,6 +28,10 @@ from pmh_lightning.study.tuning import Tuning
 class TryOut:
     #: Those that apply to this model and data.
     arms: list[str]
+    #: The callbacks of those that are rivals.
+    rivals: dict[str, Baseline]
+    #: Why a rival that seemed to apply could not run.
+    skipped: dict[str, str]
     #: For the arms that need no Trainer, if any applies.
     splits: Splits | None
     scoring: Scoring
@@ -64,12 +70,20 @@ def try_out(
         measured = evaluation.metrics(logged, score, higher_is_better)
         val_score = _val_score(experiment, fitted, score, tuning)
         splits = _splits(experiment, arms, fitted, logged, measured)
+        rivals = _rivals(experiment, arms, fitted, logged, measured)
+        experiment = experiment.with_rivals(rivals)
         needs = {arm: need for arm in arms if (need := _unmet_need(arm, experiment, splits))}
         for arm in needs if are_named else ():
             raise PMHError(f"arms: {arm} needs {needs[arm]}. Leave it out.")
         arms = [arm for arm in arms if arm not in needs]
-        trained = [arm for arm in arms if not experiment.arms.needs_no_trainer(arm)]
-        timed = {arm: experiment.fit(Job(arm, 0), "pace").findings for arm in trained}
+        timed, skipped = {}, {}
+        for arm in (arm for arm in arms if not experiment.arms.needs_no_trainer(arm)):
+            try:
+                timed[arm] = experiment.fit(Job(arm, 0), "pace").findings
+            except PMHError as error:
+                if are_named or arm not in rivals:
+                    raise
+                skipped[arm] = f"it cannot train this model ({str(error).rstrip('.')})"
     for other in (warning for warning in caught if warning.category is not DataWarning):
         warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
     module, data = fitted.module, fitted.data
@@ -87,7 +101,9 @@ def try_out(
         "tune": tuning and describe(vars(tuning)),
     }
     return TryOut(
-        arms,
+        [arm for arm in arms if arm not in skipped],
+        rivals,
+        skipped,
         splits,
         Scoring(score, higher_is_better, val_score),
         settings,
@@ -116,7 +132,19 @@ def _splits(
     return Splits.of(fitted.data) if is_usual else None
 
 
+def _rivals(
+    experiment: Experiment, arms: list[str], fitted: Fitted, logged: Logged, measured: dict[str, float]
+) -> dict[str, Baseline]:
+    answers = logged.answers["clean"][0] if "clean" in logged.row_scores(measured) else None
+    is_classifier = answers is not None and not answers.labels.is_floating_point()
+    setting = Setting(experiment.arms.nuisance, fitted.module, fitted.data, is_classifier)
+    wanted = {arm: RIVALS[arm] for arm in arms if arm in RIVALS and arm not in experiment.arms.baselines}
+    return {arm: rival.callback(rows) for arm, rival in wanted.items() if (rows := rival.rows(setting)) is not None}
+
+
 def _unmet_need(arm: str, experiment: Experiment, splits: Splits | None) -> str | None:
+    if arm in RIVALS and arm not in {**experiment.arms.rivals, **experiment.arms.baselines}:
+        return RIVALS[arm].needs
     if not experiment.arms.needs_no_trainer(arm):
         return None
     if splits is None:

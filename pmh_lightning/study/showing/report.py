@@ -10,6 +10,7 @@ from pmh_lightning.report import figures
 from pmh_lightning.report.page import Card, Page, Plot, Section
 from pmh_lightning.report.tables import Table, number
 from pmh_lightning.study.result import METRICS, StudyResult
+from pmh_lightning.study.running.rivals import RIVALS
 from pmh_lightning.study.showing import plots, shift, summary
 from pmh_lightning.study.tables.arms import TABLE_ARMS
 
@@ -23,7 +24,7 @@ _ARMS = {
     "wrong": "the penalty with that energy in a random subspace",
     "signal": "the penalty along the directions that carry the label",
     "projection": "no penalty, but the nuisance's subspace is removed from every input",
-} | {name: arm.description for name, arm in TABLE_ARMS.items()}
+} | {name: arm.description for name, arm in (*RIVALS.items(), *TABLE_ARMS.items())}
 _BETTER = {True: "higher is better", False: "lower is better"}
 
 

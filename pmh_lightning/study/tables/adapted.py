@@ -84,7 +84,9 @@ def _fronts(sides: Sides) -> tuple[Stage, Stage]:
 def _linear(rows: _Rows, pmh: float) -> Stage:
     x, known = rows.x, len(rows.known)
     # The deployment's labels together count as much as the source's, and so would a guess for each of its rows.
-    weights = rows.by_kind(1, max(rows.sources / max(known - rows.sources, 1), 1), rows.sources / (len(x) - rows.sources))
+    weights = rows.by_kind(
+        1, max(rows.sources / max(known - rows.sources, 1), 1), rows.sources / (len(x) - rows.sources)
+    )
     model = Affine(torch.zeros(len(rows.prior), x.shape[1]), rows.prior.log())
     model = logistic(x[:known], rows.known, weights[:known], x[:0], model, steps=40)
     for _ in range(_LINEAR_ROUNDS):
