@@ -98,8 +98,9 @@ def places(names: Sequence[str], known: Sequence[str], *, case_sensitive: bool =
 def _plain_numbers(cells: pd.Series) -> np.ndarray | None:
     """The usual column of text, in which every cell is a number as Python writes it, is read at once."""
     try:
-        return np.array(pa.array(cells).cast(pa.float64())) if isinstance(cells.dtype, pd.StringDtype) else None
-    except pa.ArrowInvalid:
+        text = pa.array(cells.array, from_pandas=True)
+        return np.array(text.cast(pa.float64())) if text.type in (pa.string(), pa.large_string()) else None
+    except pa.ArrowException:
         return None
 
 

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from pmh_lightning._inputs.limits import require_size
@@ -16,6 +17,7 @@ from pmh_lightning.errors import PMHError
 _SEPARATORS = "\t,;|"
 MOST_LINES_ABOVE_HEADER = 50
 _MOST_COLUMNS_NAMED = 20
+_WIDE = 100
 
 
 def read_table(path: Path, columns: Sequence[str], optional: Sequence[str] = (), quoted: bool = True) -> pd.DataFrame:
@@ -55,6 +57,8 @@ def _read_cells(path: Path, columns: Sequence[str], needed: int, quoted: bool) -
             sep=separator,
             names=range(max(line.count(separator) for line in lines[start:]) + 1),
             dtype=str,
+            low_memory=len(header)
+            < _WIDE,  # it reads a wide table a few rows at a time, and joins each column's pieces
             na_filter=False,
             skip_blank_lines=False,
             skipinitialspace=True,
@@ -62,15 +66,19 @@ def _read_cells(path: Path, columns: Sequence[str], needed: int, quoted: bool) -
         )
     except pd.errors.ParserError as error:
         raise PMHError(f"{path} is not a whole table ({error}). Look for an unclosed quotation mark.") from error
-    cells.index += start + 1
-    cells = cells.iloc[1:].apply(lambda column: column.str.strip())
-    is_filled = cells != ""
-    if (overflows := is_filled.iloc[:, len(header) :].any(axis=1)).any():
+    # Each operation on a whole table of text costs a pass over its columns, so there are few of them.
+    rows, stripped = cells.index + start + 1, [column.str.strip().array for _, column in cells.items()]
+    is_filled = np.array([column != "" for column in stripped], dtype=bool)
+    is_filled[:, 0] = False  # the header
+    if (overflows := is_filled[len(header) :].any(axis=0)).any():
         raise PMHError(
-            f"{path}, row {overflows.idxmax()}: there are more values than the header's {len(header)}. "
+            f"{path}, row {rows[overflows.argmax()]}: there are more values than the header's {len(header)}. "
             f"Look for a stray {separator!r}."
         )
-    return cells.loc[is_filled.any(axis=1)].iloc[:, : len(header)].set_axis(header, axis=1)
+    kept = np.flatnonzero(is_filled.any(axis=0))
+    cells = pd.DataFrame({place: stripped[place].take(kept) for place in range(len(header))}, rows[kept], copy=False)
+    cells.columns = header
+    return cells
 
 
 def require_values(path: Path, column: pd.Series, is_valid: pd.Series, expected: str) -> None:

@@ -100,4 +100,8 @@ class TableEncoding:
 def without_codes(values: np.ndarray, codes: list[float]) -> np.ndarray:
     # Compared in float32, so that a code such as -99.9 is found in a file of either precision.
     with np.errstate(over="ignore"):
-        return np.where(np.isin(values.astype(np.float32), np.float32(codes)), np.nan, values) if codes else values
+        return (
+            np.where(np.isin(values.astype(np.float32), np.array(codes, np.float32)), np.nan, values)
+            if codes
+            else values
+        )

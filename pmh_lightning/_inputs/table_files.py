@@ -27,8 +27,8 @@ def read_cells(path: Path, some_columns: Sequence[str]) -> pd.DataFrame:
         cells = _read_binary(path, suffix)
         return cells.set_axis(pd.RangeIndex(1, len(cells) + 1))
     cells = _read_sheet(path, some_columns) if suffix in (".xlsx", ".xlsm") else read_every_column(path, some_columns)
-    is_blank = [name == "" and (column == "").all() for name, column in cells.items()]
-    return cells.loc[:, np.logical_not(is_blank)]
+    is_blank = [name == "" and (cells.iloc[:, place] == "").all() for place, name in enumerate(cells.columns)]
+    return cells.loc[:, np.logical_not(is_blank)] if any(is_blank) else cells
 
 
 def _read_sheet(path: Path, some_columns: Sequence[str]) -> pd.DataFrame:

@@ -59,7 +59,8 @@ class Trees(Stage):
             right,
             nodes["value"].astype(np.float32),
         )
-        return cls(*map(torch.from_numpy, arrays), depth=int(nodes["depth"].max()))  # type: ignore[misc]
+        arguments: list[Any] = [*map(torch.from_numpy, arrays), int(nodes["depth"].max())]
+        return cls(*arguments)
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_exporting():

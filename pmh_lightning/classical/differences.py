@@ -77,7 +77,7 @@ def _of_pairs(estimator: Any, pairs: Pairs) -> np.ndarray:
         if names is not None and (own := getattr(side, "columns", None)) is not None:
             if missing := [name for name in names if name not in own]:
                 raise PMHError(f"pairs: a side lacks the column {missing[0]!r}. Give both the columns of `X`.")
-            side = side[names]  # type: ignore[index, call-overload]
+            side = side[names]  # type: ignore[index]
         sides.append(check_array(side, dtype=np.float64, input_name="pairs"))
     if sides[0].shape != sides[1].shape:
         raise PMHError(f"pairs: the sides have the shapes {sides[0].shape} and {sides[1].shape}. Give the same rows.")

@@ -118,7 +118,7 @@ def _recommended_run(result: StudyResult) -> Run:
 def _best_network(result: StudyResult) -> Run | None:
     """Scripts that run an export's checkpoint expect one, whichever model is recommended."""
     found = replace(result, runs=[run for run in result.runs if not run.model]).recommendation
-    return found and _best_run(result, found.arm)
+    return None if found is None else _best_run(result, found.arm)
 
 
 def _best_run(result: StudyResult, arm: str) -> Run:

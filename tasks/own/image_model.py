@@ -1,3 +1,5 @@
+from typing import Any
+
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from pmh_tasks.common.schedules import adamw_on_a_cosine
 from pmh_tasks.own.model import SizedByData
@@ -36,7 +38,7 @@ class ImageClassifier(SizedByData):
 
     def build(self) -> None:
         name, pretrained, size = (self.hparams[key] for key in ("network", "pretrained", "size"))
-        self._network_options = {"num_classes": 0}
+        self._network_options: dict[str, Any] = {"num_classes": 0}
         network = timm_network(name, pretrained, **self._network_options)
         if network.pretrained_cfg.get("fixed_input_size") and network.pretrained_cfg["input_size"][-1] != size:
             self._network_options["img_size"] = size

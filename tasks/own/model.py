@@ -119,7 +119,9 @@ class TableMLP(SizedByData):
 
     def portable(self) -> Stage:
         layers = [*self.backbone.children(), self.head]
-        stages = [Affine(layer.weight, layer.bias) if isinstance(layer, nn.Linear) else ReLU() for layer in layers]
+        stages: list[Stage] = [
+            Affine(layer.weight, layer.bias) if isinstance(layer, nn.Linear) else ReLU() for layer in layers
+        ]
         if (quantity := self.hparams["quantity"]) is not None:
             stages.append(Rescale(torch.tensor(quantity[1]), torch.tensor(quantity[0])))
         return Chain(*stages)

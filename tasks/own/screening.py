@@ -52,7 +52,7 @@ def why_misleading(source: Column, deployment: Column | None, label: np.ndarray,
     if not deployment.is_present.any():
         return "they are empty in the deployment"
     if is_category:
-        tells_side = (places(deployment.names()[1], names) < 0).all()
+        tells_side = bool((places(deployment.names()[1], names) < 0).all())
     else:
         there = np.unique(deployment.numbers[~np.isnan(deployment.numbers)])
         are_codes = max(len(distinct), len(there)) <= _FEW_VALUES and _are_whole(distinct) and _are_whole(there)
@@ -67,7 +67,7 @@ def is_named_as_id(name: str) -> bool:
 def missing_codes(values: np.ndarray) -> list[float]:
     """Nines, a zero or a lone negative number that lie far from all other ``values``, which are of both sides."""
     distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
-    is_nines = np.isin(distinct.astype(np.float32), np.float32(_NINES))
+    is_nines = np.isin(distinct.astype(np.float32), np.array(_NINES, np.float32))
     if len(rest := distinct[~is_nines]) < 2:
         return []
     is_far = np.maximum(rest[0] - distinct, distinct - rest[-1]) > rest[-1] - rest[0]

@@ -53,11 +53,11 @@ class TableReading:
         shared = {column.name for name in first.columns if (column := second.find(name))}
         if extra := [name for name in second.columns if name not in shared]:
             note(f"Left out, as only the deployment has them: the columns {listed(extra)}.")
-        choices = _choices(first, options)
+        choices = _choices(first, options, bool(paired))
         self.labels = self._labels(source, choices)
         known = self.labels.source.double().where(labels.has_label(self.labels.source), np.nan).numpy()
         self._features, left_out = features_of(first, second, known, choices)
-        self._id = first.require("id", options.id).name if options.id else _likely_id(first, left_out)
+        self._id = options.id or _likely_id(first, left_out)
         self.kinship = self._kinship(left_out)
         self.pairs = 0
 
@@ -114,7 +114,9 @@ class TableReading:
             found = Kinship.of_copies(*_contents(self._features))
         if group is not None:
             other = deployment.find(group)
-            return found.joined_by(_numbered(source.require("group", group)), other and _numbered(other))
+            return found.joined_by(
+                _numbered(source.require("group", group)), None if other is None else _numbered(other)
+            )
         for name in filter(screening.is_named_as_id, left_out):
             if 1 < len(set(ids := _names(source.columns[name]))) < len(ids):
                 note(
@@ -127,7 +129,7 @@ class TableReading:
         tables = [read_rows(path, self._encoding.names, self._options.decimal) for path in self._paired]
         name = self._options.id or self._id or next(filter(screening.is_named_as_id, tables[0].columns), None)
         columns = [table.find(name) for table in tables]
-        if self._options.id and any(columns):
+        if self._options.id and (any(columns) or not self._source.find(name)):
             columns = [table.require("id", self._options.id) for table in tables]
         ids = [_names(column) for column in columns if column is not None]
         # A column that was only guessed to hold ids may number the measurements, and not the samples.
@@ -156,13 +158,15 @@ def read_rows(path: Path, some_columns: Sequence[str], decimal: Decimal | None) 
     return table.take(np.flatnonzero(~is_stray))
 
 
-def _choices(source: DataTable, options: TableOptions) -> Choices:
+def _choices(source: DataTable, options: TableOptions, has_pairs: bool) -> Choices:
     def named(argument: str, *names: str | None) -> set[str]:
         return {source.require(argument, name).name for name in names if name is not None}
 
-    unused = named("label", options.label) | named("ignore", *options.ignore)
+    unused = named("label", options.label) | named("ignore", *options.ignore) | named("group", options.group)
+    if source.find(options.id) or not has_pairs:  # the pairs alone may have ids
+        unused |= named("id", options.id)
     return Choices(
-        unused | named("id", options.id) | named("group", options.group),
+        unused,
         named("keep", *options.keep),
         named("categories", *options.categories),
         {source.require("missing", name).name: codes for name, codes in options.missing.items()},

@@ -63,7 +63,7 @@ def _labels(shift: dict[str, Any]) -> Table:
     shares = {
         name: [n / total if total else None for n, total in zip(counts[name], totals, strict=True)] for name in counts
     }
-    shown = set(sorted(shares, key=lambda name: -abs(shares[name][0] - (shares[name][1] or 0)))[:_MOST_CLASSES])
+    shown = set(sorted(shares, key=lambda name: -abs((shares[name][0] or 0) - (shares[name][1] or 0)))[:_MOST_CLASSES])
     rows = [
         [name, *("no labels" if s is None else f"{s:.1%}" for s in shares[name])] for name in shares if name in shown
     ]
