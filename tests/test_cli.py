@@ -117,3 +117,23 @@ def test_a_heading_with_nothing_under_it_stands_for_the_defaults(capsys):
     assert "signal overlap" in capsys.readouterr().out
     main(["validate", "config.yaml"])
     assert "val/accuracy" in capsys.readouterr().out
+
+
+def test_an_option_that_a_checkpoint_overrides_is_named(capsys):
+    options = ["fit", "digits", "--trainer.max_steps", "2", "--trainer.enable_progress_bar", "false"]
+    main(options)
+    checkpoint = str(next(Path().rglob("*.ckpt")))
+    main([*options, "--ckpt_path", checkpoint])
+    assert "as in the checkpoint" not in capsys.readouterr().err
+    main([*options, "--ckpt_path", checkpoint, "--model.learning_rate", "0.5"])
+    assert re.findall(r"`(\S+)` is \S+ as in the checkpoint, and not (\S+)\.", capsys.readouterr().err) == [
+        ("model.learning_rate", "0.5")
+    ]
+
+
+def test_fit_on_two_tables_logs_the_deployments_score():
+    for name, spread in (("a.csv", 1), ("b.csv", 2)):
+        lines = [f"{x * spread:.4f},{z:.4f},{int(x > 0)}" for x, z in torch.randn(200, 2).tolist()]
+        Path(name).write_text("\n".join(["x,z,label", *lines]))
+    main(["fit", "a.csv", "b.csv", "--trainer.max_steps", "40", "--trainer.enable_progress_bar", "false"])
+    assert EventAccumulator("lightning_logs/version_0").Reload().Scalars("val/accuracy/deployment")[-1].value > 0.8

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pmh_lightning._batches.labels import find_inputs
-from pmh_lightning._batches.nested import map_tensors, tensors_in
-from pmh_lightning.errors import PMHError
+from pmh_lightning._batches.nested import children_of, map_tensors, rebuilt, tensors_in
+from pmh_lightning.errors import PMHError, choices_hint
 
 
 def like_training_batch(batch: Any, template: Any) -> Any:
@@ -20,8 +20,34 @@ def like_training_batch(batch: Any, template: Any) -> Any:
     )
 
 
+def with_view(batch: Any, key: str | int | Mapping[str, str]) -> Any:
+    """``batch`` with its inputs replaced by the second view of them that it holds under ``key``."""
+    entries = children_of(batch)
+    for name in [*key, *key.values()] if isinstance(key, Mapping) else [key]:
+        if name not in entries:
+            raise PMHError(f"key: a training batch has no entry {name!r}. {choices_hint(name, map(str, entries))}")
+    if isinstance(key, Mapping):
+        changed = {name: entries[view] for name, view in key.items()}
+    elif isinstance(entries[key], Mapping) and entries[key].keys() <= entries.keys():
+        changed = dict(entries[key])
+    elif isinstance(batch, tuple | list):
+        changed = {next(iter(entries)): entries[key]}
+    else:
+        inputs = find_inputs({name: entry for name, entry in entries.items() if name != key})
+        if inputs is None:
+            raise PMHError(f"key: say which entry {key!r} is the second view of, as in key={{'text': {key!r}}}.")
+        changed = {inputs[0].partition(".")[0]: entries[key]}
+    return rebuilt(batch, {**entries, **changed})
+
+
 def _completed(batch: Any, template: Any) -> Any:
     found, wanted = find_inputs(batch), find_inputs(template)
+    if found is None and isinstance(batch, tuple) and isinstance(template, tuple | list) and len(batch) < len(template):
+        # The inputs are raw, such as texts that the model tokenises itself.
+        return [
+            *batch,
+            *map_tensors(list(template[len(batch) :]), lambda path, x: x[torch.arange(len(batch[0])) % len(x)]),
+        ]
     if found is None or wanted is None or not isinstance(template, tuple | list | Mapping):
         return batch[0] if isinstance(batch, tuple | list) and isinstance(template, Tensor) else batch
     first, (inputs_path, inputs) = found[1], wanted

@@ -16,7 +16,7 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield path, value
     else:
-        for key, child in _children(value).items():
+        for key, child in children_of(value).items():
             yield from tensors_in(child, _joined(path, key))
 
 
@@ -24,8 +24,8 @@ def map_tensors(value: Any, change: Callable[[str, Tensor], Any], path: str = ""
     """``value`` with each tensor changed, in new containers: a model may write into the ones it is given."""
     if isinstance(value, Tensor):
         return change(path, value)
-    children = {key: map_tensors(child, change, _joined(path, key)) for key, child in _children(value).items()}
-    return _rebuilt(value, children) if children or type(value) in (list, dict) else value
+    children = {key: map_tensors(child, change, _joined(path, key)) for key, child in children_of(value).items()}
+    return rebuilt(value, children) if children or type(value) in (list, dict) else value
 
 
 def replaced_at(value: Any, wanted: str, tensor: Tensor, path: str = "") -> Any:
@@ -34,16 +34,18 @@ def replaced_at(value: Any, wanted: str, tensor: Tensor, path: str = "") -> Any:
         return tensor if path == wanted else value
     if path and not wanted.startswith(f"{path}."):
         return value
-    children = {key: replaced_at(child, wanted, tensor, _joined(path, key)) for key, child in _children(value).items()}
-    return _rebuilt(value, children) if children else value
+    children = {
+        key: replaced_at(child, wanted, tensor, _joined(path, key)) for key, child in children_of(value).items()
+    }
+    return rebuilt(value, children) if children else value
 
 
 def copy_back(copied: Any, original: Any, replacement: Tensor) -> None:
     """Hand on to ``original`` what was stored in the mappings of its copy, which ``replaced_at`` made."""
     if copied is original:
         return
-    before, takes_items = _children(original), isinstance(original, MutableMapping) or is_graph(original)
-    for key, child in _children(copied).items():
+    before, takes_items = children_of(original), isinstance(original, MutableMapping) or is_graph(original)
+    for key, child in children_of(copied).items():
         if key in before and any(tensor is replacement for _, tensor in tensors_in(child)):
             copy_back(child, before[key], replacement)
         elif takes_items and before.get(key) is not child:
@@ -52,13 +54,13 @@ def copy_back(copied: Any, original: Any, replacement: Tensor) -> None:
 
 def opaque_in(value: Any) -> Iterator[Any]:
     """The objects in ``value`` that may hold tensors and state in their attributes, where paths do not lead."""
-    for child in (children := _children(value)).values():
+    for child in (children := children_of(value)).values():
         yield from opaque_in(child)
     if not children and not isinstance(value, Tensor) and hasattr(value, "__dict__"):
         yield value
 
 
-def _rebuilt(value: Any, children: dict[Any, Any]) -> Any:
+def rebuilt(value: Any, children: dict[Any, Any]) -> Any:
     if isinstance(value, tuple | list):
         return value._make(children.values()) if hasattr(value, "_make") else type(value)(children.values())
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
@@ -90,7 +92,7 @@ def is_graph(value: Any) -> bool:
     return graphs is not None and isinstance(value, graphs.Data)
 
 
-def _children(value: Any) -> Mapping[Any, Any]:
+def children_of(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, Mapping):
         return value
     if isinstance(value, tuple | list):

@@ -2,7 +2,7 @@
 
 import itertools
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,11 @@ def items(name: str, source: Rows) -> Iterator[Any]:
     if (columns := as_columns(name, source)) is not None:
         for start in range(0, len(columns[0]), _ROWS_AT_ONCE):
             yield tuple(to_tensor(name, column[start : start + _ROWS_AT_ONCE]) for column in columns)
+        return
+    if isinstance(source, Mapping):
+        tensors = _tokens(name, source)
+        for start in range(0, len(next(iter(tensors.values()), ())), _ROWS_AT_ONCE):
+            yield {key: x[start : start + _ROWS_AT_ONCE] for key, x in tensors.items()}
         return
     if isinstance(source, Dataset):
         source = DataLoader(source, _ROWS_AT_ONCE, collate_fn=collate)
@@ -91,6 +96,19 @@ def require_order(name: str, source: Rows) -> None:
 def require_rereadable(name: str, source: Rows) -> None:
     if isinstance(source, Iterator):
         raise PMHError(f"{name}: it is read more than once, which an iterator cannot be. Give a DataLoader or a list.")
+
+
+def _tokens(name: str, encoding: Mapping[str, Any]) -> dict[str, Tensor]:
+    """A tokeniser's output, or any other mapping that holds each of its columns whole."""
+    try:
+        tensors = {key: torch.as_tensor(column) for key, column in encoding.items()}
+    except (TypeError, ValueError, RuntimeError):
+        tensors = {}
+    if len({x.shape[:1] for x in tensors.values()}) != 1 or any(x.ndim == 0 for x in tensors.values()):
+        raise PMHError(
+            f"{name}: a mapping must hold tensors with one row for each sample. Call a tokeniser with padding=True."
+        )
+    return tensors
 
 
 def _with_tensors(name: str, batch: Any) -> Any:

@@ -74,6 +74,17 @@ class DryRun:
         """What the step returns when ``edits`` act on its first call of the encoder."""
         return self._run(batch, lambda: self._interceptor.editing(edits, first_call_only=True))
 
+    def encoder_call(self, batch: Any) -> Call | None:
+        """The arguments of the step's first call of the encoder, or None if the step skips this batch."""
+        found = []
+
+        def keep(plan: Plan, call: Call) -> NoReturn:
+            found.append(call)
+            raise StopPass
+
+        self.run(batch, keep)
+        return found[0] if found else None
+
     def read(self, batch: Any, layer: str | None = None) -> tuple[Tensor, Tensor | None]:
         """The tensor that δ would be added to and, if the encoder takes a padding mask, where it has tokens."""
         if (reading := self.try_to_read(batch, layer)) is None:

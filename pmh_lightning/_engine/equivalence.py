@@ -126,22 +126,18 @@ def _gradients(module: nn.Module, loss: Tensor) -> dict[str, Tensor]:
 
 
 def _state(module: nn.Module, sandbox: Sandbox) -> dict[str, Tensor]:
-    """Every number that the module can reach, and every tensor that the step has made or may have changed."""
-    untouched = {id(slot.tensor) for slot in sandbox.snapshot.slots}
-    untouched -= {id(slot.tensor) for slot in sandbox.written()} | set(map(id, module.buffers()))
-    now = Snapshot({"": module}, "code")
-    before, numbers = sandbox.snapshot.numbers(), now.numbers()
-    state = {
-        name: torch.tensor(float(value), dtype=torch.float64)
-        for name, value in numbers.items()
-        if value != before.get(name)
-    }
-    state |= {
-        slot.name: slot.tensor.detach().to("cpu", copy=True) for slot in now.slots if id(slot.tensor) not in untouched
-    }
-    return {name if name.startswith("the ") else repr(name): value for name, value in state.items()} | {
-        "the random state": torch.get_rng_state()
-    }
+    """Every number and tensor that the module can reach, and that the step has made or may have changed."""
+    written = {id(slot.tensor) for slot in sandbox.written()} | set(map(id, module.buffers()))
+    kept = {slot.name: slot.tensor for slot in sandbox.snapshot.slots if id(slot.tensor) not in written}
+    now, numbers = Snapshot({"": module}, "code"), sandbox.snapshot.numbers()
+    state = {"the random state": torch.get_rng_state()}
+    for name, number in now.numbers().items():
+        if number != numbers.get(name):
+            state[name if name.startswith("the ") else repr(name)] = torch.tensor(float(number), dtype=torch.float64)
+    for slot in now.slots:
+        if kept.get(slot.name) is not slot.tensor:
+            state[repr(slot.name)] = slot.tensor.detach().to("cpu", copy=True)
+    return state
 
 
 def _differences(expected: dict[str, Tensor], found: dict[str, Tensor]) -> list[str]:

@@ -67,10 +67,17 @@ class Passes:
         features = self._first.features()
         if self._rows is not None:
             features = [layer.index_select(0, self._rows) for layer in features]
-        return self._without_padding(features)
+        return self._without_padding(features, self._spare)
 
     def second(self, edits: Iterable[Edit] = (), *, is_last: bool = False) -> list[Tensor]:
         """φ for ``rows`` from a pass of its own, which has no effects and ends at the last layer that is read."""
+        return self._second(self._spare if is_last else self._spare.copy(), edits)
+
+    def second_on(self, other: Call) -> list[Tensor]:
+        """φ from a pass like ``second``, but with the arguments of another call of the same encoder."""
+        return self._second(replace(self._call, args=other.args, kwargs=other.kwargs), ())
+
+    def _second(self, inputs: Call, edits: Iterable[Edit]) -> list[Tensor]:
         plan, is_recorded = self._plan, self._differentiable or self._plan.needs_autograd
         # Leaving a checkpointed block half-way would break its recomputation.
         stop_after = None if is_recorded and plan.checkpointed else self._first.reads
@@ -81,7 +88,7 @@ class Passes:
             muted(plan.model),
             silenced(plan.observers),
             self._random_state.replayed() if self._drew_random_numbers else nullcontext(),
-            self._replaying(self._spare if is_last else self._spare.copy(), edits, stop_after) as (call, read),
+            self._replaying(inputs, edits, stop_after) as (call, read),
             suppress(StopPass),
         ):
             call.run()
@@ -102,12 +109,12 @@ class Passes:
         with ExitStack() as hooks:
             self._statistics.replay(hooks)
             hooked = reader.attach(hooks.enter_context(edited(self._plan.sites, call, edits)), hooks)
-            yield hooked, lambda: self._without_padding(reader.features())
+            yield hooked, lambda: self._without_padding(reader.features(), call)
 
-    def _without_padding(self, features: list[Tensor]) -> list[Tensor]:
+    def _without_padding(self, features: list[Tensor], call: Call) -> list[Tensor]:
         if self._plan.padding is None:
             return features
-        inputs = self._spare.tensors()
+        inputs = call.tensors()
         return [self._plan.padding.removed(layer, inputs) for layer in features]
 
 

@@ -136,10 +136,15 @@ class TaskCLI(CLIInternals, LightningCLI):
             print("pmh: `start_from` is not used, since training is resumed from `ckpt_path`.", file=sys.stderr)
 
     def after_fit(self) -> None:
-        """Lightning saves when it validates, which a short run may never reach."""
+        """Saves a run that was too short to validate, and scores the deployment's validation rows if it has any."""
         saver = None if self.trainer.fast_dev_run else self.trainer.checkpoint_callback  # type: ignore[attr-defined]
         if isinstance(saver, ModelCheckpoint) and saver.save_top_k and saver.dirpath and not saver.best_model_path:
             self.trainer.save_checkpoint(Path(saver.dirpath, "last.ckpt"))
+        data: Any = self.datamodule
+        if hasattr(data, "shifted") and "deployment" in data.shifted(data.val_set) and self.trainer.limit_val_batches:
+            results = self.trainer.validate(self.model, datamodule=data, verbose=False)
+            if self.trainer.is_global_zero:
+                print_scores(results)
 
     def test(self, verbose: bool, **kwargs: Any) -> None:
         results = getattr(self.trainer, str(self.subcommand))(verbose=False, **kwargs)

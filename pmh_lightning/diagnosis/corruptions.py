@@ -1,12 +1,10 @@
-"""Common corruptions at five severities, made of torchvision's transforms, for pixels from 0 to 1."""
+"""Common corruptions at five severities, for pixels from 0 to 1."""
 
 import math
-from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
-from pmh_lightning.nuisance import Nuisance, Transform
+from pmh_lightning.nuisance import Nuisance, Transform, corruptions
 
 #: What each severity from 1 to 5 stands for.
 CORRUPTIONS = {
@@ -21,30 +19,12 @@ CORRUPTIONS = {
 
 
 def corruption(name: str, severity: int) -> Nuisance:
-    from torchvision.transforms import v2  # an extra
-
     amount = CORRUPTIONS[name][severity - 1]
 
-    def blurred(pixels: Tensor) -> Tensor:
-        side = min(pixels.shape[-2:])
-        sigma = amount * math.sqrt(side / 224)
-        return v2.functional.gaussian_blur(pixels, 2 * min(math.ceil(3 * sigma), side - 1) + 1, sigma)
+    def corrupted(pixels: Tensor) -> Tensor:
+        pixels = pixels.float().clamp(0, 1)
+        if name == "blur":
+            return corruptions.gaussian_blur(amount * math.sqrt(min(pixels.shape[-2:]) / 224), pixels)
+        return getattr(corruptions, name)(amount, pixels)
 
-    def compressed(pixels: Tensor) -> Tensor:
-        as_bytes = (255 * pixels).round().to("cpu", torch.uint8).contiguous()
-        return v2.functional.jpeg(as_bytes, int(amount)) / 255
-
-    def occluded(pixels: Tensor) -> Tensor:
-        shape = pixels.shape[-2] / pixels.shape[-1]
-        return v2.RandomErasing(p=1, scale=(amount, amount), ratio=(shape, shape))(pixels)
-
-    changes: dict[str, Callable[[Tensor], Tensor]] = {
-        "noise": lambda pixels: v2.functional.gaussian_noise(pixels, sigma=amount),
-        "blur": blurred,
-        "brightness": lambda pixels: v2.functional.adjust_brightness(pixels, amount),
-        "contrast": lambda pixels: v2.functional.adjust_contrast(pixels, amount),
-        "jpeg": compressed,
-        "occlusion": occluded,
-        "rotation": lambda pixels: v2.functional.rotate(pixels, amount, v2.InterpolationMode.BILINEAR),
-    }
-    return Transform(lambda pixels: changes[name](pixels.float().clamp(0, 1)), per_row=name == "occlusion")
+    return Transform(corrupted, per_row=name == "occlusion")

@@ -64,6 +64,15 @@ def to_batch(name: str, item: Any, features: FeatureFunction | None, first_row: 
         if features is not None:
             raise PMHError(f"features: it gave {found} for {name}, but it must give a tensor (rows, ...).")
         raise PMHError(f"{name}: got {found}, but batches must be tensors (rows, ...), or tuples led by one.")
+    are_ids = values.dtype in (torch.int32, torch.int64) and (
+        name.startswith(("originals", "rewrites")) or (find_inputs(inputs) or ("",))[0].endswith("input_ids")
+    )
+    if are_ids:
+        raise PMHError(
+            f"{name}: it holds token ids, whose differences mean nothing. Pass features=LayerOutput(model, LAYER, "
+            "dim=-1) to estimate from their embeddings, or give the callback a SecondView. If they are counts, "
+            "convert them to floats."
+        )
     if not (finite := values.flatten(1).isfinite().all(dim=1)).all():
         raise PMHError(f"{name}: row {first_row + int(finite.int().argmin())} holds NaN or infinity. Drop or mend it.")
     # Differences of unsigned pixels would wrap around.

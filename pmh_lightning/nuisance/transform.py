@@ -1,12 +1,16 @@
 import re
+import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
 from pmh_lightning._core.randomness import derive_seed, forked
-from pmh_lightning.errors import PMHError
+from pmh_lightning.errors import PMHError, PMHWarning
 from pmh_lightning.nuisance.base import Nuisance
+
+_MOST_OUT_OF_RANGE = 0.1
 
 
 class Transform(Nuisance):
@@ -14,13 +18,16 @@ class Transform(Nuisance):
 
     Args:
         fn: Takes a batch and returns one. Its draws from the global generators of torch, NumPy and Python are
-            seeded from ours and then undone.
+            seeded from ours and then undone. If it asks for images of dtype uint8, a callback converts them.
         per_row: Call ``fn`` on each row, as a batch of one. Most of torchvision's transforms draw their parameters
             once a call, so without this every row of a batch gets the same change.
 
     >>> Transform(lambda x: 2 * x).sample(torch.ones(1, 2))
     tensor([[1., 1.]])
     """
+
+    #: Whether ``fn`` has asked for images of dtype uint8, as torchvision's JPEG does.
+    _takes_bytes = False
 
     def __init__(self, fn: Callable[[Tensor], Tensor], *, per_row: bool = False) -> None:
         if not callable(fn):
@@ -36,25 +43,58 @@ class Transform(Nuisance):
                 return self._transformed(x) - x
 
     def check(self, x: Tensor) -> None:
-        self.sample(x, Generator(x.device))
+        try:
+            changed = x + self.sample(x, Generator(x.device))
+        except PMHError:
+            raise
+        except (RuntimeError, TypeError, ValueError) as error:
+            if "uint8" not in str(error) or self._takes_bytes:
+                raise
+            if not are_pixels(x):
+                raise PMHError(
+                    f"{self!r} takes images as bytes, but these run from {x.min():.3g} to {x.max():.3g} and not from 0 "
+                    "to 1. Say how they were normalised: InPixels(Transform(fn), mean=mean, std=std)."
+                ) from error
+            self._takes_bytes = True
+            return self.check(x)
+        if x.ndim > 3 and any(
+            not are_pixels(a) and b.min() > -1e-5 and b.max() < 1 + 1e-5 for a, b in zip(x, changed, strict=True)
+        ):
+            warnings.warn(
+                f"{self!r} has clamped images that run from {x.min():.3g} to {x.max():.3g} to between 0 and 1, as "
+                "torchvision's colour transforms do, so δ is mostly that clamp. Say how the images were normalised: "
+                "InPixels(Transform(fn), mean=mean, std=std).",
+                PMHWarning,
+                stacklevel=1,
+            )
+        return None
 
     def _transformed(self, x: Tensor) -> Tensor:
         return torch.cat([self._apply(row) for row in x.split(1)]) if self.per_row else self._apply(x)
 
     def _apply(self, x: Tensor) -> Tensor:
-        result = self.fn(x.clone())  # fn may work in place
+        # A copy either way, since fn may work in place.
+        result = self.fn((255 * x).round().clamp(0, 255).to("cpu", torch.uint8) if self._takes_bytes else x.clone())
         if not isinstance(result, Tensor) or result.shape != x.shape:
             found = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
             raise PMHError(
                 f"Transform: fn turned a batch of shape {tuple(x.shape)} into {found}. "
                 "It must return a tensor of the same shape."
             )
-        return result.to(x)
+        return result.to(x) / 255 if self._takes_bytes and not result.is_floating_point() else result.to(x)
 
     def __repr__(self) -> str:
-        # Memory addresses would make one study look like another when it is resumed.
-        name = getattr(self.fn, "__qualname__", None) or re.sub(r" at 0x\w+", "", " ".join(repr(self.fn).split()))
-        return f"Transform({name}{', per_row=True' if self.per_row else ''})"
+        return f"Transform({name_of(self.fn)}{', per_row=True' if self.per_row else ''})"
+
+
+def name_of(fn: Callable[..., Any]) -> str:
+    """It has no memory address, which would make one study look like another when it is resumed."""
+    return getattr(fn, "__qualname__", None) or re.sub(r" at 0x\w+", "", " ".join(repr(fn).split()))
+
+
+def are_pixels(x: Tensor) -> bool:
+    """Whether the values run from 0 to 1, but for the few that resizing or random erasing may have put outside."""
+    return float(((x < -0.01) | (x > 1.01)).float().mean()) < _MOST_OUT_OF_RANGE
 
 
 def _next_seed(generator: Generator) -> int:

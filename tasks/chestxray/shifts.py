@@ -1,4 +1,6 @@
-from pmh_tasks.vision.shifts import blur, brightness, contrast, gamma, levels, noise, rotation, zoom
+from pmh_tasks.vision.shifts import blur, levels, zoom
+
+from pmh_lightning.nuisance.corruptions import brightness, contrast, gamma, noise, rotation
 
 SHIFTS = {
     **levels(noise, 0.05, 0.1),

@@ -1,11 +1,12 @@
 from dataclasses import dataclass
 
-from pmh_tasks.vision.shifts import AtRandom, levels, noise, occlusion
+from pmh_tasks.vision.shifts import AtRandom, levels
 from torch import Tensor
 
 from pmh_lightning.errors import require_number
 from pmh_lightning.estimate import Estimated
 from pmh_lightning.nuisance import InPixels, Transform
+from pmh_lightning.nuisance.corruptions import noise, occlusion
 
 SHIFTS = {**levels(noise, 0.05, 0.1), **levels(occlusion, 0.1, 0.2, 0.3, 0.4)}
 

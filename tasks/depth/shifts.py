@@ -1,8 +1,9 @@
-from pmh_tasks.vision.shifts import AtRandom, brightness, contrast, gamma, levels, saturation
+from pmh_tasks.vision.shifts import AtRandom, levels
 from torch import Tensor
 
 from pmh_lightning.errors import require_number
 from pmh_lightning.estimate import Estimated
+from pmh_lightning.nuisance.corruptions import brightness, contrast, gamma, saturation
 
 
 def dusk(factor: float, pixels: Tensor) -> Tensor:

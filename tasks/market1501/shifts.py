@@ -1,4 +1,6 @@
-from pmh_tasks.vision.shifts import blur, brightness, contrast, levels, noise, occlusion
+from pmh_tasks.vision.shifts import blur, levels
+
+from pmh_lightning.nuisance.corruptions import brightness, contrast, noise, occlusion
 
 SHIFTS = {
     **levels(noise, 0.05, 0.1),

@@ -1,6 +1,5 @@
 """Changes to pixels ``(..., 3, height, width)`` that run from 0 to 1. Random ones draw from the global generator."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -46,41 +45,9 @@ class AtRandom:
         return f"{self.change.__name__} from {self.low:g} to {self.high:g}"
 
 
-def noise(sigma: float, pixels: Tensor) -> Tensor:
-    return (pixels + sigma * torch.randn_like(pixels)).clamp(0, 1)
-
-
-def brightness(factor: float, pixels: Tensor) -> Tensor:
-    return v2.functional.adjust_brightness(pixels, factor)
-
-
-def contrast(factor: float, pixels: Tensor) -> Tensor:
-    return v2.functional.adjust_contrast(pixels, factor)
-
-
-def saturation(factor: float, pixels: Tensor) -> Tensor:
-    return v2.functional.adjust_saturation(pixels, factor)
-
-
-def gamma(power: float, pixels: Tensor) -> Tensor:
-    return v2.functional.adjust_gamma(pixels, power)
-
-
 def blur(side: float, pixels: Tensor) -> Tensor:
     """The mean over a square of an odd ``side``."""
     return F.avg_pool2d(pixels, int(side), stride=1, padding=int(side) // 2, count_include_pad=False)
-
-
-def occlusion(area: float, pixels: Tensor) -> Tensor:
-    """A black rectangle of the image's own proportions hides this share of it."""
-    height, width = (round(side * math.sqrt(area)) for side in pixels.shape[-2:])
-    top = int(torch.randint(pixels.shape[-2] - height + 1, ()))
-    left = int(torch.randint(pixels.shape[-1] - width + 1, ()))
-    return v2.functional.erase(pixels, top, left, height, width, pixels.new_zeros(1))
-
-
-def rotation(degrees: float, pixels: Tensor) -> Tensor:
-    return v2.functional.rotate(pixels, degrees, v2.InterpolationMode.BILINEAR)
 
 
 def zoom(factor: float, pixels: Tensor) -> Tensor:

@@ -79,3 +79,10 @@ def test_mismatched_input_is_named():
     metric.update(torch.ones(2, 3), torch.ones(2, 3))
     with pytest.raises(PMHError, match="other layers"):
         metric.update([torch.ones(2, 3)] * 2, [torch.ones(2, 3)] * 2)
+
+
+def test_metrics_that_agree_after_one_update_keep_their_own_states_in_a_collection():
+    together, x = MetricCollection({"drift": Drift(), "tdi": TDI()}), torch.eye(2)
+    together.update(x, x)
+    together.update(x, 3 * x)
+    assert {name: float(value) for name, value in together.compute().items()} == {"drift": 0, "tdi": 2}

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from pmh_lightning.nuisance import corruptions
+
 pytest.importorskip("timm")
 
 import scipy.ndimage
@@ -82,14 +84,14 @@ def test_an_archive_cannot_write_outside_its_folder():
 
 def test_the_shifts_do_what_their_names_say():
     pixels = 0.3 + 0.4 * torch.rand(1, 40, 20).expand(3, -1, -1)
-    torch.testing.assert_close(shifts.brightness(0.5, pixels), pixels / 2)
-    torch.testing.assert_close(shifts.gamma(2, pixels), pixels**2)
-    assert shifts.contrast(0.8, pixels).std() == pytest.approx(0.8 * pixels.std().item(), rel=1e-3)
-    assert (shifts.noise(0.05, pixels) - pixels).std() == pytest.approx(0.05, rel=0.05)
-    assert (shifts.occlusion(0.25, pixels) == 0).float().mean() == 0.25
+    torch.testing.assert_close(corruptions.brightness(0.5, pixels), pixels / 2)
+    torch.testing.assert_close(corruptions.gamma(2, pixels), pixels**2)
+    assert corruptions.contrast(0.8, pixels).std() == pytest.approx(0.8 * pixels.std().item(), rel=1e-3)
+    assert (corruptions.noise(0.05, pixels) - pixels).std() == pytest.approx(0.05, rel=0.05)
+    assert (corruptions.occlusion(0.25, pixels) == 0).float().mean() == 0.25
     blurred = scipy.ndimage.uniform_filter(pixels[0].numpy(), 3)
     np.testing.assert_allclose(shifts.blur(3, pixels)[0, 1:-1, 1:-1], blurred[1:-1, 1:-1], atol=1e-6)
-    torch.testing.assert_close(shifts.rotation(180, pixels), pixels.flip(1, 2))
+    torch.testing.assert_close(corruptions.rotation(180, pixels), pixels.flip(1, 2))
     assert shifts.zoom(0.5, torch.ones(3, 40, 20)).mean() == pytest.approx(0.25)
 
 

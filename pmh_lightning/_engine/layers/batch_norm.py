@@ -57,7 +57,7 @@ class BatchStatistics:
     ) -> Any:
         def normalise(x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, **options: Any) -> Tensor:
             mean, var = _scratch(x, running_mean, options["weight"])
-            output = F.batch_norm(x, mean, var, **options | {"momentum": 1.0})
+            output = F.batch_norm(x, mean, var, options["weight"], options["bias"], True, 1.0, options["eps"])
             _update(running_mean, running_var, mean, var, options["momentum"])
             seen.append(self._as_seen(x, mean, var, 1))
             return output

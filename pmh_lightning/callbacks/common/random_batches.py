@@ -33,9 +33,10 @@ class RandomBatches:
         """As the step would get it."""
         dry_run.discover()  # from a training batch, and not from a drawn one
         self._preparing = self._preparing or dry_run  # each new one would load training rows again, as its template
-        return self._preparing.prepared(self._drawn(dry_run.batch, dry_run.module.device, seed))
+        return self._preparing.prepared(self.drawn(dry_run.batch, dry_run.module.device, seed))
 
-    def _drawn(self, training_batch: Any, device: torch.device, seed: int) -> Any:
+    def drawn(self, training_batch: Any, device: torch.device, seed: int) -> Any:
+        """As its loader gives it."""
         with forked(device, seed):
             if self._rows is None:
                 assert self._stream is not None

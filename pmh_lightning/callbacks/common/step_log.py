@@ -1,7 +1,11 @@
+import inspect
+from typing import Any
+
 from lightning.pytorch import Trainer
 from torch import Tensor
 
 from pmh_lightning._compat import log_step_values
+from pmh_lightning.nuisance import Nuisance
 
 
 class StepLog:
@@ -14,3 +18,22 @@ class StepLog:
         """A value that this step lacks keeps its last one."""
         self._latest.update(values)
         log_step_values(trainer, self._latest)
+
+
+def log_hyperparameters(trainer: Trainer, prefix: str, callback: object) -> None:
+    """Give the loggers each argument that the callback keeps as an attribute, as ``PREFIX/ARGUMENT``."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, bool | int | float | str):
+            return value
+        has_words = (
+            value is None
+            or isinstance(value, Nuisance)
+            or (isinstance(value, list | tuple) and all(isinstance(item, str) for item in value))
+        )
+        return repr(value) if has_words else type(value).__name__
+
+    names = (name for base in type(callback).__mro__ for name in inspect.signature(base.__init__).parameters)  # type: ignore[misc]
+    settings = {f"{prefix}/{name}": plain(vars(callback)[name]) for name in names if name in vars(callback)}
+    for logger in trainer.loggers if trainer.enable_autolog_hparams else ():
+        logger.log_hyperparams(settings)

@@ -4,8 +4,8 @@ from typing import Any
 from torch import Tensor
 
 from pmh_lightning._engine import DryRun
-from pmh_lightning.callbacks.common.estimation import Estimation
 from pmh_lightning.callbacks.common.site_samples import estimate_signal
+from pmh_lightning.callbacks.common.views import estimation_of
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
 from pmh_lightning.nuisance.base import Placement
@@ -26,7 +26,7 @@ class ArmNuisance:
         self._arm, self._nuisance, self._given_signal = arm, nuisance, signal
         self._signals: dict[str, Signal] = {}
         self._was_warming_up = False
-        self.estimation = Estimation(nuisance)
+        self.estimation = estimation_of(nuisance)
         #: It is None until ``prepare`` has been called.
         self.current: Nuisance | None = None
 

@@ -14,7 +14,8 @@ from pmh_lightning._core.randomness import derive_seed
 from pmh_lightning._engine import DryRun, Interceptor, Observations, Plan, StepCallback, has_lazy_layers, loss_of
 from pmh_lightning.callbacks.common.formats import require_known_format
 from pmh_lightning.callbacks.common.perturbation import interceptor_for
-from pmh_lightning.callbacks.common.step_log import StepLog
+from pmh_lightning.callbacks.common.step_log import StepLog, log_hyperparameters
+from pmh_lightning.callbacks.common.views import ViewBatches
 from pmh_lightning.callbacks.pmh import checks
 from pmh_lightning.callbacks.pmh.arms import ArmNuisance
 from pmh_lightning.callbacks.pmh.health import Health
@@ -22,8 +23,9 @@ from pmh_lightning.callbacks.pmh.schedule import Progress, Schedule
 from pmh_lightning.callbacks.pmh.settings import Penalty, Scheme, StepSettings
 from pmh_lightning.callbacks.pmh.step import Outcome, PerturbedStep
 from pmh_lightning.callbacks.pmh.unlabelled import UnlabelledRows
+from pmh_lightning.callbacks.pmh.view_step import ViewStep
 from pmh_lightning.callbacks.pmh.zero_delta import require_plain_step_at_zero_delta
-from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
+from pmh_lightning.nuisance import Nuisance, PerPosition, SecondView, Subspace
 from pmh_lightning.nuisance.base import require_nuisance
 from pmh_lightning.nuisance.controls import Arm
 
@@ -36,7 +38,7 @@ class PMHCallback(StepCallback):
     Each argument can be read back as an attribute of the same name. A new value takes effect when ``fit`` next starts.
 
     Args:
-        nuisance: The distribution of δ.
+        nuisance: The distribution of δ, or a ``SecondView`` of the training samples.
         encoder: Dotted name of the submodule, or of the method, that is run a second time. By default, the first one
             with parameters that ``training_step`` calls.
         layers: Dotted names or globs of the submodules whose outputs are φ. By default, what enters the task head.
@@ -96,6 +98,7 @@ class PMHCallback(StepCallback):
         self._name = f"pmh_{id(self)}"
         self._interceptor: Interceptor | None = None
         self._unlabelled: UnlabelledRows | None = None
+        self._views: ViewBatches | None = None
         self._start_afresh(seed=0)
 
     @property
@@ -130,7 +133,10 @@ class PMHCallback(StepCallback):
         self._start_afresh(trainer.strategy.broadcast(seed))
         if state is not None:
             self.load_state_dict(state)
-        checks.check_trainer(trainer, self._settings, sum(isinstance(c, PMHCallback) for c in trainer.callbacks))  # type: ignore[attr-defined]
+        count = sum(isinstance(callback, PMHCallback) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+        checks.check_trainer(trainer, self._settings, count)
+        if isinstance(self.nuisance, SecondView):
+            checks.check_second_view(trainer, self.nuisance, self._settings, self.unlabelled is not None, count)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # This is not done in setup, which comes before configure_model.
@@ -139,12 +145,15 @@ class PMHCallback(StepCallback):
         self._health, self._log = Health(self._settings.normalize), StepLog()
         self._has_gradient_path = self._is_verified = False
         self._announced: str | None = None
+        log_hyperparameters(trainer, self._name, self)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._settings.arm != "erm":
             self._schedule.start(trainer)
         if self.unlabelled is not None and self._settings.penalises:
             self._unlabelled = UnlabelledRows(trainer, self.unlabelled, self._settings)
+        if isinstance(self.nuisance, SecondView) and self._settings.arm in ("matched", "augment"):
+            self._views = ViewBatches(trainer, self.nuisance)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._settings.arm == "erm":
@@ -159,7 +168,7 @@ class PMHCallback(StepCallback):
         elif self._factor is None and self._interceptor.plan is None:
             self._wrap_step(trainer, "training_step", partial(self._discovering_step, pl_module))
         elif self._factor is not None and self._takes_batch(progress):
-            needs_dry_run = self._unlabelled or (not self._is_verified and DryRun.is_possible(trainer))
+            needs_dry_run = self._unlabelled or self._views or (not self._is_verified and DryRun.is_possible(trainer))
             step = partial(self._perturbed_step, trainer, progress, make_dry_run() if needs_dry_run else None)
             self._wrap_step(trainer, "training_step", step)
         self._batches += 1
@@ -181,7 +190,7 @@ class PMHCallback(StepCallback):
         self._health.review()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._interceptor = self._unlabelled = None
+        self._interceptor = self._unlabelled = self._views = None
         if not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._health.review_at_end()
 
@@ -220,7 +229,8 @@ class PMHCallback(StepCallback):
         if dry_run is not None and not self._is_verified:
             self._is_verified = require_plain_step_at_zero_delta(dry_run, interceptor, self._settings, nuisance)
         seed = derive_seed(self._seed, trainer.global_rank, progress.batches)
-        step = PerturbedStep(
+        make_step = partial(ViewStep, self._views, dry_run) if self._views and dry_run else PerturbedStep
+        step = make_step(
             module,
             interceptor,
             self._settings,
@@ -250,7 +260,7 @@ class PMHCallback(StepCallback):
     def _approve(self, trainer: Trainer, plan: Plan, observations: Observations) -> str | None:
         checks.check_plan(plan, observations, self._settings, self._arm.current)
         self._check_gradient_path_once(trainer, plan)
-        return checks.why_whole_batches(plan, self._settings)
+        return checks.why_whole_batches(plan, self._settings, self.nuisance)
 
     def _check_gradient_path_once(self, trainer: Trainer, plan: Plan | None) -> None:
         """This waits until the warm-up has ended, since the encoder may be unfrozen during it."""

@@ -7,7 +7,7 @@ from pmh_lightning.callbacks.common.perturbation import require_suitable
 from pmh_lightning.callbacks.pmh.derivatives import required_factor
 from pmh_lightning.callbacks.pmh.settings import StepSettings
 from pmh_lightning.errors import PMHError
-from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.nuisance import Nuisance, SecondView
 from pmh_lightning.nuisance.placed import placements
 
 
@@ -40,7 +40,28 @@ def check_plan(plan: Plan, observations: Observations, settings: StepSettings, o
         _check_widths(observations, settings)
 
 
-def why_whole_batches(plan: Plan, settings: StepSettings) -> str | None:
+def check_second_view(
+    trainer: Trainer, view: SecondView, settings: StepSettings, has_unlabelled: bool, pmh_callbacks: int
+) -> None:
+    conflicts = {
+        "`task_mix`": bool(settings.task_mix),
+        f"penalty={settings.penalty!r}": settings.penalty != "difference",
+        "`unlabelled`": has_unlabelled,
+        "a second PMHCallback": pmh_callbacks > 1,
+        "manual optimisation, if it is given as `pairs`": view.pairs is not None
+        and not trainer.lightning_module.automatic_optimization,
+    }
+    for conflict, holds in conflicts.items():
+        if holds:
+            raise PMHError(
+                f"A SecondView cannot be combined with {conflict}. Leave that out, or fit a nuisance to the two views "
+                "with estimate.from_pairs."
+            )
+
+
+def why_whole_batches(plan: Plan, settings: StepSettings, nuisance: Nuisance) -> str | None:
+    if isinstance(nuisance, SecondView):
+        return "a second view replaces a whole batch"
     if settings.task_mix:
         return "task_mix needs the loss of a whole batch"
     if settings.second_pass_has_gradient and any(map(is_synchronised, plan.batch_norms)):

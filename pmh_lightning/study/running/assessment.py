@@ -19,6 +19,7 @@ from pmh_lightning.callbacks import PMHCallback, Projection
 from pmh_lightning.callbacks.common.estimation import Estimation
 from pmh_lightning.callbacks.common.perturbation import interceptor_for
 from pmh_lightning.callbacks.common.site_samples import NoLabelledRows, labelled_rows
+from pmh_lightning.callbacks.common.views import estimation_of
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import Outlook
 from pmh_lightning.estimate.checks import Labelled, joined, outlook_of
@@ -52,14 +53,14 @@ class Assessment(StepCallback):
         super().__init__()
         self._nuisance, self._names, self._file = nuisance, names, file
         self._runs_preflight, self._keeps_sample = runs_preflight, keeps_sample
-        self._estimates_at_end = estimates_at_end and bool(Estimation(nuisance).wanted)
+        self._estimates_at_end = estimates_at_end and bool(estimation_of(nuisance).wanted)
         self._timed_from = timed_from
         self._batch_ends: list[float] = []
         self._found: dict[str, Any] = {}
 
     def findings(self) -> "FitRecord":
         found = torch.load(self._file, weights_only=True) if not self._found and self._file.exists() else self._found
-        estimation = Estimation(self._nuisance)
+        estimation = estimation_of(self._nuisance)
         estimation.load_state_dict(found.get("estimates", []))
         outlook = Outlook._from_dict(json.loads(found["outlook"])) if "outlook" in found else None
         return FitRecord(
@@ -117,7 +118,7 @@ class Assessment(StepCallback):
         return DryRun(trainer, interceptor, batch)
 
     def _estimated(self, trainer: Trainer, batch: Any) -> Estimation:
-        estimation = Estimation(self._nuisance)
+        estimation = estimation_of(self._nuisance)
         if estimation.wanted:
             estimation.update(self._dry_run(trainer, batch), derive_seed(torch.initial_seed(), 0))
         return estimation
