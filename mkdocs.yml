@@ -54,10 +54,13 @@ nav:
       - Several GPUs: multi_gpu.md
       - Plain PyTorch and Fabric: plain_pytorch.md
       - Adapters: adapters.md
+      - Linear models in scikit-learn: classical.md
       - Moving from matching-pmh: from_matching_pmh.md
   - Judge:
       - Studies and the command line: study.md
       - Your own data: own_data.md
+      - How tables are read: tables.md
+      - Exporting and predicting: deploying.md
       - A task of your own: own_task.md
       - Baselines: baselines.md
       - Diagnosing a model: diagnose.md
@@ -97,6 +100,8 @@ nav:
           - reference/penalty.md
           - reference/metrics.md
           - reference/study.md
+          - reference/serving.md
+          - reference/classical.md
           - reference/diagnosis.md
           - reference/adapters.md
           - reference/cli.md

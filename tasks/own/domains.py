@@ -16,6 +16,7 @@ from pmh_tasks.own.splitting import HELD_OUT, split
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from pmh_lightning._inputs.delimited import name_key
 from pmh_lightning._inputs.listing import files_in
 from pmh_lightning._inputs.notes import listed, note
 from pmh_lightning.errors import DataWarning, PMHError, require_number
@@ -156,6 +157,11 @@ class TwoDomains(SplitDataModule, ABC):
         if state_dict["format"] > _STATE_FORMAT:
             raise PMHError(f"The checkpoint has format {state_dict['format']}, which needs a newer pmh-lightning.")
         self._frozen = json.loads(state_dict["inputs"])
+        if hasattr(self, "test_set") and _layout(state_dict["inputs"]) != _layout(self._inputs):
+            raise PMHError(
+                f"The checkpoint was trained on other columns or categories than {self.source} gives now, or on "
+                "another order of them. Give the data that it was made for."
+            )
 
     def data_card(self) -> dict[str, Any]:
         """What a study keeps of its data, for its report and for an export, as JSON."""
@@ -247,6 +253,11 @@ class TwoDomains(SplitDataModule, ABC):
                 f"{self.deployment} has {usable} usable rows. An estimate of the shift needs "
                 f"{_FEWEST_DEPLOYMENT_ROWS} at the very least, and a few hundred are better."
             )
+
+
+def _layout(inputs: str) -> list[tuple[str, list[str] | None]]:
+    """What each of a table's inputs stands for."""
+    return [(name_key(column["name"]), column.get("values")) for column in json.loads(inputs).get("columns", [])]
 
 
 def _stamps(path: Path) -> Hashable:

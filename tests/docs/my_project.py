@@ -91,8 +91,9 @@ def write_files():
     torch.save({"version": 1, "sigma": torch.randn(8, 20).cov()}, "estimate.pt")  # as matching-pmh saves one
     _light().save("light.safetensors")
     np.savez("train.npz", x=x, y=y)
-    for name, images in (("labelled", x), ("deployment", _lit(x)), ("new_rows", _lit(x))):
-        table = torch.cat([images.mean((2, 3)), y[:, None]], 1)
+    pairs = ("first_instrument", x[:12]), ("second_instrument", _lit(x[:12]))
+    for name, images in (("labelled", x), ("deployment", _lit(x)), ("new_rows", _lit(x)), *pairs):
+        table = torch.cat([images.mean((2, 3)), y[: len(images), None]], 1)
         np.savetxt(f"{name}.csv", table, fmt="%g", delimiter=",", header="red,green,blue,species", comments="")
     for name, images in (("photos", x), ("from_the_field", _lit(x))):
         for row, (image, label) in enumerate(zip(images, y, strict=True)):

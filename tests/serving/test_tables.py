@@ -167,12 +167,18 @@ def test_a_newer_export_is_refused(study):
         pmh_lightning.load_model("model")
 
 
-def test_a_checkpoint_carries_its_preprocessing_too(study):
+def test_a_checkpoint_carries_its_preprocessing_too(study, capsys):
     wines()[1].iloc[:, ::-1].to_csv("new.csv", index=False)
     export(study, "model", "erm")
     main(["predict", "model/config.yaml", "--ckpt_path", "model/weights.ckpt", "--data.deployment", "new.csv"])
     found = torch.cat(torch.load(next(Path().rglob("predictions.pt")), weights_only=True))
     assert torch.equal(found, load_file(study / "runs/erm-0/predictions.safetensors")["classes"])
+
+    wines()[0].iloc[:, ::-1].to_csv("reordered.csv", index=False)
+    paths = ["--data.source", "reordered.csv", "--data.deployment", "new.csv"]
+    with pytest.raises(SystemExit):
+        main(["test", "model/config.yaml", "--ckpt_path", "model/weights.ckpt", *paths])
+    assert "another order of them" in capsys.readouterr().err
 
 
 def test_the_graph_takes_raw_columns_and_gives_the_same_probabilities(study):
