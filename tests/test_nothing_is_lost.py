@@ -44,6 +44,14 @@ def test_a_figure_replaces_only_what_an_earlier_command_wrote():
     }
 
 
+def test_without_a_logger_the_saved_config_and_the_predictions_spare_the_users_own():
+    for name in ("config.yaml", "predictions.pt"):
+        Path(name).write_text("mine")
+    main(["predict", "digits", "--trainer.logger", "false", "--trainer.limit_predict_batches", "1"])
+    assert Path("config.old1.yaml").read_text() == Path("predictions.old1.pt").read_text() == "mine"
+    assert "seed_everything" in Path("config.yaml").read_text()
+
+
 def _fill_the_disk():
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), "runs/last.ckpt")
 

@@ -17,6 +17,7 @@ from pmh_lightning.callbacks import Baseline, GeometryMonitor, PMHCallback
 from pmh_lightning.callbacks.common.starting_weights import StartingWeights
 from pmh_lightning.cli.configs import with_config
 from pmh_lightning.cli.parser import Parser
+from pmh_lightning.cli.saved_files import SaveConfigSparing, save_predictions
 from pmh_lightning.cli.score_table import print_scores
 from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.nuisance import Nuisance
@@ -83,6 +84,7 @@ class TaskCLI(CLIInternals, LightningCLI):
             parser_class=Parser,
             parser_kwargs={"prog": self._prog},
             seed_everything_default=0,
+            save_config_callback=SaveConfigSparing,
             save_config_kwargs={"overwrite": True},
             auto_configure_optimizers=False,
             **options,
@@ -157,7 +159,7 @@ class TaskCLI(CLIInternals, LightningCLI):
         predictions = self.trainer.predict(**kwargs)
         if predictions is not None:
             path = Path(self.trainer.log_dir or ".", "predictions.pt")
-            torch.save(predictions, path)
+            save_predictions(predictions, path)
             print(f"Wrote {path}")
 
     def before_test(self) -> None:
