@@ -21,6 +21,12 @@ from pmh_lightning.study.data_card import DataCard
 REGIMES = {"no_labels": 0, "five_labels": 5}
 #: Of those labels, two a class train, and the rest are the study's validation and test rows.
 _TRAIN_SHARE = "0.4"
+#: Those of a default study, less the three controls of PMH's direction, which nobody would deploy.
+_ARMS = [
+    *("erm", "augment", "matched", "projection", "augment_full", "self_training"),
+    *("constant", "linear", "boosting", "own_scale", "matched_linear", "projected_linear", "adapted", "adapted_no_pmh"),
+]
+_ARMS_FOR_LABELS = ["labelled", "own_scale_labelled", "labelled_only"]
 
 
 def measure(pair: Pair, regime: str, data: Path, work: Path, seeds: int, options: list[str]) -> dict[str, Any]:
@@ -34,14 +40,8 @@ def measure(pair: Pair, regime: str, data: Path, work: Path, seeds: int, options
     deployment.dropna(axis="columns", how="all").to_parquet(folder / "deployment.parquet", index=False)
 
     start = time.process_time()
-    options = [
-        "--label",
-        "label",
-        "--seeds",
-        str(seeds),
-        *["--data.train_share", _TRAIN_SHARE] * bool(REGIMES[regime]),
-        *options,
-    ]
+    for_labels = [*_ARMS_FOR_LABELS, "--data.train_share", _TRAIN_SHARE] if REGIMES[regime] else []
+    options = ["--label", "label", "--seeds", str(seeds), "--arms", *_ARMS, *for_labels, *options]
     _pmh("study", folder / "source.parquet", folder / "deployment.parquet", "--out", folder / "study", *options)
     seconds = time.process_time() - start
     shutil.rmtree(folder / "model", ignore_errors=True)
@@ -58,7 +58,7 @@ def measure(pair: Pair, regime: str, data: Path, work: Path, seeds: int, options
         by_arm.setdefault(run.arm, []).append(accuracy(np.array(card.classes)[predicted["classes"]]))
     scores = {arm: np.mean(values) for arm, values in by_arm.items()}
     scores["recommended"] = accuracy(pd.read_csv(folder / "model" / "predictions.csv")["prediction"])
-    if not is_given.any():
+    if not is_given.any() and "adapted" in scores:  # with other arms it is a side experiment
         scores |= {name: accuracy(_names(classes)) for name, classes in peer.predictions(source, x).items()}
     return {
         "recommended": result.recommendation.arm,

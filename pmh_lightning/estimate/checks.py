@@ -89,6 +89,11 @@ _INFORMATION = _Rule(
     "A linear probe loses {value:.0%} of its skill under the nuisance, even when fitted to it. "
     "Check that a shifted row still has its label.",
 )  # fmt: skip
+_AT_STAKE = _Rule(
+    "skill at stake", True, 0.1, None,
+    "The share of a linear probe's skill that the nuisance takes, and that training under it wins back.",
+    "Training under the nuisance wins back only {value:.0%} of a linear probe's skill, so there may be little to gain.",
+)  # fmt: skip
 _CONFLICT = _Rule(
     "label conflict", False, 0.25, 0.5,
     "The share of skill lost when one linear probe serves both domains.",
@@ -159,15 +164,17 @@ def joined(by_layer: list[tuple[str | None, Outlook]]) -> Outlook:
 
 def _against_labels(nuisance: Nuisance, clean: Labelled | None, shifted: Labelled | None, why_not: str) -> list[Check]:
     if clean is None:
-        return [rule.judge(None, why_not) for rule in (_OVERLAP, _INFORMATION)]
+        return [rule.judge(None, why_not) for rule in (_OVERLAP, _INFORMATION, _AT_STAKE)]
     x, y = clean
     delta = nuisance.sample(x, generator_for("cpu", "preflight"))
     if isinstance(nuisance, PerPosition):
         x, delta, nuisance = pooled(x, nuisance.dim), pooled(delta, nuisance.dim), nuisance.nuisance
     no_skill = "A linear probe cannot predict these labels."
+    lost, at_stake = label_probes.skill_under_shift(x, delta, y)
     checks = [
         _OVERLAP.judge(_overlap(nuisance, x, delta, y), "The nuisance or the labels prefer no direction."),
-        _INFORMATION.judge(label_probes.skill_lost_to_shift(x, delta, y), no_skill),
+        _INFORMATION.judge(lost, no_skill),
+        _AT_STAKE.judge(at_stake, no_skill),
     ]
     if shifted is not None:
         if shifted[0].shape[1:] != clean[0].shape[1:]:

@@ -13,9 +13,12 @@ _FEWEST_ROWS = 20
 _LEAST_SKILL = 0.1
 
 
-def skill_lost_to_shift(x: Tensor, delta: Tensor, y: Tensor) -> float | None:
-    """The share of a probe's skill that is gone even when it is fitted to shifted rows."""
-    return _lost(_skill(x, y), _skill(x + delta, y))
+def skill_under_shift(x: Tensor, delta: Tensor, y: Tensor) -> tuple[float | None, float | None]:
+    """Two shares of a probe's skill: what is gone even when it is fitted to shifted rows, and what that fit wins back."""
+    if (clean := _skill(x, y)) < _LEAST_SKILL:
+        return None, None
+    refitted, as_it_was = _skill(x + delta, y), _skill(x, y, tested_on=x + delta)
+    return _lost(clean, refitted), min(max((refitted - as_it_was) / clean, 0.0), 1.0)
 
 
 def skill_lost_to_one_rule(clean: tuple[Tensor, Tensor], shifted: tuple[Tensor, Tensor]) -> float | None:
@@ -31,10 +34,10 @@ def _lost(before: float, after: float) -> float | None:
     return min(max(1 - after / before, 0.0), 1.0) if before >= _LEAST_SKILL else None
 
 
-def _skill(inputs: Tensor, targets: Tensor) -> float:
+def _skill(inputs: Tensor, targets: Tensor, tested_on: Tensor | None = None) -> float:
     """Cross-validated, from 0 for the best constant to 1: scaled accuracy for classes, and R² for real targets."""
     from sklearn.linear_model import RidgeCV  # slow to import, and only the preflight needs it
-    from sklearn.model_selection import KFold, cross_val_predict
+    from sklearn.model_selection import KFold
 
     x, targets = inputs[:_MOST_ROWS].flatten(1).double(), targets[:_MOST_ROWS]
     y = F.one_hot(targets.flatten().unique(return_inverse=True)[1]) if are_classes(targets) else targets
@@ -42,8 +45,10 @@ def _skill(inputs: Tensor, targets: Tensor) -> float:
     if len(x) < _FEWEST_ROWS or not (spread := float(x.var(dim=0).sum())) or not y.var(dim=0).any():
         return 0.0
     probe = RidgeCV(alphas=spread * np.logspace(-4, 2, 7))
-    folds = KFold(4, shuffle=True, random_state=0)
-    predicted = torch.from_numpy(cross_val_predict(probe, x.numpy(), y.numpy(), cv=folds)).view_as(y)
+    tested, predicted = x if tested_on is None else tested_on[:_MOST_ROWS].flatten(1).double(), torch.empty_like(y)
+    for train, test in KFold(4, shuffle=True, random_state=0).split(x):
+        found = probe.fit(x[train].numpy(), y[train].numpy()).predict(tested[test].numpy())
+        predicted[test] = torch.from_numpy(found).view(len(test), -1)
     if are_classes(targets):
         return float(1 - (predicted.argmax(dim=1) != y.argmax(dim=1)).double().mean() / (1 - y.mean(dim=0).max()))
     return float(1 - (predicted - y).square().sum() / (y - y.mean(dim=0)).square().sum())

@@ -40,7 +40,7 @@ def test_the_penalty_of_the_linear_model_is_a_ridge_in_the_nuisances_metric():
     (x, y), nuisance = blobs(200, apart=1.0), torch.randn(2, 6)
     start = _portable.Affine(torch.zeros(3, 6), torch.zeros(3))
     found = adapted.logistic(x, F.one_hot(y).float(), torch.ones(200), nuisance, start, steps=200)
-    whitened = x @ torch.linalg.cholesky(torch.linalg.inv(6 * 4e-4 * torch.eye(6) + nuisance.T @ nuisance))
+    whitened = x @ torch.linalg.cholesky(torch.linalg.inv(6 * 2e-4 * torch.eye(6) + nuisance.T @ nuisance))
     expected = LogisticRegression(C=1 / 200, tol=1e-8).fit(whitened.double(), y).predict_proba(whitened)
     np.testing.assert_allclose(found(x).softmax(dim=1), expected, atol=2e-3)
 

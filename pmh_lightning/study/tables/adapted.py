@@ -15,12 +15,14 @@ from pmh_lightning.study.tables.scaling import own_scales, unskewing
 from pmh_lightning.study.tables.sides import Sides
 
 _LINEAR_ROWS, _LINEAR_ROUNDS, _LINEAR_PMH = 10_000, 4, 0.05
-_RIDGE_A_COLUMN = 4e-4
+_RIDGE_A_COLUMN = 2e-4
 #: The kernel's cost grows with the cube of its rows.
 _KERNEL_ROWS, _KERNEL_ROUNDS, _KERNEL_PMH = 1_200, (4, 5), 20.0
 _COMPONENTS, _SHARPNESS = 48, 3.0
 _NOISE_OF_LABELS, _NOISE_OF_GUESSES = 0.3, 1.0
 _GUESSING_TEMPERATURE = 0.3
+#: It sets how sure the kernel model is, and so how much it counts in the ensemble.
+_SPREAD_OF_LOGITS = 1.25
 #: How far the guesses' class shares are drawn to the labels', from 0 to 1. At 0, one class can swallow the others.
 _BALANCE = 0.3
 #: What a deployment row with a label counts for in the kernel model, in source rows.
@@ -128,7 +130,7 @@ def _kernel(rows: _Rows, pmh: float) -> Stage:
             coefficients = inverse @ targets
             left_out = targets - coefficients / inverse.diag()[:, None]
             scores = left_out[known:]
-    to_logits = 1 / left_out[rows.sources :].std().clamp_min(1e-6)
+    to_logits = _SPREAD_OF_LOGITS / left_out[rows.sources :].std().clamp_min(1e-6)
     return Chain(
         Affine(shrink @ components, torch.zeros(len(shrink))),
         UnitLength(),
