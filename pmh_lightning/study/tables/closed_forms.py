@@ -6,12 +6,9 @@ from typing import Any
 import torch
 
 from pmh_lightning._portable import Chain, Projector, Stage, from_sklearn
-from pmh_lightning.errors import PMHError, PMHWarning
-from pmh_lightning.estimate import from_domains
+from pmh_lightning.errors import PMHError
 from pmh_lightning.study.tables import rivals
 from pmh_lightning.study.tables.sides import Sides, Splits
-
-_MOST_ROWS_ESTIMATED_FROM = 4096
 
 
 def can_be_matched(splits: Splits) -> bool:
@@ -50,6 +47,4 @@ def _nuisance(sides: Sides) -> dict[str, Any]:
     """The argument of an estimator's ``fit``."""
     if getattr(sides.data, "source_pairs", None) is not None:
         return {"pairs": [rows.tensors[0].numpy() for rows in (sides.data.source_pairs, sides.data.deployment_pairs)]}
-    some = sides.at_most(_MOST_ROWS_ESTIMATED_FROM)
-    with warnings.catch_warnings(action="ignore", category=PMHWarning):  # the preflight says what it thinks of it
-        return {"nuisance": from_domains(some.source[0], some.deployment)}
+    return {"nuisance": sides.difference}

@@ -1,12 +1,20 @@
 """The rows that the arms without a Trainer learn from, and those that they are scored on."""
 
+import warnings
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pmh_lightning.errors import PMHWarning
+from pmh_lightning.estimate import from_domains
+from pmh_lightning.nuisance import Subspace
+
 Labelled = tuple[Tensor, Tensor]
+
+_MOST_ROWS_ESTIMATED_FROM = 4096
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,13 @@ class Sides:
     @property
     def is_table(self) -> bool:
         return self.source[0].shape[1] > 0
+
+    @cached_property
+    def difference(self) -> Subspace:
+        """How the sides' rows differ. Several arms need it, and on a wide table it takes seconds."""
+        some = self.at_most(_MOST_ROWS_ESTIMATED_FROM)
+        with warnings.catch_warnings(action="ignore", category=PMHWarning):  # the preflight says what it thinks of it
+            return from_domains(some.source[0], some.deployment)
 
     def at_most(self, rows: int) -> "Sides":
         """With no more than so many rows of each kind, drawn at random."""
@@ -81,7 +96,7 @@ class Splits:
             training, scored(data.val_set), scored(data.test_set), _rows(data.predict_dataloader().dataset)[0]
         )
 
-    @property
+    @cached_property
     def all_but_test(self) -> Sides:
         """For the model that is kept, once the validation rows have scored the one that was fitted without them."""
         sides = self.training
