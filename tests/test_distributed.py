@@ -225,7 +225,7 @@ def test_pmh_study_runs_under_ddp_and_only_rank_0_writes_and_prints(tmp_path):
     command += ["--arms", "erm", "matched", "signal", "--trainer.max_epochs", "2", "--trainer.devices", "2"]
     command += ["--trainer.strategy", "ddp", "--trainer.accelerator", ACCELERATOR]
     printed = subprocess.check_output(command, text=True, timeout=300, env={**os.environ, "OMP_NUM_THREADS": "1"})
-    assert printed.count("too few seeds to tell") == 2
+    assert printed.count("too few seeds to tell") == 1
     runs = json.loads(Path("out/study.json").read_text())["runs"]
     assert [run["arm"] for run in runs] == ["erm", "matched", "signal"]
     assert runs[0]["metrics"]["clean"] > 0.6
