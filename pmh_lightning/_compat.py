@@ -1,9 +1,10 @@
-"""Every private attribute of torch, Lightning, torchmetrics and jsonargparse that this package uses.
+"""Every private attribute of torch, Lightning, torchmetrics, jsonargparse and submitit that this package uses.
 
 They may change in any release of those libraries, so each is used here alone, and each has a test of its own.
 """
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -101,6 +102,37 @@ def log_step_values(trainer: Any, values: Mapping[str, Tensor]) -> None:
         numbers = {name: float(value) for name, value in values.items()}
         for logger in trainer.loggers:
             logger.log_metrics(numbers, step=step)
+
+
+def load_only_given_checkpoints(trainer: Any) -> None:
+    """Under SLURM, a Trainer that is given no checkpoint would load any ``hpc_ckpt_*.ckpt`` in its root folder."""
+    connector = trainer._checkpoint_connector
+    connector._parse_ckpt_path = partial(_given_checkpoint, connector)  # a closure could not be pickled for spawning
+
+
+def _given_checkpoint(connector: Any, stage: Any, path: Any, model_provided: bool, model_connected: bool) -> Any:
+    if path is None and model_provided:
+        return None
+    return type(connector)._parse_ckpt_path(connector, stage, path, model_provided, model_connected)
+
+
+def name_requeue_checkpoint(trainer: Any, path: str) -> None:
+    """Say where the Trainer saves its state when SLURM's signal makes it requeue its job."""
+    trainer._checkpoint_connector.hpc_save_path = partial(_same_path, path)
+
+
+def _same_path(path: str, root_folder: str) -> str:
+    return path
+
+
+def show_every_rank_every_row(trainer: Any) -> None:
+    """Switch ``use_distributed_sampler`` off in a Trainer that exists already."""
+    trainer._accelerator_connector.use_distributed_sampler = False
+
+
+def slurm_parameters(executor_class: Any) -> set[str]:
+    """The names that submitit's ``SlurmExecutor.update_parameters`` takes."""
+    return executor_class._valid_parameters()
 
 
 def mark_updated(metric: Any) -> None:

@@ -1,13 +1,17 @@
+import json
 import re
 from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch import LightningDataModule
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torchmetrics import SumMetric
 
 from pmh_lightning.cli import main
 from pmh_lightning.nuisance import Subspace
 from pmh_lightning.study import StudyResult
+from tests.support import Net, loader
 
 OWN_CONFIG = """\
 model:
@@ -137,3 +141,30 @@ def test_fit_on_two_tables_logs_the_deployments_score():
         Path(name).write_text("\n".join(["x,z,label", *lines]))
     main(["fit", "a.csv", "b.csv", "--trainer.max_steps", "40", "--trainer.enable_progress_bar", "false"])
     assert EventAccumulator("lightning_logs/version_0").Reload().Scalars("val/accuracy/deployment")[-1].value > 0.8
+
+
+class CountsRows(Net):
+    def __init__(self):
+        super().__init__()
+        self.rows = SumMetric()
+
+    def test_step(self, batch, batch_idx):
+        self.rows.update(len(batch[0]))
+        self.log("rows", self.rows)
+
+    validation_step = test_step
+
+
+class SevenRows(LightningDataModule):
+    def test_dataloader(self):
+        return loader(7, 2)
+
+    val_dataloader = test_dataloader
+
+
+@pytest.mark.parametrize("command", ["test", "validate"])
+def test_each_row_is_scored_once_under_ddp(command, capsys):
+    config = {"model": f"{__name__}.CountsRows", "data": f"{__name__}.SevenRows"}
+    Path("mine.yaml").write_text(json.dumps(config | {"trainer": {"accelerator": "cpu", "strategy": "ddp"}}))
+    main([command, "mine.yaml", "--trainer.devices", "3"])
+    assert re.search(r"rows\s+│\s+7(\.0*)?\s", capsys.readouterr().out)

@@ -1,5 +1,6 @@
 """Each private attribute of another library that the package relies on still does what it is taken to do."""
 
+import pickle
 import re
 import warnings
 from pathlib import Path
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 
 import lightning as L
 import pytest
+import submitit
 import torch
 from jsonargparse import ArgumentParser
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
@@ -16,7 +18,7 @@ from torch import nn
 from torchmetrics import SumMetric
 
 from pmh_lightning import _compat
-from tests.support import History, Net, exact, fit
+from tests.support import History, Net, exact, fit, loader, trainer
 
 
 def test_the_base_classes_cover_torchs_layers():
@@ -122,6 +124,29 @@ def test_lightning_cli_calls_the_methods_that_are_overridden():
     assert cli.setting(cli.config, "model.lr") == 0.5
     assert "ckpt_path" in _compat.option_keys(cli.parser_of("fit"))
     assert torch.initial_seed() != 7
+
+
+def test_a_trainer_loads_an_hpc_checkpoint_only_when_asked_and_can_still_be_pickled(monkeypatch):
+    (saver := trainer()).fit(Net(), loader())
+    saver.save_checkpoint("hpc_ckpt_1.ckpt")
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    _compat.load_only_given_checkpoints(careful := trainer())
+    _compat.name_requeue_checkpoint(careful, "own.ckpt")
+    careful = pickle.loads(pickle.dumps(careful))
+    for one, given, loads in ((trainer(), None, True), (careful, None, False), (careful, "hpc", True)):
+        one.test(Net(), loader(), ckpt_path=given, verbose=False)
+        assert (one.ckpt_path is not None) == loads
+
+
+def test_a_trainer_can_be_told_to_leave_samplers_alone():
+    parallel = trainer(devices=2, strategy="ddp")
+    assert parallel._data_connector._requires_distributed_sampler(loader())
+    _compat.show_every_rank_every_row(parallel)
+    assert not parallel._data_connector._requires_distributed_sampler(loader())
+
+
+def test_submitit_lists_its_parameters():
+    assert {"time", "partition", "cpus_per_gpu"} <= _compat.slurm_parameters(submitit.SlurmExecutor)
 
 
 def test_no_other_file_uses_what_is_kept_here():

@@ -10,7 +10,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from pmh_lightning._compat import uncompiled
+from pmh_lightning._compat import load_only_given_checkpoints, uncompiled
 from pmh_lightning._core.namespaces import NAMESPACES
 from pmh_lightning.errors import PMHError
 
@@ -33,9 +33,11 @@ def as_callbacks(given: Any) -> list[Any]:
 
 def trainer_for(module: LightningModule, options: Mapping[str, Any]) -> Trainer:
     try:
-        return namespace_of(module).Trainer(**options)
+        trainer = namespace_of(module).Trainer(**options)
     except (ValueError, TypeError, MisconfigurationException) as error:
         raise PMHError(f"trainer: {error}") from error
+    load_only_given_checkpoints(trainer)
+    return trainer
 
 
 def evaluator_for(module: LightningModule, options: Mapping[str, Any], callbacks: list[Any]) -> Trainer:

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from pmh_lightning._compat import load_only_given_checkpoints
 from pmh_lightning._core.randomness import derive_seed, forked, generator_for
 from pmh_lightning._core.trainers import QUIET, lightning_hushed
 from pmh_lightning.adapters import losses
@@ -75,9 +76,11 @@ def fit(
 def make_trainer(options: Mapping[str, Any] | None, epochs: int = 1) -> Trainer:
     try:
         with lightning_hushed():
-            return Trainer(**{**_TRAINER, "max_epochs": epochs, **(options or {})})
+            trainer = Trainer(**{**_TRAINER, "max_epochs": epochs, **(options or {})})
     except TypeError as error:
         raise PMHError(f"trainer: {error}. Give a dict of arguments for Lightning's Trainer.") from error
+    load_only_given_checkpoints(trainer)
+    return trainer
 
 
 def require_fit(method: str, settings: Settings, width: int | None = None) -> None:

@@ -9,14 +9,16 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
-from pmh_lightning._compat import CLIInternals
+from pmh_lightning._compat import CLIInternals, load_only_given_checkpoints, show_every_rank_every_row
 from pmh_lightning._core.scores import OverShifts
 from pmh_lightning._core.trainers import ONE_DEVICE, as_callbacks
 from pmh_lightning.callbacks import Baseline, GeometryMonitor, PMHCallback
 from pmh_lightning.callbacks.common.starting_weights import StartingWeights
 from pmh_lightning.cli.configs import with_config
 from pmh_lightning.cli.parser import Parser
+from pmh_lightning.cli.resuming import checkpoint_to_resume
 from pmh_lightning.cli.saved_files import SaveConfigSparing, save_predictions
 from pmh_lightning.cli.score_table import print_scores
 from pmh_lightning.errors import PMHError, require_number
@@ -111,10 +113,25 @@ class TaskCLI(CLIInternals, LightningCLI):
         ours = [callback for key in ("pmh", "monitor") if (callback := self.setting(self.config_init, key)) is not None]
         if (path := self.setting(self.config, "start_from")) is not None:
             ours.insert(0, StartingWeights(path))
-        kwargs["callbacks"] = as_callbacks(self.setting(self.config_init, "trainer.callbacks")) + ours
-        if self.subcommand == "predict":  # so that the predictions are whole and in the data's order
-            kwargs |= ONE_DEVICE
-        return super().instantiate_trainer(**kwargs)
+        callbacks = as_callbacks(self.setting(self.config_init, "trainer.callbacks")) + ours
+        trainer = super().instantiate_trainer(**kwargs | {"callbacks": list(callbacks)})
+        if self.subcommand != "fit" and trainer.world_size > 1:
+            # DDP's sampler repeats rows to give each rank as many, and would leave predictions out of order.
+            if self._needs_every_rank(trainer):
+                show_every_rank_every_row(trainer)
+            elif trainer.is_global_zero:
+                first = {"devices": 1 if trainer.strategy.root_device.type == "cpu" else trainer.device_ids[:1]}
+                trainer = super().instantiate_trainer(**kwargs | ONE_DEVICE | first | {"callbacks": callbacks})
+            else:  # torchrun or srun started this process
+                raise SystemExit(0)
+        load_only_given_checkpoints(trainer)
+        return trainer
+
+    def _needs_every_rank(self, trainer: Trainer) -> bool:
+        """The model is sharded, or the data's own samplers share out the rows that are scored."""
+        is_sharded = isinstance(trainer.strategy, DeepSpeedStrategy) or not isinstance(trainer.strategy, DDPStrategy)
+        has_own_samplers = not self.setting(self.config, "trainer.use_distributed_sampler")
+        return is_sharded or (has_own_samplers and self.subcommand != "predict")
 
     def apply_checkpoint(self) -> None:
         """A checkpoint's hyperparameters replace the model's options, and each that is replaced is named."""
@@ -137,6 +154,9 @@ class TaskCLI(CLIInternals, LightningCLI):
         if command == "fit" and path is not None and self.config.get("fit.start_from") is not None:
             print("pmh: `start_from` is not used, since training is resumed from `ckpt_path`.", file=sys.stderr)
 
+    def fit(self, ckpt_path: str | None, **kwargs: Any) -> None:
+        self.trainer.fit(ckpt_path=checkpoint_to_resume(self.trainer, ckpt_path, self._arguments), **kwargs)
+
     def after_fit(self) -> None:
         """Saves a run that was too short to validate, and scores the deployment's validation rows if it has any."""
         saver = None if self.trainer.fast_dev_run else self.trainer.checkpoint_callback  # type: ignore[attr-defined]
@@ -144,21 +164,22 @@ class TaskCLI(CLIInternals, LightningCLI):
             self.trainer.save_checkpoint(Path(saver.dirpath, "last.ckpt"))
         data: Any = self.datamodule
         if hasattr(data, "shifted") and "deployment" in data.shifted(data.val_set) and self.trainer.limit_val_batches:
+            show_every_rank_every_row(self.trainer)
             results = self.trainer.validate(self.model, datamodule=data, verbose=False)
             if self.trainer.is_global_zero:
                 print_scores(results)
 
     def test(self, verbose: bool, **kwargs: Any) -> None:
         results = getattr(self.trainer, str(self.subcommand))(verbose=False, **kwargs)
-        if verbose:
+        if verbose and self.trainer.is_global_zero:
             print_scores(results)
 
     validate = test
 
     def predict(self, **kwargs: Any) -> None:
         predictions = self.trainer.predict(**kwargs)
-        if predictions is not None:
-            path = Path(self.trainer.log_dir or ".", "predictions.pt")
+        path = Path(self.trainer.log_dir or ".", "predictions.pt")  # every rank must ask for the folder
+        if predictions is not None and self.trainer.is_global_zero:
             save_predictions(predictions, path)
             print(f"Wrote {path}")
 

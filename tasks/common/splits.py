@@ -54,6 +54,11 @@ class SplitDataModule(LightningDataModule):
         """Lightning casts a batch before the transfer hooks, so what they make or uncover must be cast again."""
         return self.trainer.precision_plugin.convert_input(values) if self.trainer else values
 
+    @property
+    def _pins_memory(self) -> bool:
+        """Pinned batches are copied to a GPU while it computes. Only CUDA has such memory."""
+        return self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+
     def _with_shifts(self, dataset: Dataset[Any]) -> Loaders:
         shifts = {name: self._loader(shifted) for name, shifted in self.shifted(dataset).items()}
         return {"clean": self._loader(dataset), **shifts} if shifts else self._loader(dataset)
@@ -67,6 +72,7 @@ class SplitDataModule(LightningDataModule):
             collate_fn=self.collate,
             num_workers=self.num_workers,
             persistent_workers=shuffle and self.num_workers > 0,
+            pin_memory=self._pins_memory,
         )
 
 

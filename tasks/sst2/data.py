@@ -69,7 +69,13 @@ class SST2Data(SplitDataModule):
 
     def train_dataloader(self) -> DataLoader[Any]:
         batches = _SimilarLengths(RandomSampler(self._train_lengths), self.batch_size, False, self._train_lengths)
-        return DataLoader(self.train_set, batch_sampler=batches, collate_fn=self.collate, num_workers=self.num_workers)
+        return DataLoader(
+            self.train_set,
+            batch_sampler=batches,
+            collate_fn=self.collate,
+            num_workers=self.num_workers,
+            pin_memory=self._pins_memory,
+        )
 
     def predict_dataloader(self) -> DataLoader[Any]:
         return self._loader(files.read_test(self._root))  # type: ignore[arg-type]

@@ -1,4 +1,5 @@
 import os
+import re
 import threading
 from pathlib import Path
 
@@ -17,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 #: Runs the batch script once for each task of its array, in the background, as a cluster of one node would.
 SBATCH = r"""#!/bin/bash
 cp "$1" submitted.txt
+env > inherited.txt
 for task in $(seq 0 "$(grep -oP -- '--array=0-\K\d+' submitted.txt)"); do
     SLURM_JOB_ID=7 SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=$task SLURM_NTASKS=1 SLURM_PROCID=0 bash submitted.txt
     echo "7_$task|COMPLETED|node" >> states.txt
@@ -72,12 +74,36 @@ def test_a_run_that_fails_in_its_process_is_raised_after_the_other_is_kept():
     assert [found.seed for found in StudyResult.load("out").runs] == [0]
 
 
-def test_a_slurm_array_equals_the_study_in_sequence(cluster):
+def test_a_slurm_array_from_inside_an_allocation_equals_the_study_in_sequence(cluster, monkeypatch):
     run(seeds=1, out="sequence")
+    for name in ("SLURM_JOB_ID", "SLURM_NTASKS", "SLURM_MEM_PER_CPU", "SLURM_CONF", "SBATCH_ACCOUNT"):
+        monkeypatch.setenv(name, "2")
     run(seeds=1, out="cluster", slurm={"time": 7, "partition": "short"})
     assert outcome("cluster") == outcome("sequence")
     script = Path("submitted.txt").read_text()
     assert all(f"#SBATCH --{option}" in script for option in ("array=0-1", "time=7", "partition=short"))
+    inherited = re.findall(r"^(?:SLURM|SBATCH)_\w+", Path("inherited.txt").read_text(), re.MULTILINE)
+    assert sorted(inherited) == ["SBATCH_ACCOUNT", "SLURM_CONF"]
+    assert os.environ["SLURM_NTASKS"] == "2"
+
+
+@pytest.mark.parametrize(
+    ("threads", "given", "asked"),
+    [
+        (None, {}, []),
+        ("1", {}, ["cpus-per-task=1"]),
+        ("1", {"cpus_per_task": 6}, ["cpus-per-task=6"]),
+        ("1", {"cpus_per_gpu": 4, "gpus_per_task": 1}, ["cpus-per-gpu=4"]),
+        ("1", {"additional_parameters": {"cpus-per-gpu": 4}}, ["cpus-per-gpu=4"]),
+    ],
+)
+def test_cpus_are_asked_for_only_as_the_user_chose(threads, given, asked, cluster, monkeypatch):
+    Path("bin/sbatch").write_text('#!/bin/bash\ncp "$1" submitted.txt\necho closed >&2\nexit 1\n')
+    if threads is None:
+        monkeypatch.delenv("OMP_NUM_THREADS")
+    with pytest.raises(PMHError, match="sbatch refused the jobs: closed"):
+        run(seeds=1, arms=["erm"], slurm={"time": 7, **given})
+    assert re.findall(r"#SBATCH --(cpus.*)", Path("submitted.txt").read_text()) == asked
 
 
 def test_runs_that_finished_after_their_study_was_killed_are_collected():
@@ -95,6 +121,7 @@ def test_runs_that_finished_after_their_study_was_killed_are_collected():
         ({"slurm": {"time": 5}, "jobs": 2}, "array_parallelism"),
         ({"slurm": {"partition": "short"}}, "each run's limit in whole minutes"),
         ({"slurm": {"time": 5, "partion": "short"}}, "Did you mean 'partition'"),
+        ({"slurm": {"time": 5, "cpus_per_task": 1, "cpus_per_gpu": 1}}, "but not both"),
         ({"slurm": {"time": 5}}, "sbatch or srun was not found"),
         ({"jobs": 2, "module": lambda lock=threading.Lock(): Net()}, "cannot be sent to another process"),  # noqa: B008
         ({"start_from": "none.ckpt"}, "start_from: .*none.ckpt does not exist"),

@@ -1,5 +1,9 @@
+from types import SimpleNamespace
+
+import pytest
 import torch
-from pmh_tasks.digits.data import digit_splits
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from pmh_tasks.digits.data import DigitsData, digit_splits
 from pmh_tasks.digits.shifts import estimated_illumination, illumination
 
 from pmh_lightning.cli import main
@@ -24,3 +28,10 @@ def test_the_matched_arm_is_robust_and_the_controls_are_not():
     assert min(runs[arm]["shifted"] for arm in ("matched", "augment")) > 0.92
     assert max(runs[arm]["shifted"] for arm in ("erm", "isotropic", "wrong", "signal")) < 0.8
     assert runs["matched"]["drift"] < 0.6 * runs["augment"]["drift"] < 0.2 * runs["erm"]["drift"]
+
+
+@pytest.mark.parametrize(("device", "pins"), [("cpu", False), ("mps", False), ("cuda", True)])
+def test_loaders_pin_memory_for_a_gpu_alone(device, pins):
+    (data := DigitsData()).setup("fit")
+    data.trainer = SimpleNamespace(world_size=1, strategy=SingleDeviceStrategy(device))
+    assert [data.train_dataloader().pin_memory, data.predict_dataloader().pin_memory] == [pins, pins]

@@ -1,16 +1,22 @@
 """Fused kernels that would hide a layer or lack a derivative."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 
 
-def without_fused_recurrence(model: nn.Module) -> AbstractContextManager[None]:
+@contextmanager
+def without_fused_recurrence(model: nn.Module) -> Iterator[None]:
     """cuDNN's recurrent layers have no backward pass in eval mode, and no second derivative."""
-    is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
-    return torch.backends.cudnn.flags(enabled=False) if is_recurrent else nullcontext()
+    # cudnn.flags would fail after a user has set an `fp32_precision`, since it reads the older `allow_tf32`.
+    before = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = before and not any(isinstance(module, nn.RNNBase) for module in model.modules())
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
 
 
 @contextmanager

@@ -16,10 +16,11 @@ from pmh_lightning.study.running import search
 from pmh_lightning.study.running.experiment import Experiment
 from pmh_lightning.study.running.identity import require_same_study
 from pmh_lightning.study.running.launchers.base import Launcher
+from pmh_lightning.study.running.numerics import Numerics
 from pmh_lightning.study.running.pace import expected_time
 from pmh_lightning.study.running.table_runs import run_table_arm
 from pmh_lightning.study.running.try_out import TryOut
-from pmh_lightning.study.running.worker import Numerics, Worker, finished_run
+from pmh_lightning.study.running.worker import Worker, finished_run
 from pmh_lightning.study.showing import summary
 from pmh_lightning.study.showing.report import keep_samples, page_of
 from pmh_lightning.study.showing.terminal import Terminal

@@ -1,5 +1,4 @@
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -23,8 +22,9 @@ from pmh_lightning.study.running.coordinator import Coordinator
 from pmh_lightning.study.running.data import Data
 from pmh_lightning.study.running.evaluation import Evaluation, Split
 from pmh_lightning.study.running.experiment import Experiment
-from pmh_lightning.study.running.launchers import launcher_for
+from pmh_lightning.study.running.launchers import launched
 from pmh_lightning.study.running.launchers.base import Jobs
+from pmh_lightning.study.running.requeueing import requeued_at_signal
 from pmh_lightning.study.running.rivals import RIVALS
 from pmh_lightning.study.running.try_out import try_out
 from pmh_lightning.study.tuning import Tuning
@@ -120,7 +120,7 @@ def study(
     start = None if start_from is None else Path(start_from).expanduser().absolute()
     experiment = Experiment(module, data, all_arms, trainer, evaluation, start)
 
-    with lightning_hushed(), closing(launcher_for(jobs, slurm, trainer, folder)) as launcher:
+    with lightning_hushed(), requeued_at_signal(trainer), launched(jobs, slurm, trainer, folder) as launcher:
         here = replace(experiment, trainer=launcher.trainer(trainer))
         tried = try_out(here, chosen_arms, arms is not None, score, higher_is_better, tune)
         if margin is None:

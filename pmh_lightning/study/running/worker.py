@@ -6,45 +6,15 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from pmh_lightning._core.stored import read_json, write_json
 from pmh_lightning._core.trainers import ONE_DEVICE, lightning_hushed
 from pmh_lightning.errors import PMHError
 from pmh_lightning.study.result import Job, Run
 from pmh_lightning.study.running.experiment import Experiment, Scoring
+from pmh_lightning.study.running.numerics import Numerics
 
 _FORMAT = 2
 _RUN_FILE = "run.json"
-
-
-@dataclass(frozen=True)
-class Numerics:
-    """The settings of a process that change torch's results, which a new process would not have."""
-
-    threads: int
-    dtype: torch.dtype
-    matmul_precision: str
-    is_deterministic: bool
-    cudnn: dict[str, bool]
-
-    @staticmethod
-    def current() -> "Numerics":
-        return Numerics(
-            torch.get_num_threads(),
-            torch.get_default_dtype(),
-            torch.get_float32_matmul_precision(),
-            torch.are_deterministic_algorithms_enabled(),
-            {name: getattr(torch.backends.cudnn, name) for name in ("benchmark", "deterministic", "allow_tf32")},
-        )
-
-    def apply(self) -> None:
-        torch.set_num_threads(self.threads)
-        torch.set_default_dtype(self.dtype)
-        torch.set_float32_matmul_precision(self.matmul_precision)
-        torch.use_deterministic_algorithms(self.is_deterministic)
-        for name, value in self.cudnn.items():
-            setattr(torch.backends.cudnn, name, value)
 
 
 @dataclass(frozen=True)

@@ -36,10 +36,6 @@ class InSequence(Launcher):
             yield job, worker.here(job, announce(job))
 
 
-def run_pickled(worker: bytes, job: Job, devices: Any = 1) -> Run:
-    return cloudpickle.loads(worker).elsewhere(job, devices)
-
-
 def pickled(worker: Worker) -> bytes:
     try:
         return cloudpickle.dumps(worker)

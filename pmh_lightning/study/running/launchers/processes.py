@@ -8,6 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from typing import Any
 
+import cloudpickle
 import loky
 import torch
 from lightning.pytorch import Trainer
@@ -15,7 +16,7 @@ from lightning.pytorch import Trainer
 from pmh_lightning._core.trainers import ONE_DEVICE
 from pmh_lightning.errors import PMHError
 from pmh_lightning.study.result import Job, Run
-from pmh_lightning.study.running.launchers.base import Announce, Jobs, Launcher, pickled, run_pickled
+from pmh_lightning.study.running.launchers.base import Announce, Jobs, Launcher, pickled
 from pmh_lightning.study.running.worker import Worker
 
 #: In a pool's process, the pickled worker. It is sent once, as it may hold a whole data set.
@@ -111,4 +112,4 @@ def _start(pickled_worker: bytes, start_method: str, study: int) -> None:
 
 
 def _work(job: Job, devices: Any) -> Run:
-    return run_pickled(_received[0], job, devices)
+    return cloudpickle.loads(_received[0]).elsewhere(job, devices)

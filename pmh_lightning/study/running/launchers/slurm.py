@@ -1,17 +1,39 @@
+import os
 import shutil
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import submitit
 
+from pmh_lightning._compat import slurm_parameters
 from pmh_lightning._core.trainers import ONE_DEVICE
 from pmh_lightning.errors import PMHError, choices_hint
 from pmh_lightning.study.result import Job, Run
-from pmh_lightning.study.running.launchers.base import Announce, Launcher, pickled, run_pickled
+from pmh_lightning.study.running.launchers.base import Announce, Launcher, pickled
 from pmh_lightning.study.running.worker import Worker
 
 _SECONDS_BETWEEN_POLLS = 1
+#: A run saves nothing when its time is up, so it needs little warning. submitit's own 90 seconds would be lost to it.
+_DEFAULTS = {"job_name": "pmh", "signal_delay_s": 10}
+#: These variables say which cluster to ask and how. A user or a site sets them, and no allocation does.
+_USERS_OWN = ("SBATCH_", "SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
+
+
+@contextmanager
+def outside_allocation() -> Iterator[None]:
+    """Hides the variables of the job that this process is in, which Lightning would read and new jobs inherit."""
+    if "SLURM_JOB_ID" not in os.environ:
+        yield
+        return
+    kept = {name: value for name, value in os.environ.items() if name.startswith(_USERS_OWN)}
+    with submitit.helpers.clean_env():
+        os.environ.update(kept)
+        yield
 
 
 class Slurm(Launcher):
@@ -20,14 +42,28 @@ class Slurm(Launcher):
     side_by_side = None
 
     def __init__(self, parameters: Mapping[str, Any], folder: Path) -> None:
-        valid = submitit.SlurmExecutor._valid_parameters() - {"nodes", "ntasks_per_node", "map_count"}
+        valid = slurm_parameters(submitit.SlurmExecutor) - {"nodes", "ntasks_per_node", "map_count"}
         for name in parameters.keys() - valid:
             raise PMHError(f"slurm: a study takes no {name!r}. {choices_hint(name, sorted(valid))}")
         if not isinstance(parameters.get("time"), int):
             raise PMHError("slurm: give each run's limit in whole minutes, as in {time: 60, gpus_per_node: 1}.")
+        self._parameters, self._folder = _DEFAULTS | dict(parameters), folder
+        further = {
+            name.replace("-", "_"): value for name, value in (parameters.get("additional_parameters") or {}).items()
+        }
+        self._cpus = {
+            name: count
+            for name in ("cpus_per_task", "cpus_per_gpu")
+            if (count := further.get(name, parameters.get(name)))
+        }
+        if len(self._cpus) > 1:
+            raise PMHError("slurm: SLURM takes `cpus_per_task` or `cpus_per_gpu`, but not both. Leave one out.")
         if shutil.which("sbatch") is None or shutil.which("srun") is None:
             raise PMHError("slurm: sbatch or srun was not found. Start the study on the cluster, or use jobs instead.")
-        self._parameters, self._folder = dict(parameters), folder
+        # Without that variable, torch's threads are as many as this node has cores, which says nothing about a run.
+        self._has_chosen_threads = "OMP_NUM_THREADS" in os.environ
+        if not self._cpus and not self._has_chosen_threads:
+            self.advice = "Each run gets the cluster's default number of CPUs, unless `slurm` has a `cpus_per_task`."
         self._running: dict[submitit.Job[Run], Job] = {}
 
     def trainer(self, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,10 +74,10 @@ class Slurm(Launcher):
         if not jobs:
             return
         executor = submitit.SlurmExecutor(self._folder / "slurm")
-        defaults = {"job_name": "pmh", "cpus_per_task": worker.numerics.threads}
-        executor.update_parameters(**defaults | self._parameters)
+        executor.update_parameters(**self._parameters | self._cpu_request(worker.numerics.threads))
         try:
-            submitted = executor.map_array(run_pickled, [pickled(worker)] * len(jobs), jobs)
+            work = partial(_run_on_allotted_cpus, pickled(worker), self._has_chosen_threads)
+            submitted = executor.map_array(work, jobs)
         except submitit.core.utils.FailedJobError as error:
             raise PMHError(f"slurm: sbatch refused the jobs: {str(error).strip()}") from error
         self._running, failures = dict(zip(submitted, jobs, strict=True)), []
@@ -60,3 +96,21 @@ class Slurm(Launcher):
     def close(self) -> None:
         while self._running:
             self._running.popitem()[0].cancel(check=False)
+
+    def _cpu_request(self, threads: int) -> dict[str, Any]:
+        count = self._cpus.get("cpus_per_task") if self._cpus else threads if self._has_chosen_threads else None
+        if count is None:
+            return {}
+        # Since SLURM 22.05, srun does not take this number over from sbatch.
+        return {
+            "cpus_per_task": count,
+            "srun_args": [f"--cpus-per-task={count}", *(self._parameters.get("srun_args") or ())],
+        }
+
+
+def _run_on_allotted_cpus(pickled_worker: bytes, has_chosen_threads: bool, job: Job) -> Run:
+    worker = cloudpickle.loads(pickled_worker)
+    if not has_chosen_threads:
+        threads = int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or 1)
+        worker = replace(worker, numerics=replace(worker.numerics, threads=threads))
+    return worker.elsewhere(job)
