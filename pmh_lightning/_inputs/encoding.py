@@ -29,6 +29,9 @@ class Numbers:
         values = without_codes(table.numbers_of(column), self.missing_codes)
         return (np.where(np.isnan(values), self.fill, values) - self.mean) / self.scale
 
+    def has_value(self, column: Column) -> np.ndarray:
+        return column.is_present
+
 
 @dataclass(frozen=True)
 class Categories:
@@ -45,6 +48,10 @@ class Categories:
     def encode(self, table: DataTable, column: Column) -> np.ndarray:
         codes, _, found = self._looked_up(column)
         return found[codes] == np.arange(self.width)[:, None]
+
+    def has_value(self, column: Column) -> np.ndarray:
+        codes, names, _ = self._looked_up(column)
+        return np.array([name != "" for name in names], dtype=bool)[codes]
 
     def unknown_in(self, column: Column) -> list[str]:
         _, names, found = self._looked_up(column)

@@ -46,9 +46,11 @@ def of_table(data: Any, encoding: TableEncoding, id: str | None, decimal: Decima
         ids = pd.Series(named.cells.array, index, name=named.name)
     of_numbers = [column for own, column in encoding.matched(table) if isinstance(own, Numbers)]
     is_stray = table.holds_no_data(of_numbers, lone_values=False)
+    is_stray |= ~np.any([own.has_value(column) for own, column in encoding.matched(table)], axis=0)
     if is_stray.any():
         note(
-            f"The rows {listed(table.rows[is_stray].tolist())} hold a total, units or a remark, and get no prediction."
+            f"The rows {listed(table.rows[is_stray].tolist())} hold a total, units or a remark, or no value that the "
+            "model reads. They get no prediction."
         )
         table = table.take(np.flatnonzero(~is_stray))
     inputs = encoding.encode(table)
@@ -90,8 +92,8 @@ def _note_surprises(table: DataTable, encoding: TableEncoding) -> None:
             far.append(own.name)
     if gaps:
         note(
-            f"{sum(gaps.values()):,} values are missing in the columns {listed(gaps)}. Each is taken to be its "
-            "column's median in the training rows."
+            f"Values are missing in the columns {listed(gaps)}, {sum(gaps.values()):,} in all. Each is taken to be "
+            "its column's median in the training rows."
         )
     if far:
         note(

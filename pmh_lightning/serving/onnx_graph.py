@@ -137,7 +137,9 @@ def _require_agreement(graph: bytes, predictor: Predictor, front: _FromBytes | _
         with warnings.catch_warnings(action="ignore"):
             expected = predictor.predict(table).iloc[:, 1 + (predictor.classes is not None) :].to_numpy()
     found = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"]).run(None, feeds)[0]
-    errors = np.abs(found.reshape(expected.shape) - expected).max(axis=1)
+    has_prediction = ~np.isnan(expected).all(axis=1)  # a made-up row may have no value at all
+    found, expected = found.reshape(expected.shape)[has_prediction], expected[has_prediction]
+    errors = np.abs(found - expected).max(axis=1)
     size = 1 if predictor.classes else expected.std() + 1e-2 * np.abs(expected).max()
     # Rounding can send the odd row down another branch of a tree.
     if not (errors <= _TOLERANCE * size).mean() >= 0.99:

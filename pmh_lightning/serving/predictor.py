@@ -53,7 +53,7 @@ class Predictor:
         Returns:
             One row for each row or image, in their order and under a DataFrame's own index. The columns are the id
             (or ``row``, counted from 1, or ``file``), ``prediction``, and ``probability_CLASS`` for each class. A
-            row of units or a closing total has no prediction.
+            row of units, a closing total, or a row with no value that the model reads has no prediction.
 
         Raises:
             PMHError: If a column is lacking, a cell that should hold a number does not, or an image is damaged.

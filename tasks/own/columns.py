@@ -129,8 +129,8 @@ def _note_what_was_read(features: list[Feature]) -> None:
         gaps = {feature.name: int(np.isnan(getattr(feature, side)).sum()) for feature in numbers}
         if holed := {name: count for name, count in gaps.items() if count}:
             note(
-                f"The {side} lacks {sum(holed.values()):,} values in the columns {listed(holed)}. Each is taken to be "
-                "its column's median in the training rows."
+                f"The {side} lacks values in the columns {listed(holed)}, {sum(holed.values()):,} in all. Each is "
+                "taken to be its column's median in the training rows."
             )
     if apart := [feature.name for feature in numbers if _lie_apart(feature.source, feature.deployment)]:
         note(

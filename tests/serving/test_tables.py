@@ -111,12 +111,22 @@ def test_a_file_as_a_spreadsheet_saves_it_has_a_row_for_each_row_even_of_units(s
     pd.testing.assert_frame_equal(predicted(study, "book.xlsx"), clean)
 
 
+def test_a_row_without_any_value_keeps_its_place_and_gets_no_prediction(model):
+    rows = wines()[1][1:4].astype(object)
+    expected = model.predict(rows)
+    rows.loc[rows.index[1], model.columns] = "n/a"
+    with pytest.warns(DataWarning, match="no value that the model reads"):
+        found = model.predict(rows)
+    assert found.iloc[1, 1:].isna().all()
+    pd.testing.assert_frame_equal(found.iloc[[0, 2]], expected.iloc[[0, 2]])
+
+
 def test_surprises_in_new_rows_are_named(model):
     rows = wines()[1][1:3].assign(cellar="attic", ash=[None, 9999])
     with pytest.warns(DataWarning) as caught:
         model.predict(rows)
     said = " ".join(str(warning.message) for warning in caught)
-    assert all(words in said for words in ("'attic'", "1 values are missing", "'ash' have values over 50 standard"))
+    assert all(words in said for words in ("'attic'", "1 in all", "'ash' have values over 50 standard"))
 
 
 @pytest.mark.parametrize(

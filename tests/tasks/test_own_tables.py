@@ -60,7 +60,7 @@ def test_a_study_runs_from_two_csv_files_and_its_best_arm_predicts_the_deploymen
     assert not result.is_simulated
     assert result.values("shifted")["matched"] == result.values("shifted/deployment")["matched"]
     for text in (capsys.readouterr().out, Path("out/report.html").read_text()):
-        assert text.count("The source lacks 1 values") == 1
+        assert text.count("The source lacks values") == 1
 
     main(["export", "out", "--out", "best", "--arm", "matched"])
     deployment[:5].drop(columns="Grape").to_csv("new.csv")
@@ -173,7 +173,7 @@ def test_gaps_text_and_classes_of_one_side_are_handled_and_named(wines):
         "too many different values to be categories: the columns 'bottle'",
         "Read as categories: the columns 'cellar'",
         "'cellar' has the values 'attic'",
-        "The deployment lacks 1 values in the columns 'hue'",
+        "The deployment lacks values in the columns 'hue', 1 in all",
         "only the deployment has them: the columns 'taster'",
         "Only the deployment has the classes 'rosé'",
         "no labelled row of the classes 'clas_0', 'class_2'",
