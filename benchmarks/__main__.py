@@ -13,7 +13,12 @@ from benchmarks.workloads import WORKLOADS
 from pmh_lightning._core.trainers import lightning_hushed
 
 _REFERENCE = {"paired": "paired by hand"}
-_QUICK_MODELS = {"gin": 5, "mlp": 50}  # their steps are short, and so need more rounds
+_QUICK_MODELS = {
+    "gin": 5,
+    "tiny_resnet": 15,
+    "tiny_bert": 15,
+    "mlp": 50,
+}  # their steps are short, and so need more rounds
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -44,6 +49,13 @@ def main(argv: list[str] | None = None) -> None:
         [["", *results], ["plain, ms", *(f"{1e3 * np.median(m.seconds['plain']):.4g}" for m in results.values())]]
         + [[a if b == "plain" else f"{a} / {b}", *(_time_ratio(m, a, b) for m in results.values())] for a, b in ratios]
     )
+    if not options.compile:
+        print("\nOperations / plain")
+        counts = [{v: np.mean(m.operations[v]) for v in variants} for m in results.values()]
+        _print_table(
+            [["", *results], ["plain", *(f"{count['plain']:.0f}" for count in counts)]]
+            + [[v, *(f"{count[v] / count['plain']:.2f}" for count in counts)] for v in variants[1:]]
+        )
     print("\nPeak memory / plain")
     peaks = [m.peak_bytes for m in results.values()]
     _print_table(
@@ -56,7 +68,7 @@ def main(argv: list[str] | None = None) -> None:
 
 def _time_ratio(measured: Measurements, variant: str, reference: str) -> str:
     """Of steps in the same round. The default's steps may differ within a cycle, so its ratios are of whole cycles."""
-    group = CYCLE if variant == "default" else 1
+    group = CYCLE if variant.startswith("default") else 1
     seconds, reference_seconds = (np.reshape(measured.seconds[v], (-1, group)).sum(1) for v in (variant, reference))
     low, median, high = np.quantile(seconds / reference_seconds, [0.25, 0.5, 0.75])
     return f"{median:.2f} ({low:.2f}–{high:.2f})"

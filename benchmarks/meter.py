@@ -4,8 +4,11 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+
+from pmh_lightning._compat import DispatchMode
 
 
 @contextmanager
@@ -33,3 +36,19 @@ def peak_growth(device: torch.device, record: Callable[[int], None]) -> Iterator
     assert profile.kineto_results is not None
     changes = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
     record(max(itertools.accumulate(size for _, size in changes)))
+
+
+class _Counter(DispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += 1
+        return operation(*args, **kwargs or {})
+
+
+@contextmanager
+def counted(record: Callable[[int], None]) -> Iterator[None]:
+    """Records how many operations torch dispatches, views and allocations included."""
+    with _Counter() as counter:
+        yield
+    record(counter.count)

@@ -10,28 +10,29 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from benchmarks.meter import peak_growth, timed
+from benchmarks.meter import counted, peak_growth, timed
 from benchmarks.variants import CALLBACKS, InTurn, Steps
 from benchmarks.workloads import Workload
 
-#: The default takes one whole batch in four where rows cannot be cut out, so times are summed over four rounds.
+#: The default perturbs one batch in four, so times and operations are summed over four rounds.
 CYCLE = 4
 
 
 @dataclass
 class Measurements:
-    """By variant: the seconds of each timed step, and the peak bytes of a step, with the weights and the optimiser."""
+    """By variant: the seconds of each timed step, the operations of each counted one, and a step's peak bytes."""
 
     seconds: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    operations: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     peak_bytes: dict[str, int] = field(default_factory=dict)
 
 
 def measure(workload: Workload, variants: list[str], rounds: int, device: str, compile: bool) -> Measurements:
     """On a GPU, in bf16. Memory is taken in the first round, which has the callback's trial passes and a penalty."""
-    untimed = 2 * CYCLE if compile or device == "cuda" else 1
+    untimed = 2 * CYCLE if compile or device == "cuda" else 1 + CYCLE
     shuffler = random.Random(0)
     turns = [(r, v) for r in range(untimed + rounds) for v in shuffler.sample(variants, len(variants))]
-    module, start = Steps(workload), _Start([(-1, "plain"), *turns], untimed)
+    module, start = Steps(workload), _Start([(-1, "plain"), *turns], untimed, counts=not compile)
     module.to(memory_format=torch.channels_last)
     batch = {
         name: (x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x).to(device)
@@ -58,8 +59,8 @@ def measure(workload: Workload, variants: list[str], rounds: int, device: str, c
 class _Start(Callback):
     """Comes before the PMH callbacks, so that their hooks are measured. Round -1 makes the optimiser's state."""
 
-    def __init__(self, turns: list[tuple[int, str]], untimed: int) -> None:
-        self._turns, self._untimed = turns, untimed
+    def __init__(self, turns: list[tuple[int, str]], untimed: int, counts: bool) -> None:
+        self._turns, self._untimed, self._counts = turns, untimed, counts
         self.measurements, self.running = Measurements(), ExitStack()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -71,6 +72,8 @@ class _Start(Callback):
             held = sum(tensor.nbytes for tensor in (*pl_module.parameters(), *state, *batch.values()))
             peaks = self.measurements.peak_bytes
             self.running.enter_context(peak_growth(pl_module.device, lambda size: peaks.update({variant: held + size})))
+        elif 1 <= round_number <= CYCLE and self._counts:
+            self.running.enter_context(counted(self.measurements.operations[variant].append))
         elif round_number >= self._untimed:
             self.running.enter_context(timed(pl_module.device, self.measurements.seconds[variant].append))
 

@@ -15,12 +15,20 @@ from pmh_lightning.nuisance import Isotropic
 SIGMA = 0.1
 CALLBACKS: dict[str, dict[str, Any]] = {
     "default": {},
+    "rows": {"unit": "rows"},
     "erm": {"arm": "erm"},
     "warm-up": {"warmup": 10**6},
     "paired": {"scheme": "paired", "fraction": 1, "ramp": 0},
 }
 HAS_PEER = importlib.util.find_spec("pmh") is not None
-VARIANTS = ["plain", *CALLBACKS, "paired by hand", "authors", *(["matching-pmh"] if HAS_PEER else [])]
+VARIANTS = [
+    "plain",
+    *CALLBACKS,
+    "default by hand",
+    "paired by hand",
+    "authors",
+    *(["matching-pmh"] if HAS_PEER else []),
+]
 
 
 class Steps(LightningModule):
@@ -28,7 +36,7 @@ class Steps(LightningModule):
 
     def __init__(self, workload: Workload) -> None:
         super().__init__()
-        self.workload, self.variant = workload, "plain"
+        self.workload, self.variant, self._mixed_steps = workload, "plain", 0
         if HAS_PEER:
             pmh = importlib.import_module("pmh")
             config = pmh.PMHConfig(warn_underpowered_pmh=False)
@@ -36,7 +44,12 @@ class Steps(LightningModule):
             self.peer.set_epoch(100)  # past its warm-up, in which it computes nothing
 
     def training_step(self, batch: dict[str, Tensor]) -> Tensor:
-        by_hand = {"paired by hand": self._paired, "authors": self._authors, "matching-pmh": self._peer}
+        by_hand = {
+            "default by hand": self._mixed,
+            "paired by hand": self._paired,
+            "authors": self._authors,
+            "matching-pmh": self._peer,
+        }
         if self.variant in by_hand:
             return by_hand[self.variant](batch)
         return F.cross_entropy(self.workload(batch), batch["y"])
@@ -44,6 +57,16 @@ class Steps(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # The cheapest optimiser in common use, so that its time does not flatter the ratios.
         return torch.optim.SGD(self.parameters(), lr=1e-6, momentum=0.9)
+
+    def _mixed(self, batch: dict[str, Tensor]) -> Tensor:
+        """The least that the default must do: it shares nothing between its passes, checks nothing and logs nothing."""
+        self._mixed_steps += 1
+        if self._mixed_steps % 4 != 1:
+            return F.cross_entropy(self.workload(batch), batch["y"])
+        noisy = self.workload.features(batch, SIGMA)
+        with torch.no_grad():
+            clean = self.workload.features(batch)
+        return self._loss(noisy, batch) + 4 * _penalty(clean, noisy)
 
     def _paired(self, batch: dict[str, Tensor]) -> Tensor:
         """The shortest way to write it. It spends nothing on sharing dropout masks or BatchNorm statistics."""

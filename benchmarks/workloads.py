@@ -50,6 +50,22 @@ def resnet18(rows: int) -> Workload:
     return Workload(ResNet18().backbone, 512, {"x": torch.randn(rows, 3, 32, 32)}, rows)
 
 
+def tiny_resnet(rows: int) -> Workload:
+    """All of ResNet-18's layers and almost no arithmetic, so that the host is the limit, as it is for a fast GPU."""
+    from pmh_tasks.cifar10.model import ResNet18
+
+    return Workload(ResNet18(width=8).backbone, 64, {"x": torch.randn(rows, 3, 8, 8)}, rows)
+
+
+def tiny_bert(rows: int) -> Workload:
+    """The same for a transformer with dropout."""
+    from transformers import DistilBertConfig, DistilBertModel
+
+    ids = torch.randint(1, 100, (rows, 8))
+    backbone = DistilBertModel(DistilBertConfig(vocab_size=100, dim=16, n_heads=2, hidden_dim=32))
+    return TextWorkload(backbone, 16, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, rows)
+
+
 def resnet50(rows: int) -> Workload:
     import timm
 
@@ -96,5 +112,7 @@ WORKLOADS: dict[str, tuple[Callable[[int], Workload], int, int]] = {
     "vit": (vit, 16, 512),
     "distilbert": (distilbert, 8, 256),
     "gin": (gin, 128, 2048),
+    "tiny_resnet": (tiny_resnet, 8, 8),
+    "tiny_bert": (tiny_bert, 8, 8),
     "mlp": (mlp, 64, 64),
 }

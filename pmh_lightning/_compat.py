@@ -3,7 +3,8 @@
 They may change in any release of those libraries, so each is used here alone, and each has a test of its own.
 """
 
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -37,9 +38,17 @@ def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, An
     return module._forward_pre_hooks, module._forward_hooks
 
 
-def version_of(tensor: Tensor) -> int:
-    """How often the tensor has been changed in place, not counting changes through ``tensor.data``."""
-    return tensor._version
+#: How often a tensor has been changed in place, not counting changes through ``tensor.data``.
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+
+def batch_norm_with_statistics(
+    x: Tensor, running_mean: Any, running_var: Any, weight: Any, bias: Any, momentum: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """What ``batch_norm`` gives in training, and the mean and 1 / sqrt(variance + eps) that its kernel has found."""
+    uses_cudnn = torch.backends.cudnn.enabled
+    found = torch._batch_norm_impl_index(x, weight, bias, running_mean, running_var, True, momentum, eps, uses_cudnn)
+    return found[0], found[1], found[2]
 
 
 def written_arguments(operation: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Any]:

@@ -21,7 +21,8 @@ _SHORTEST_FOR_ITS_CHANGE = 0.5
 
 def as_rows(features: Tensor, normalize: bool = False) -> Tensor:
     """``(rows, ...)`` as ``(rows, d)`` in at least single precision: squared differences underflow in half."""
-    rows = features.unsqueeze(-1).flatten(1).to(torch.promote_types(features.dtype, torch.float32))
+    rows = features.flatten(1) if features.ndim > 1 else features.unsqueeze(-1)
+    rows = rows if rows.dtype in (torch.float32, torch.float64) or rows.is_complex() else rows.float()
     return F.normalize(rows, dim=1) if normalize else rows
 
 

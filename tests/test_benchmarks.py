@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from scipy import stats
@@ -30,6 +31,8 @@ def test_peak_memory_is_that_of_the_tensors_alive_at_once():
         ("erm", 8),
         ("warm-up", 8),
         ("default", 10),
+        ("rows", 10),
+        ("default by hand", 10),
         ("paired", 16),
         ("paired by hand", 16),
         ("authors", 24),
@@ -37,10 +40,10 @@ def test_peak_memory_is_that_of_the_tensors_alive_at_once():
 )
 def test_each_variant_runs_the_rows_that_it_should(variant, rows_a_step):
     def rows_run(rounds):
-        workload, sizes = mlp(8), []
-        workload.backbone.register_forward_pre_hook(lambda module, args: sizes.append(len(args[0])))
+        workload, count = mlp(8), np.zeros(1)  # the callback would wind back a list
+        workload.backbone.register_forward_pre_hook(lambda module, args: count.fill(count[0] + len(args[0])))
         assert len(measure(workload, [variant], rounds, "cpu", compile=False).seconds[variant]) == rounds
-        return sum(sizes)
+        return count[0]
 
     assert rows_run(8) - rows_run(4) == 4 * rows_a_step
 

@@ -159,3 +159,11 @@ def test_no_other_file_uses_what_is_kept_here():
     assert [
         hit for hit in lines if hit[0] != "_compat.py" and "pmh_lightning" not in hit[1] and pattern.search(hit[1])
     ] == []
+
+
+def test_batch_norm_hands_back_the_statistics_of_the_batch():
+    x, layer = torch.randn(5, 3, 4), nn.BatchNorm1d(3, eps=0.1)
+    running = torch.zeros(3), torch.ones(3)
+    output, mean, inverse_std = _compat.batch_norm_with_statistics(x, *running, layer.weight, layer.bias, 0.1, 0.1)
+    torch.testing.assert_close((output, *running), (layer(x), layer.running_mean, layer.running_var))
+    torch.testing.assert_close((mean, inverse_std), (x.mean((0, 2)), (x.var((0, 2), correction=0) + 0.1).rsqrt()))

@@ -20,38 +20,46 @@ def generator_for(device: torch.device | str, *parts: int | str) -> torch.Genera
 
 
 class RandomState:
-    """Where the global generators of Python, NumPy and torch (the CPU's and ``device``'s) stand now."""
+    """Where the global generators of Python, NumPy and torch (the CPU's and ``device``'s) stand now.
 
-    def __init__(self, device: torch.device) -> None:
+    The first two take long to read and to set, so they are left out if ``only_torch``.
+    """
+
+    def __init__(self, device: torch.device, *, only_torch: bool = False) -> None:
         self._device = device
-        self._python = random.getstate()
-        self._numpy: Any = np.random.get_state()
+        self._others: Any = None if only_torch else (random.getstate(), np.random.get_state())
         self._torch = [torch.get_rng_state()]
         if device.type != "cpu":
             self._torch.append(torch.get_device_module(device).get_rng_state(device))
 
     def restore(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
+        if self._others is not None:
+            random.setstate(self._others[0])
+            np.random.set_state(self._others[1])
         torch.set_rng_state(self._torch[0])
         if self._device.type != "cpu":
             torch.get_device_module(self._device).set_rng_state(self._torch[1], self._device)
 
-    def has_advanced(self) -> bool:
-        """Whether anything has been drawn since."""
+    def of_drawn(self) -> "RandomState | None":
+        """This state, of torch alone if nothing else has drawn since, or None if nothing has drawn at all."""
         now = RandomState(self._device)
-        return not (
-            all(map(torch.equal, self._torch, now._torch))
-            and self._python == now._python
-            and all(map(np.array_equal, self._numpy[1:], now._numpy[1:]))
-        )
+        (python, numpy), (python_now, numpy_now) = self._others, now._others
+        if python != python_now or numpy[2:] != numpy_now[2:] or numpy[1].tobytes() != numpy_now[1].tobytes():
+            return self
+        if all(map(torch.equal, self._torch, now._torch)):
+            return None
+        now._others, now._torch = None, self._torch
+        return now
 
     @contextmanager
     def replayed(self) -> Iterator[None]:
         """Draw again what was drawn from here on, then carry on as if nothing had been."""
-        with forked(self._device):
+        now = RandomState(self._device, only_torch=self._others is None)
+        try:
             self.restore()
             yield
+        finally:
+            now.restore()
 
 
 @contextmanager

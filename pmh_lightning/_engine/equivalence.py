@@ -22,7 +22,7 @@ from pmh_lightning.errors import PMHError
 StepWrapper = Callable[..., Any]
 
 _LOSS, _GRADIENT = "the loss", "the gradient of "
-_MOST_NAMED = 3
+_MOST_NAMED, _MOST_ENTRIES = 3, 4096
 _ADVICE = (
     "Most often the model keeps something where it cannot be put back after a second pass, such as in an array or in "
     "another library. Keep it in a tensor or an attribute, or name a part without such effects as `encoder`."
@@ -114,7 +114,7 @@ class _Silence:
 
 
 def _gradients(module: nn.Module, loss: Tensor) -> dict[str, Tensor]:
-    """They are kept on the CPU, so that the check needs no more of the device's memory than a step does."""
+    """Each is cut down to its norm and some of its entries, so that the check needs no more memory than a step."""
     named = {name: p for name, p in module.named_parameters() if p.requires_grad}
     try:
         found = torch.autograd.grad(loss, list(named.values()), allow_unused=True) if loss.requires_grad else ()
@@ -122,7 +122,12 @@ def _gradients(module: nn.Module, loss: Tensor) -> dict[str, Tensor]:
         if "use_reentrant" not in str(error):  # such a checkpoint gives its gradients to backward() alone
             raise
         return {}
-    return {f"{_GRADIENT}{name!r}": g.cpu() for name, g in zip(named, found, strict=False) if g is not None}
+    return {f"{_GRADIENT}{name!r}": _digest(g) for name, g in zip(named, found, strict=False) if g is not None}
+
+
+def _digest(gradient: Tensor) -> Tensor:
+    flat = gradient.to_dense().flatten()
+    return torch.cat([flat.norm()[None], flat[:: len(flat) // _MOST_ENTRIES + 1]]).cpu()
 
 
 def _state(module: nn.Module, sandbox: Sandbox) -> dict[str, Tensor]:
@@ -142,7 +147,7 @@ def _state(module: nn.Module, sandbox: Sandbox) -> dict[str, Tensor]:
 
 def _differences(expected: dict[str, Tensor], found: dict[str, Tensor]) -> list[str]:
     # A gradient that should be zero, such as that of a bias before BatchNorm, is all rounding.
-    norms = [float(x.to_dense().float().norm()) for name, x in expected.items() if name.startswith(_GRADIENT)]
+    norms = [float(x.float().norm()) for name, x in expected.items() if name.startswith(_GRADIENT)]
     slack = 1e-3 * max(norms, default=0.0)
     differing = []
     for name in expected | found:

@@ -34,9 +34,9 @@ class Passes:
         self._spare = call.cut(plan.row_inputs, rows)
         self._effects = Effects(plan, call)
         self._statistics = BatchStatistics(plan.batch_norms, differentiable)
-        self._random_state = RandomState(call.device())
+        self._device = call.device()
         self._first = _Reader(plan)
-        self._drew_random_numbers = False
+        self._drawn: RandomState | None = None
 
     @property
     def taps(self) -> list[Tap]:
@@ -46,17 +46,19 @@ class Passes:
     @contextmanager
     def first(self, edits: Iterable[Edit] = ()) -> Iterator[Call]:
         """Yields the user's call, hooked, for the caller to run."""
+        random_state = RandomState(self._device)
+        if self._plan.is_random:
+            # cuDNN's recurrent dropout is reseeded only when the state is set.
+            RandomState(self._device, only_torch=True).restore()
         with ExitStack() as hooks:
             self._statistics.record(hooks)
-            if self._plan.is_random:
-                self._random_state.restore()  # cuDNN's recurrent dropout is reseeded only when the state is set
             yield self._first.attach(hooks.enter_context(edited(self._plan.sites, self._call, edits)), hooks)
-        self._drew_random_numbers = self._plan.is_random or self._random_state.has_advanced()
+        self._drawn = random_state.of_drawn() or (random_state if self._plan.is_random else None)
 
     def revised_plan(self) -> Plan | None:
         """A new plan if the user's pass did something unforeseen, which a second pass could not match this time."""
         plan = self._plan
-        if self._drew_random_numbers and not plan.is_random:  # dropout was switched on after the first batch
+        if self._drawn is not None and not plan.is_random:  # dropout was switched on after the first batch
             plan = plan.with_randomness()
         if written := self._effects.unforeseen():
             plan = plan.with_written(written)
@@ -87,7 +89,7 @@ class Passes:
             self._effects.rewound(),
             muted(plan.model),
             silenced(plan.observers),
-            self._random_state.replayed() if self._drew_random_numbers else nullcontext(),
+            self._drawn.replayed() if self._drawn else nullcontext(),
             self._replaying(inputs, edits, stop_after) as (call, read),
             suppress(StopPass),
         ):

@@ -6,6 +6,7 @@ Methods are replaced on the instance, where a forward hook would not do: ``self.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 
@@ -30,7 +31,7 @@ class Patch:
         def patched(*args: Any, **kwargs: Any) -> Any:
             return self._wrapper(self._inner, *args, **kwargs)
 
-        vars(patched).update(__wrapped__=self._inner, pmh_patch=self)
+        patched.__dict__ = {"__wrapped__": self._inner, "pmh_patch": self}
         self._attributes[self._name] = patched
         self._copier = _CleanCopier.hold(self._owner)
 
@@ -87,8 +88,12 @@ class _CleanCopier:
             attributes.update(patched)
 
 
+def is_patch(attribute: object) -> bool:
+    return type(attribute) is _CleanCopier or _patch_behind(attribute) is not None
+
+
 def _patch_behind(method: object) -> Patch | None:
-    return vars(method).get("pmh_patch") if type(method) is type(_patch_behind) else None
+    return method.__dict__.get("pmh_patch") if type(method) is FunctionType else None
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """What discovery learns about an encoder from its first call."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -95,6 +95,8 @@ class Plan:
     #: The inputs that hold one entry a row. There are none if the encoder must see whole batches.
     row_inputs: tuple[str, ...] = ()
     why_whole: str | None = None
+    #: What the engine has worked out under this plan, and keeps for the next step. A changed plan starts with none.
+    memo: dict[type, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     def has_hidden_site(self) -> bool:

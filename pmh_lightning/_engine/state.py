@@ -4,7 +4,6 @@ That is the attributes, parameters and buffers of its modules; the lists, dicts 
 whatever its hooks and its own methods reach through their closures and global names.
 """
 
-import operator
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,6 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from pmh_lightning import _compat
+from pmh_lightning._engine.contents import Comparison, Saved, contents_of, refill
+from pmh_lightning._engine.patching import is_patch
 
 #: How far a snapshot reaches: the modules' plain attributes; also their tensors and forward hooks; or also their code.
 Reach = Literal["attributes", "modules", "code"]
@@ -23,6 +24,7 @@ Reach = Literal["attributes", "modules", "code"]
 _NUMBERS = (bool, int, float)
 _IMMUTABLE = frozenset({*_NUMBERS, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_MODULE_TABLES = _MODULE_INTERNALS - {"training"}
 #: Trainers, loggers, files and threads have lives of their own, which must not be wound back.
 _NOT_FOLLOWED = sys.stdlib_module_names - {"__main__"} | {
     "torch",
@@ -53,30 +55,45 @@ class Snapshot:
         #: Whether an iterator or an open file was met, whose use could not be undone.
         self.has_stream = False
         self._reach = reach
-        self._saved: list[tuple[Any, Any, str]] = []
+        self._saved: list[Saved] = []
         self._seen: set[int] = set()
         for name, root in roots.items():
             self._visit(root, name, 0)
         for container in further:
             self._save(container, "", _DEEPEST)
+        self._comparison = Comparison(self._saved)
 
     def changed(self) -> list[Any]:
         """The containers whose contents are not what they were."""
-        return [container for container, contents, _ in self._saved if not _holds(container, contents)]
+        return [self._saved[index].container for index in self._comparison.changed()]
 
     def restore(self) -> list[tuple[Any, Any]]:
         """Put everything back. Returns each container that had changed, with the contents that were taken out."""
         displaced = []
-        for container, contents, _ in self._saved:
-            if not _holds(container, contents):
-                displaced.append((container, _contents(container)))
-                refill(container, contents)
+        for index in self._comparison.changed():
+            container, contents, *_ = self._saved[index]
+            displaced.append((container, contents_of(container)))
+            refill(container, contents)
         return displaced
+
+    def renewed(self) -> "Snapshot | None":
+        """A snapshot of the present with the same slots, or None unless only numbers and the like have changed."""
+        saved = list(self._saved)
+        for index in self._comparison.changed():
+            container, before, name, unwatched = saved[index]
+            if not isinstance(container, dict) or container.keys() != before.keys():
+                return None
+            if not all(new is before[key] or _are_leaves(new, before[key]) for key, new in container.items()):
+                return None
+            saved[index] = Saved(container, dict(container), name, unwatched)
+        new = object.__new__(Snapshot)
+        vars(new).update(vars(self), _saved=saved, _comparison=self._comparison.renewed(saved))
+        return new
 
     def numbers(self) -> dict[str, float]:
         """Each plain number by its name, and the length of each list."""
         found: dict[str, float] = {}
-        for container, contents, name in self._saved:
+        for container, contents, name, _ in self._saved:
             if isinstance(container, list | deque | set):
                 found[f"the length of {name}"] = len(contents)
             found |= {_joined(name, key): item for key, item in _items(contents) if type(item) in _NUMBERS}
@@ -112,14 +129,14 @@ class Snapshot:
     def _visit_module(self, module: nn.Module, name: str) -> None:
         """Written out, since a module has a dozen empty dicts that nothing but a whole step could change."""
         self._seen.add(id(module))
-        attributes = vars(module)
-        self._save(attributes, name, 0, skipped=_MODULE_INTERNALS)
+        attributes, children = vars(module), _compat.submodule_table(module)
+        self._save(attributes, name, 0, skipped=_MODULE_INTERNALS, unwatched=_MODULE_TABLES)
         if self._reach != "attributes":
             tables = _compat.parameter_table(module), _compat.buffer_table(module), *_compat.forward_hook_tables(module)
-            for table in tables:
-                if table and isinstance(table, dict):  # TorchScript's are not
-                    self._save(table, name, 0)
-        for key, child in _compat.submodule_table(module).items():
+            for table in (*tables, children):
+                if isinstance(table, dict):  # TorchScript's are not
+                    self._save(table, name, 0, skipped=children if table is children else ())
+        for key, child in children.items():
             self._visit(child, _joined(name, key), 0)
         if self._reach == "code":
             for key in sorted(_MODULE_INTERNALS):
@@ -134,24 +151,27 @@ class Snapshot:
     def _visit_function(self, function: FunctionType, depth: int) -> None:
         self._seen.add(id(function))
         code, name = function.__code__, function.__qualname__
-        if not _is_followed(function):
+        home = str(function.__globals__.get("__name__"))  # a decorator copies __module__ from what it wraps
+        if not _is_followed_module(home):
+            if not is_patch(function):
+                self._visit(getattr(function, "__wrapped__", None), name, depth)
             return
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._visit(cell, f"{variable} in {name}", depth + 1)
         self._visit((function.__defaults__, function.__kwdefaults__), name, depth)
-        if _is_users(function):
-            self._save(function.__globals__, function.__module__, depth, skipped=function.__globals__)
+        if _is_users_module(home):
+            self._save(function.__globals__, home, depth, skipped=function.__globals__)
             for variable in code.co_names:
                 if isinstance(value := function.__globals__.get(variable), Tensor):
                     self.slots.append(Slot(function.__globals__, variable, value, variable))
                 self._visit(value, variable, depth + 1)
 
-    def _save(self, container: Any, name: str, depth: int, skipped: Any = ()) -> None:
+    def _save(self, container: Any, name: str, depth: int, skipped: Any = (), unwatched: Any = ()) -> None:
         if id(container) in self._seen or (isinstance(container, dict | set) and len(container) > _MOST_ITEMS):
             return
         self._seen.add(id(container))
-        contents = _contents(container)
-        self._saved.append((container, contents, name))
+        contents = contents_of(container)
+        self._saved.append(Saved(container, contents, name, unwatched))
         for key, item in _items(contents):
             if type(item) in _IMMUTABLE or key in skipped:
                 continue
@@ -161,47 +181,14 @@ class Snapshot:
                 self._visit(item, _joined(name, key), depth + 1)
 
 
-def refill(container: Any, contents: Any) -> None:
-    """Give a container the ``contents`` that were once copied out of it."""
-    if isinstance(container, dict):
-        for key in container.keys() - contents.keys():
-            del container[key]
-        for key, value in contents.items():
-            container[key] = value
-    elif isinstance(container, type):
-        for key in vars(container).keys() - contents.keys():
-            delattr(container, key)
-        for key, value in contents.items():
-            if vars(container).get(key, contents) is not value:
-                setattr(container, key, value)
-    elif isinstance(container, CellType):
-        if contents:
-            container.cell_contents = contents[0]
-    else:
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(contents)
-
-
 def is_plain(tensor: Tensor) -> bool:
     """Whether it has one block of memory and a version, by which a change to it can be seen."""
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_inference()
 
 
-def _contents(container: Any) -> Any:
-    if isinstance(container, dict | type):
-        return dict(container if isinstance(container, dict) else vars(container))
-    if isinstance(container, CellType):
-        return [] if container == CellType() else [container.cell_contents]
-    return list(container)
-
-
-def _holds(container: Any, contents: Any) -> bool:
-    now = container if isinstance(container, dict | list) else _contents(container)
-    if len(now) != len(contents):
-        return False
-    if isinstance(now, dict):
-        return all(map(operator.is_, now.values(), contents.values())) and now.keys() == contents.keys()
-    return all(map(operator.is_, now, contents))
+def _are_leaves(*values: Any) -> bool:
+    """Whether a snapshot would look no further, as at numbers and at our own patches."""
+    return all(type(value) in _IMMUTABLE or is_patch(value) for value in values)
 
 
 def _items(contents: Any) -> Iterable[tuple[Any, Any]]:
@@ -213,7 +200,11 @@ def _joined(name: str, key: object) -> str:
 
 
 def _is_followed(kind: Any) -> bool:
-    return kind is SimpleNamespace or str(kind.__module__).partition(".")[0] not in _NOT_FOLLOWED
+    return kind is SimpleNamespace or _is_followed_module(str(kind.__module__))
+
+
+def _is_followed_module(name: str) -> bool:
+    return name.partition(".")[0] not in _NOT_FOLLOWED
 
 
 def _is_users(definition: Any) -> bool:

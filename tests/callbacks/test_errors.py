@@ -86,7 +86,7 @@ def test_the_choices_are_announced_once(caplog):
     logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
     logger.addHandler(caplog.handler)
     try:
-        fit(Net(nn.Dropout()), PMHCallback(Isotropic(0.1), fraction=0.25))
+        fit(Net(nn.Dropout()), PMHCallback(Isotropic(0.1), fraction=0.25, unit="rows"))
     finally:
         logger.removeHandler(caplog.handler)
     assert [record.getMessage() for record in set(caplog.records) if "PMH" in record.getMessage()] == [

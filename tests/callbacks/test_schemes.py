@@ -52,7 +52,7 @@ def test_training_equals_a_hand_written_module_and_differs_from_plain_training(s
 @schemes
 def test_a_fraction_of_the_rows_equals_a_hand_written_module(scheme):
     nuisance = Recorded(Isotropic(0.3))
-    trained = fit(Net(), PMHCallback(nuisance, scheme=scheme, fraction=0.375, weight=2.0, cap=None, ramp=0))
+    trained = fit(Net(), PMHCallback(nuisance, scheme=scheme, fraction=0.375, weight=2.0, ramp=0, unit="rows"))
     draws = iter(zip(nuisance.rows, nuisance.deltas, strict=True))
 
     def step(net, x, y):
@@ -67,6 +67,21 @@ def test_a_fraction_of_the_rows_equals_a_hand_written_module(scheme):
         return F.cross_entropy(net(x), y) + 2 * squared_distance(clean, perturbed)
 
     assert_same_training(trained, fit(written_out(step)))
+
+
+@schemes
+def test_by_default_every_fourth_batch_is_perturbed_whole_and_its_penalty_counts_four_times(scheme):
+    turns = iter(range(12))
+
+    def step(net, x, y):
+        if next(turns) % 4:
+            return F.cross_entropy(net(x), y)
+        clean, perturbed = net.backbone(x), net.backbone(wobble(x))
+        loss = F.cross_entropy(net.head(perturbed if scheme == "mixed" else clean), y)
+        return loss + 4 * 0.7 * squared_distance(clean.detach() if scheme == "mixed" else clean, perturbed)
+
+    options = {"data": loader(96), "max_epochs": 1}
+    assert_same_training(fit(Net(), exact(scheme, fraction=0.25), **options), fit(written_out(step), **options))
 
 
 def test_layers_are_averaged_and_read_before_an_in_place_activation():
@@ -249,7 +264,7 @@ def test_the_share_of_rows_is_right_on_average_and_no_position_is_favoured(batch
 @pytest.mark.parametrize(("warmup", "ramp"), [(2, 4), (0.25, 0.5), (2, None)])
 def test_the_weight_is_zero_then_rises_on_a_cosine_and_nothing_is_perturbed_before(warmup, ramp):
     nuisance, history = Recorded(Isotropic(0.1)), History()
-    fit(Net(), PMHCallback(nuisance, weight=3.0, warmup=warmup, ramp=ramp), history)
+    fit(Net(), PMHCallback(nuisance, weight=3.0, warmup=warmup, ramp=ramp, unit="rows"), history)
     assert history["weight"] == pytest.approx([0, 0, *(3 * math.sin(math.pi * t / 8) ** 2 for t in range(5)), 3])
     assert len(nuisance.rows) == 6
 

@@ -406,9 +406,10 @@ def test_two_callbacks_each_penalise_their_own_nuisance(first, second):
 @pytest.mark.parametrize("inject", [None, "backbone.0"])
 @pytest.mark.parametrize("silent_first", [False, True])
 @schemes
-def test_one_callbacks_noise_does_not_leak_into_the_others_penalty(scheme, silent_first, inject):
-    silent = PMHCallback(Isotropic(0), scheme=scheme, fraction=0.5)
-    loud = PMHCallback(Isotropic(1), fraction=0.5, inject=inject)
+@pytest.mark.parametrize("unit", ["rows", "batches"])
+def test_one_callbacks_noise_does_not_leak_into_the_others_penalty(scheme, silent_first, inject, unit):
+    silent = PMHCallback(Isotropic(0), scheme=scheme, fraction=0.5, unit=unit)
+    loud = PMHCallback(Isotropic(1), fraction=0.5, inject=inject, unit=unit)
     history = History()
     fit(Net(nn.BatchNorm1d(8)), *((silent, loud) if silent_first else (loud, silent)), history)
     names = ("pmh", "pmh_2") if silent_first else ("pmh_2", "pmh")

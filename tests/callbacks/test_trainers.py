@@ -140,8 +140,11 @@ def compiled(net, how, backend):
 
 
 @pytest.mark.parametrize("how", ["module", "submodule", "in place"])
-@pytest.mark.parametrize(("scheme", "run_before"), [("mixed", False), ("mixed", True), ("paired", True)])
-def test_a_compiled_module_trains_as_an_uncompiled_one_and_stays_compiled(how, scheme, run_before):
+@pytest.mark.parametrize(
+    ("scheme", "run_before", "unit"),
+    [("mixed", False, "batches"), ("mixed", True, "rows"), ("paired", True, "batches")],,
+)
+def test_a_compiled_module_trains_as_an_uncompiled_one_and_stays_compiled(how, scheme, run_before, unit):
     backend, net = CountingBackend(), Net(nn.BatchNorm1d(8))
     model = compiled(net, how, backend)
     if run_before:
@@ -151,7 +154,7 @@ def test_a_compiled_module_trains_as_an_uncompiled_one_and_stays_compiled(how, s
     names, backend.runs = attribute_names(net), 0
 
     def callback():
-        return exact(scheme, fraction=0.5, layers="backbone.[13]")
+        return exact(scheme, fraction=0.5, layers="backbone.[13]", unit=unit)
 
     fit(model, callback(), max_epochs=4)
     assert_same_training(net, fit(Net(nn.BatchNorm1d(8)), callback(), max_epochs=4), 2e-5)
@@ -257,12 +260,12 @@ def test_a_checkpoint_loads_with_weights_only_and_without_this_package(tmp_path)
         "print(checkpoint['callbacks']['PMHCallback[pmh]']['format'], *checkpoint['state_dict'])"
     )
     printed = subprocess.check_output([sys.executable, "-c", program, tmp_path / "model.ckpt"], text=True)
-    assert printed.split() == ["2", *Net().state_dict()]
+    assert printed.split() == ["3", *Net().state_dict()]
 
 
 def test_state_from_a_newer_release_is_refused():
     with pytest.raises(PMHError, match="Upgrade"):
-        exact().load_state_dict({"format": 3})
+        exact().load_state_dict({"format": 4})
 
 
 def test_the_pytorch_lightning_namespace_works():

@@ -84,7 +84,7 @@ def test_rows_that_the_datamodule_names_are_drawn_afresh_for_each_step():
             return loader()
 
     nuisance = Recorded(Isotropic(0.1))
-    trainer(PMHCallback(nuisance, unlabelled="spare_set")).fit(Net(), Data())
+    trainer(PMHCallback(nuisance, unlabelled="spare_set", fraction=1)).fit(Net(), Data())
     drawn = [x for x in nuisance.rows if x.min() > 50]
     assert [len(x) for x in drawn] == [8] * 8
     assert len(torch.cat(drawn).unique(dim=0)) > 32

@@ -36,7 +36,7 @@ def test_the_reference_has_every_module_with_public_names():
 
 def test_the_architecture_page_has_the_layers_that_are_enforced():
     (contract, *_) = tomllib.loads(read("pyproject.toml"))["tool"]["importlinter"]["contracts"]
-    rows = re.findall(r"^\| (`.+?) \|", read("docs/architecture.md"), re.M)
+    rows = re.findall(r"^\| (`.+?) \|", read("docs/architecture.md").partition("## The layers")[2], re.M)
     assert [set(re.findall(r"\w+", row)) for row in rows] == [set(re.findall(r"\w+", x)) for x in contract["layers"]]
 
 

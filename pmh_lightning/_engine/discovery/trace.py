@@ -39,7 +39,7 @@ class Trace:
                 if module is not encoder and "parametrizations" not in name.split("."):  # they compute weights
                     hooks.enter_context(Patch(module, "forward", partial(self._visit, module)))
             self._visit(encoder, call.function, *call.args, **call.kwargs)
-        self.is_random = random_state.has_advanced()
+        self.is_random = random_state.of_drawn() is not None
         written = sandbox.written()
         slots = [(slot.container, slot.key) for slot in written if not caches.holds(slot)]
         # A fused kernel may write a buffer without saying so.

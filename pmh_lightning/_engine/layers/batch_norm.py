@@ -13,17 +13,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from pmh_lightning._compat import AnyBatchNorm, buffer_table
+from pmh_lightning._compat import AnyBatchNorm, batch_norm_with_statistics, buffer_table
 from pmh_lightning._engine.current_pass import running
-from pmh_lightning._engine.patching import Patch
+from pmh_lightning._engine.patching import Patch, substituted
 
 
 class _Seen(NamedTuple):
-    """What one normalisation was given: its input, if gradient is to flow through that, and its mean and variance."""
+    """One normalisation: its input, if gradient is to flow through that, its mean and 1 / sqrt(variance + eps)."""
 
     x: Tensor | None
     mean: Tensor
-    var: Tensor
+    inverse_std: Tensor
 
 
 class BatchStatistics:
@@ -37,7 +37,8 @@ class BatchStatistics:
 
     def record(self, hooks: ExitStack) -> None:
         for layer, seen in zip(self._layers, self._seen, strict=True):
-            record = self._record if _has_stock_forward(layer) else self._record_subclass
+            is_plain = "forward" not in vars(layer) and not is_synchronised(layer)
+            record = partial(self._record, is_plain) if _has_stock_forward(layer) else self._record_subclass
             hooks.enter_context(Patch(layer, "forward", partial(record, layer, seen)))
 
     def replay(self, hooks: ExitStack) -> None:
@@ -45,31 +46,41 @@ class BatchStatistics:
             replay = _replay if _has_stock_forward(layer) else _replay_subclass
             hooks.enter_context(Patch(layer, "forward", partial(replay, layer, iter(seen))))
 
-    def _record(self, layer: AnyBatchNorm, seen: list[_Seen], forward: Callable[..., Any], /, input: Tensor) -> Tensor:
-        if running.now is not self._pass:
+    def _record(
+        self, is_plain: bool, layer: AnyBatchNorm, seen: list[_Seen], forward: Callable[..., Any], /, input: Tensor
+    ) -> Tensor:
+        """This does what the layer's own ``forward`` does, and keeps the statistics."""
+        if running.now is not self._pass or input.ndim < 2:
             return forward(input)
-        output, mean, unbiased_var = _with_statistics(layer, forward, input)
-        seen.append(self._as_seen(input, mean, unbiased_var, _processes(layer)))
-        return output
+        momentum, mean, var = layer.momentum or 0.0, None, None
+        if layer.training and layer.track_running_stats and (batches := layer.num_batches_tracked) is not None:
+            batches.add_(1)
+            mean, var = layer.running_mean, layer.running_var
+            momentum = 1 / float(batches) if layer.momentum is None else momentum
+        # Other devices' kernels do not agree on which statistics they hand back.
+        if is_plain and (input.is_cpu or input.is_cuda) and input.numel() > input.shape[1]:
+            found = batch_norm_with_statistics(input, mean, var, layer.weight, layer.bias, momentum, layer.eps)
+        else:
+            run = partial(_with_buffers, layer, forward, input)
+            found = _through_buffers(run, input, mean, var, layer.weight, momentum, layer.eps, _processes(layer))
+        return self._kept(seen, input, *found)
 
     def _record_subclass(
         self, layer: AnyBatchNorm, seen: list[_Seen], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        def normalise(x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, **options: Any) -> Tensor:
-            mean, var = _scratch(x, running_mean, options["weight"])
-            output = F.batch_norm(x, mean, var, options["weight"], options["bias"], True, 1.0, options["eps"])
-            _update(running_mean, running_var, mean, var, options["momentum"])
-            seen.append(self._as_seen(x, mean, var, 1))
-            return output
+        def normalise(x: Tensor, mean: Any, var: Any, *, momentum: float, eps: float, **options: Any) -> Tensor:
+            run = partial(F.batch_norm, x, momentum=1.0, eps=eps, **options)
+            return self._kept(seen, x, *_through_buffers(run, x, mean, var, options["weight"], momentum, eps, 1))
 
         if running.now is not self._pass:
             return forward(*args, **kwargs)
         with _InsteadOfBatchNorm(normalise):
             return forward(*args, **kwargs)
 
-    def _as_seen(self, x: Tensor, mean: Tensor, unbiased_var: Tensor, processes: int) -> _Seen:
-        count = x.numel() // len(mean) * processes
-        return _Seen(x if self._differentiable else None, mean, unbiased_var * ((count - 1) / count))
+    def _kept(self, seen: list[_Seen], x: Tensor, output: Tensor, mean: Tensor, inverse_std: Tensor) -> Tensor:
+        is_live = self._differentiable
+        seen.append(_Seen(x, mean.detach(), inverse_std.detach()) if is_live else _Seen(None, mean, inverse_std))
+        return output
 
 
 def is_synchronised(layer: nn.Module) -> bool:
@@ -97,49 +108,48 @@ def _has_stock_forward(layer: AnyBatchNorm) -> bool:
     return type(layer).forward in (AnyBatchNorm.forward, nn.SyncBatchNorm.forward)
 
 
-def _scratch(x: Tensor, *like: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Buffers for the kernel to write the batch's statistics into, since computing them again would read x again."""
-    dtype = next((t.dtype for t in like if t is not None), torch.promote_types(x.dtype, torch.float32))
-    return x.new_zeros(x.shape[1], dtype=dtype), x.new_zeros(x.shape[1], dtype=dtype)
-
-
-def _update(running_mean: Tensor | None, running_var: Tensor | None, mean: Tensor, var: Tensor, factor: Any) -> None:
-    if running_mean is not None and running_var is not None:
+def _through_buffers(
+    run: Callable[[Tensor, Tensor], Tensor],
+    x: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any,
+    momentum: float,
+    eps: float,
+    processes: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """``run`` normalises, and writes the statistics into the two buffers that it is given, so x is read only once."""
+    like = next((t for t in (running_mean, weight) if t is not None), None)
+    dtype = (x.dtype if x.element_size() > 2 else torch.float32) if like is None else like.dtype
+    mean, var = (torch.zeros(x.shape[1], dtype=dtype, device=x.device) for _ in range(2))
+    output = run(mean, var)
+    if running_mean is not None:
         # Like the layer's own update, this must not count as a change to a tensor that autograd has saved.
-        running_mean.data.lerp_(mean, factor)
-        running_var.data.lerp_(var, factor)
+        running_mean.data.lerp_(mean, momentum)
+        running_var.data.lerp_(var, momentum)
+    count = x.numel() // x.shape[1] * processes
+    return output, mean, (var * ((count - 1) / count) + eps).rsqrt()
 
 
-def _with_statistics(layer: AnyBatchNorm, forward: Callable[..., Any], x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    attributes, buffers = layer.__dict__, buffer_table(layer)
-    training, momentum, tracks = layer.training, layer.momentum, layer.track_running_stats
-    running_mean, running_var, batches = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
-    mean, var = _scratch(x, running_mean, layer.weight)
-    # Plain assignments, as torch.compile traces this function.
-    attributes["training"], attributes["momentum"], attributes["track_running_stats"] = True, 1.0, True
-    buffers["running_mean"], buffers["running_var"] = mean, var
-    buffers["num_batches_tracked"] = batches if training and tracks else None
-    try:
-        output = forward(x)
-    finally:
-        attributes["training"], attributes["momentum"], attributes["track_running_stats"] = training, momentum, tracks
-        buffers["running_mean"], buffers["running_var"] = running_mean, running_var
-        buffers["num_batches_tracked"] = batches
-    if training and tracks and batches is not None:
-        _update(running_mean, running_var, mean, var, momentum if momentum is not None else 1 / batches.to(mean.dtype))
-    return output, mean, var
+def _with_buffers(layer: AnyBatchNorm, forward: Callable[..., Any], x: Tensor, mean: Tensor, var: Tensor) -> Tensor:
+    scratch = {"running_mean": mean, "running_var": var, "num_batches_tracked": mean.new_zeros((), dtype=torch.long)}
+    with (
+        substituted(vars(layer), {"momentum": 1.0, "track_running_stats": True}),
+        substituted(buffer_table(layer), scratch),
+    ):
+        return forward(x)
 
 
 def _replay(layer: AnyBatchNorm, seen: Iterator[_Seen], forward: Callable[..., Any], /, input: Tensor) -> Tensor:
     group = layer.process_group if _processes(layer) > 1 else False
-    return _normalised(input, next(seen), layer.weight, layer.bias, layer.eps, group)
+    return _normalised(input, next(seen), layer.weight, layer.bias, group)
 
 
 def _replay_subclass(
     layer: AnyBatchNorm, seen: Iterator[_Seen], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     def normalise(x: Tensor, *running_statistics: Any, **options: Any) -> Tensor:
-        return _normalised(x, next(seen), options["weight"], options["bias"], options["eps"], False)
+        return _normalised(x, next(seen), options["weight"], options["bias"], False)
 
     with _InsteadOfBatchNorm(normalise):
         return forward(*args, **kwargs)
@@ -149,15 +159,16 @@ def _processes(layer: AnyBatchNorm) -> int:
     return torch.distributed.get_world_size(layer.process_group) if is_synchronised(layer) else 1  # type: ignore[arg-type]
 
 
-def _normalised(x: Tensor, seen: _Seen, weight: Any, bias: Any, eps: float, group: Any) -> Tensor:
+def _normalised(x: Tensor, seen: _Seen, weight: Any, bias: Any, group: Any) -> Tensor:
     """``x`` as the first pass would have normalised it. ``group`` is False unless processes share the statistics."""
-    source, mean, var = seen
+    source, mean, inverse_std = seen
+    var = inverse_std.pow(-2)  # with eps in it
     if source is not None and source.requires_grad and torch.is_grad_enabled():
         # Eval mode gives its statistics no gradient, so theirs goes through a weight and a bias of unchanged value.
         live_mean, live_var = _StatisticsOf.apply(source, mean, var, group)
-        weight = ((var + eps) / (live_var + eps)).sqrt() * (1 if weight is None else weight)
-        bias = (0 if bias is None else bias) - weight * (live_mean - mean) * (var + eps).rsqrt()
-    return F.batch_norm(x, mean, var, weight, bias, False, 0.0, eps)
+        weight = (var / live_var).sqrt() * (1 if weight is None else weight)
+        bias = (0 if bias is None else bias) - weight * (live_mean - mean) * inverse_std
+    return torch.batch_norm(x, weight, bias, mean, var, False, 0.0, 0.0, torch.backends.cudnn.enabled)
 
 
 class _StatisticsOf(torch.autograd.Function):

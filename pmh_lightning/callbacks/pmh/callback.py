@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, get_args
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -20,16 +20,17 @@ from pmh_lightning.callbacks.pmh import checks
 from pmh_lightning.callbacks.pmh.arms import ArmNuisance
 from pmh_lightning.callbacks.pmh.health import Health
 from pmh_lightning.callbacks.pmh.schedule import Progress, Schedule
-from pmh_lightning.callbacks.pmh.settings import Penalty, Scheme, StepSettings
+from pmh_lightning.callbacks.pmh.settings import Penalty, Scheme, StepSettings, Unit
 from pmh_lightning.callbacks.pmh.step import Outcome, PerturbedStep
 from pmh_lightning.callbacks.pmh.unlabelled import UnlabelledRows
 from pmh_lightning.callbacks.pmh.view_step import ViewStep
 from pmh_lightning.callbacks.pmh.zero_delta import require_plain_step_at_zero_delta
+from pmh_lightning.errors import require_choice
 from pmh_lightning.nuisance import Nuisance, PerPosition, SecondView, Subspace
 from pmh_lightning.nuisance.base import require_nuisance
 from pmh_lightning.nuisance.controls import Arm
 
-_STATE_FORMAT = 2
+_STATE_FORMAT = 3
 
 
 class PMHCallback(StepCallback):
@@ -47,7 +48,7 @@ class PMHCallback(StepCallback):
         arm: ``"matched"`` is the method; the others are its controls.
         scheme: ``"mixed"`` perturbs rows inside the module's own pass, and gets their clean features without
             gradient. ``"paired"`` leaves that pass alone, and runs the perturbed rows with gradient.
-        fraction: The share of rows that are perturbed, on average.
+        fraction: The share of samples that are perturbed, on average.
         weight: The penalty's peak weight.
         warmup: The time during which nothing is perturbed. A float is a share of training, an int is steps.
         ramp: The time over which the weight then rises on a cosine, likewise. By default, half of training, but at
@@ -64,6 +65,9 @@ class PMHCallback(StepCallback):
         unlabelled: Rows without labels, such as a DataLoader, or the name under which the DataModule holds them. Each
             penalised step also perturbs a batch of them, and the penalty is the mean of the two batches'.
         seed: Of the callback's own random numbers. By default, derived from the global seed.
+        unit: What ``fraction`` is a share of. ``"batches"`` perturbs every sample of some batches, and leaves the other
+            steps alone. ``"rows"`` perturbs some samples of every batch, which launches more kernels. By default it is
+            ``"batches"``, or what it was in the checkpoint that training resumes from.
     """
 
     def __init__(
@@ -87,13 +91,14 @@ class PMHCallback(StepCallback):
         signal: Tensor | Subspace | PerPosition | None = None,
         unlabelled: Rows = None,
         seed: int | None = None,
+        unit: Unit | None = None,
     ) -> None:
         super().__init__()
         self.nuisance, self.encoder, self.layers, self.inject = nuisance, encoder, layers, inject
         self.arm, self.scheme, self.fraction, self.weight = arm, scheme, fraction, weight
         self.warmup, self.ramp, self.cap, self.normalize = warmup, ramp, cap, normalize
         self.stop_gradient, self.task_mix, self.penalty = stop_gradient, task_mix, penalty
-        self.signal, self.unlabelled, self.seed = signal, unlabelled, seed
+        self.signal, self.unlabelled, self.seed, self.unit = signal, unlabelled, seed, unit
         # Lightning wants distinct keys before it tells a callback its place among the others.
         self._name = f"pmh_{id(self)}"
         self._interceptor: Interceptor | None = None
@@ -111,7 +116,7 @@ class PMHCallback(StepCallback):
         return f"PMHCallback[{self._name}]"
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"format": _STATE_FORMAT, "seed": self._seed, "batches": self._batches}
+        own = {"format": _STATE_FORMAT, "seed": self._seed, "batches": self._batches, "unit": self._unit}
         return own | {"total_steps": self._schedule.total_steps} | self._arm.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -120,6 +125,7 @@ class PMHCallback(StepCallback):
             rank_zero_warn(f"`seed` is {state_dict['seed']}, as in the training that is resumed, and not {self.seed}.")
         self._seed, self._batches = state_dict["seed"], state_dict["batches"]
         self._schedule.total_steps = state_dict["total_steps"]
+        self._unit = self.unit or state_dict.get("unit", "rows")  # as it always was in formats 1 and 2
         self._arm.load_state_dict(state_dict)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -201,7 +207,8 @@ class PMHCallback(StepCallback):
         self._settings = StepSettings(*(getattr(self, field.name) for field in fields(StepSettings)))
         self._schedule = Schedule(self.warmup, self.ramp)
         self._arm = ArmNuisance(self.arm, self.nuisance, self.signal)
-        self._seed, self._batches = seed, 0
+        self._seed, self._batches, self._unit = seed, 0, self.unit or "batches"
+        require_choice("unit", self._unit, get_args(Unit))
 
     def _takes_batch(self, progress: Progress) -> bool:
         """Steps with nothing to perturb run untouched, but for the first, which shows what the encoder is."""
@@ -253,13 +260,16 @@ class PMHCallback(StepCallback):
         if (plan := self._interceptor.plan) is not None and not self._announced:
             settings, self._announced = self._settings, f"{plan}."
             if plan.why_whole and settings.fraction < 1:
-                self._announced += f" It takes {settings.fraction:.0%} of the batches whole, since {plan.why_whole}."
+                reason = f", since {plan.why_whole}" if self._unit == "rows" else ""
+                self._announced += f" It takes {settings.fraction:.0%} of the batches whole{reason}."
             rank_zero_info(f"PMH ({settings.arm}, {settings.scheme}): {self._announced}")
         return output
 
     def _approve(self, trainer: Trainer, plan: Plan, observations: Observations) -> str | None:
         checks.check_plan(plan, observations, self._settings, self._arm.current)
         self._check_gradient_path_once(trainer, plan)
+        if self._unit == "batches":
+            return "`unit` is 'batches'"
         return checks.why_whole_batches(plan, self._settings, self.nuisance)
 
     def _check_gradient_path_once(self, trainer: Trainer, plan: Plan | None) -> None:
@@ -272,6 +282,15 @@ class PMHCallback(StepCallback):
         return self._settings.weight * (self._factor or 0)
 
     def _logged_values(self) -> dict[str, Tensor]:
-        weight = torch.full((), self._weight_now(), dtype=torch.float32)
-        values = {"weight": weight, "penalty": self._outcome.penalty, "share": self._outcome.share}
+        values = {
+            "weight": _as_tensor(self._weight_now()),
+            "penalty": self._outcome.penalty,
+            "share": self._outcome.share,
+        }
         return {f"{self._name}/{name}": value for name, value in values.items() if value is not None}
+
+
+@lru_cache(maxsize=4)
+def _as_tensor(weight: float) -> Tensor:
+    """Once the ramp is over, a step without a penalty then adds no operation at all."""
+    return torch.full((), weight, dtype=torch.float32, device="cpu")

@@ -9,6 +9,7 @@ from pmh_lightning.nuisance.controls import ARMS, Arm
 from pmh_lightning.penalty import drift_penalty
 
 Scheme = Literal["mixed", "paired"]
+Unit = Literal["batches", "rows"]
 Penalty = Literal["difference", "jvp", "exact"]
 
 

@@ -72,6 +72,7 @@ def require_same_study(stored: StudyResult, new: StudyResult, folder: Path) -> N
 def _compared(result: StudyResult, baselines: Iterable[str]) -> dict[str, Any]:
     """An argument of the callback that was left out, or did not exist yet, counts as its default."""
     pmh = describe(PMHCallback.__init__.__kwdefaults__) | result.settings["pmh"]
+    pmh["unit"] = pmh["unit"] or ("rows" if result.edition == 1 else "batches")
     shared = {name: result.settings["baselines"][name] for name in baselines}
     own = {"score": result.score, "clean_limit": result.clean_limit, "pmh": pmh, "baselines": shared}
     return flattened(result.settings | own)

@@ -106,6 +106,7 @@ def study(
     edition = StudyResult.load(folder).edition if (folder / FILE_NAME).exists() else StudyResult.edition
     if edition == 1:
         nuisance, shift = with_ranks_at_gaps(nuisance), shift and with_ranks_at_gaps(shift)
+        pmh = {**(pmh or {}), "unit": (pmh or {}).get("unit") or "rows"}
     all_arms = Arms(remembering(nuisance), dict(pmh or {}), baselines or {})
     require_choice("over_shifts", over_shifts, get_args(OverShifts))
     if margin is not None:
