@@ -142,7 +142,7 @@ def compiled(net, how, backend):
 @pytest.mark.parametrize("how", ["module", "submodule", "in place"])
 @pytest.mark.parametrize(
     ("scheme", "run_before", "unit"),
-    [("mixed", False, "batches"), ("mixed", True, "rows"), ("paired", True, "batches")],,
+    [("mixed", False, "batches"), ("mixed", True, "rows"), ("paired", True, "batches")],
 )
 def test_a_compiled_module_trains_as_an_uncompiled_one_and_stays_compiled(how, scheme, run_before, unit):
     backend, net = CountingBackend(), Net(nn.BatchNorm1d(8))
