@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from pmh_lightning._core.stored import locked, made
 from pmh_lightning.errors import PMHError
@@ -128,7 +129,7 @@ class Coordinator:
             assert self._tried.splits is not None
             self._terminal.start(job := Job(arm, 0))
             split = self._worker.experiment.evaluation.split
-            run = run_table_arm(arm, self._tried.splits, split, self._folder) if self._is_writer else None
+            run: Any = run_table_arm(arm, self._tried.splits, split, self._folder) if self._is_writer else None
             yield job, self._from_first_rank(run)
 
     def _train(self, jobs: list[Job]) -> Iterator[tuple[Job, Run]]:

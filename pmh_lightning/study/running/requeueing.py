@@ -34,7 +34,7 @@ def requeued_at_signal(trainer: Mapping[str, Any]) -> Iterator[None]:
 def _requeue_signal(trainer: Mapping[str, Any]) -> signal.Signals | None:
     if not SLURMEnvironment.detect():
         return None
-    plugins = trainer.get("plugins")
+    plugins: Any = trainer.get("plugins")
     for plugin in plugins if isinstance(plugins, list | tuple) else [plugins]:
         if hasattr(plugin, "auto_requeue"):  # a SLURMEnvironment, of either of Lightning's namespaces
             return plugin.requeue_signal if plugin.auto_requeue else None

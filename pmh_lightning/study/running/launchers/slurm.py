@@ -47,7 +47,8 @@ class Slurm(Launcher):
             raise PMHError(f"slurm: a study takes no {name!r}. {choices_hint(name, sorted(valid))}")
         if not isinstance(parameters.get("time"), int):
             raise PMHError("slurm: give each run's limit in whole minutes, as in {time: 60, gpus_per_node: 1}.")
-        self._parameters, self._folder = _DEFAULTS | dict(parameters), folder
+        self._parameters: dict[str, Any] = {**_DEFAULTS, **parameters}
+        self._folder = folder
         further = {
             name.replace("-", "_"): value for name, value in (parameters.get("additional_parameters") or {}).items()
         }
