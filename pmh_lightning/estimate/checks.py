@@ -1,4 +1,8 @@
-"""The preflight: whether matched PMH can work with a nuisance, judged before any training."""
+"""The preflight: whether matched PMH will beat plain training with a nuisance, judged before any training.
+
+The limits were set on the development half of the benchmark of real shifts. There no single measure foretold a failure,
+so one that is past its limit only casts doubt, and it takes two of them to say stop.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -49,28 +53,30 @@ class _Rule:
                 return Check(self.name, value, status, self.advice.format(value=value, limit=limit))
         return Check(self.name, value, "pass", self.meaning)
 
+    def doubts(self, value: float | None) -> bool:
+        return self.judge(value, "").status in ("caution", "stop")
+
 
 _SAMPLES = _Rule(
-    "samples", True, 0, 0,
+    "samples", True, _FEWEST_SAMPLES, None,
     "Independent rows behind the estimate.",
     "The estimate rests on too few samples ({value}) for its rank. Give {limit:.0f} or more.",
 )  # fmt: skip
 _EIGENGAP = _Rule(
-    "eigengap", True, SMALLEST_EIGENGAP, SMALLEST_EIGENGAP,
+    "eigengap", True, SMALLEST_EIGENGAP, None,
     "The last eigenvalue kept over the first one dropped.",
-    "The eigengap is {value:.2f}, below {limit}, so the directions kept are no different from those dropped. "
-    "Try another rank, isotropic noise, or Deep CORAL.",
+    "The eigengap is {value:.2f}, below {limit}, so the last directions kept are like the first ones dropped. "
+    "If the whole spectrum is flat, use isotropic noise.",
 )  # fmt: skip
 _STABILITY = _Rule(
-    "stability", True, 0.8, 0.5,
+    "stability", True, 0.8, None,
     "How well two halves of the rows agree on the subspace.",
     "Two halves of the rows give different subspaces (they agree to {value:.0%}). Give more rows, or a lower rank.",
 )  # fmt: skip
 _COVERAGE = _Rule(
     "coverage", True, 0.8, None,
     "The share of held-out shift energy in the subspace.",
-    "The subspace covers {value:.0%} of held-out shift energy, and no weight removes the drift from the rest. "
-    "Raise the rank, or add isotropic noise.",
+    "The subspace covers {value:.0%} of held-out shift energy, and no weight removes the drift from the rest.",
 )  # fmt: skip
 _RELABELLED = _Rule(
     "relabelled pairs", False, 0, 0.05,
@@ -78,10 +84,10 @@ _RELABELLED = _Rule(
     "The two labels differ in {value:.0%} of the pairs: the shift changes labels, or the rows are out of order.",
 )  # fmt: skip
 _OVERLAP = _Rule(
-    "signal overlap", False, 0.4, 0.7,
+    "signal overlap", False, 0.4, None,
     "How far the nuisance lies along the directions that carry the label.",
     "The nuisance lies along the directions that carry the label (overlap {value:.0%}), so the penalty would work "
-    "against the task. Estimate it from pairs or by class.",
+    "against the task.",
 )  # fmt: skip
 _INFORMATION = _Rule(
     "label information lost", False, 0.25, None,
@@ -101,6 +107,16 @@ _CONFLICT = _Rule(
     "have different labels in them. PMH assumes that the shift keeps the label.",
 )  # fmt: skip
 
+#: The first of a pair says stop if the values of both are past these limits.
+_STOPS = (
+    (replace(_COVERAGE, caution=0.25), _AT_STAKE),
+    (replace(_STABILITY, caution=0.05), replace(_COVERAGE, caution=0.5)),
+    (replace(_OVERLAP, caution=0.7), _INFORMATION),
+)
+_MAY_BE_NOISE = ((_SAMPLES,), (replace(_STABILITY, caution=0.5), _COVERAGE))
+_GIVEN = "The nuisance is given, not estimated, so nothing here shows that it matches the real shift."
+_LESS_OVERLAP = {True: "Estimate it from pairs or by class.", False: "Narrow it to changes that keep the label."}
+
 
 def preflight(
     nuisance: Nuisance, data: Rows = None, *, shifted: Rows = None, features: FeatureFunction | None = None
@@ -113,10 +129,17 @@ def preflight(
         shifted: Deployment rows with their labels, to see whether an input means the same label in both.
         features: Those that the nuisance was estimated from.
 
-    >>> import torch
-    >>> from pmh_lightning.estimate import from_pairs
-    >>> preflight(from_pairs(torch.zeros(1, 3), torch.ones(1, 3))).headline
-    'Do not use matched PMH with this nuisance.'
+    Returns:
+        The checks and their joint ``status``: ``"pass"`` for go, ``"stop"``, or ``"caution"`` if it cannot tell.
+
+    Raises:
+        PMHError: If the nuisance is yet to be estimated, or if the rows do not fit it.
+
+    Example:
+        >>> import torch
+        >>> from pmh_lightning.estimate import from_pairs
+        >>> preflight(from_pairs(torch.zeros(1, 3), torch.ones(1, 3))).headline
+        'These checks cannot tell whether matched PMH will help.'
     """
     require_nuisance("nuisance", nuisance)
     if any(isinstance(part, Estimated) for part in innermost(nuisance)):
@@ -138,19 +161,34 @@ def outlook_of(
 ) -> Outlook:
     """For a nuisance of one tensor."""
     estimates = [(part, part.evidence) for part in innermost(nuisance) if isinstance(part, Subspace) and part.evidence]
+    overlap = replace(_OVERLAP, advice=f"{_OVERLAP.advice} {_LESS_OVERLAP[bool(estimates)]}")
+    of_labels = _against_labels(nuisance, clean, shifted, why_not, overlap)
     checks, spectra = [], []
     for index, (subspace, evidence) in enumerate(estimates):
         rank, part = len(subspace.basis), f"part {index + 1}, " if len(estimates) > 1 else ""
         needed = max(_FEWEST_SAMPLES, _SAMPLES_A_DIRECTION * rank)
-        values = {replace(_SAMPLES, stop=needed): evidence.samples, _EIGENGAP: subspace.eigengap}
+        values = {replace(_SAMPLES, caution=needed): evidence.samples, _EIGENGAP: subspace.eigengap}
         values |= {_STABILITY: evidence.stability, _COVERAGE: evidence.coverage}
         if evidence.relabelled is not None:
             values[_RELABELLED] = evidence.relabelled
-        checks += [replace(rule, name=part + rule.name).judge(v, "Too few rows.") for rule, v in values.items()]
+        own = [rule.judge(value, "Too few rows.") for rule, value in values.items()]
+        if evidence.samples >= _FEWEST_SAMPLES:  # halves of fewer say little of the whole
+            own = _with_stops(own, of_labels)
+        checks += [replace(check, name=part + check.name) for check in own]
         spectra.append(Spectrum(part, evidence.eigenvalues, rank))
-    if not estimates:
-        checks.append(_EIGENGAP.judge(None, "The nuisance is given, not estimated."))
-    return Outlook(checks + _against_labels(nuisance, clean, shifted, why_not), spectra)
+    checks += [_EIGENGAP.judge(None, _GIVEN)] * (not estimates) + _with_stops(of_labels, [])
+    if Outlook(checks, spectra).status == "pass":  # go needs an estimate of the real shift, and something to win back
+        needs = (_EIGENGAP.name, _AT_STAKE.name)
+        checks = [replace(c, status="caution") if c.value is None and c.name in needs else c for c in checks]
+    return Outlook(checks, spectra)
+
+
+def warning_about(estimate: Nuisance) -> str | None:
+    """What to tell a user who trains against the estimate without having asked for a preflight."""
+    outlook = outlook_of(estimate, None, None)
+    values = {check.name: check.value for check in outlook.checks}
+    may_be_noise = any(all(rule.doubts(values.get(rule.name)) for rule in rules) for rules in _MAY_BE_NOISE)
+    return f"Preflight: {outlook.recommendation}" if may_be_noise or outlook.status == "stop" else None
 
 
 def joined(by_layer: list[tuple[str | None, Outlook]]) -> Outlook:
@@ -162,7 +200,15 @@ def joined(by_layer: list[tuple[str | None, Outlook]]) -> Outlook:
     )
 
 
-def _against_labels(nuisance: Nuisance, clean: Labelled | None, shifted: Labelled | None, why_not: str) -> list[Check]:
+def _with_stops(checks: list[Check], others: list[Check]) -> list[Check]:
+    values = {check.name: check.value for check in (*checks, *others)}
+    stopped = {rules[0].name for rules in _STOPS if all(rule.doubts(values.get(rule.name)) for rule in rules)}
+    return [replace(check, status="stop") if check.name in stopped else check for check in checks]
+
+
+def _against_labels(
+    nuisance: Nuisance, clean: Labelled | None, shifted: Labelled | None, why_not: str, overlap: _Rule
+) -> list[Check]:
     if clean is None:
         return [rule.judge(None, why_not) for rule in (_OVERLAP, _INFORMATION, _AT_STAKE)]
     x, y = clean
@@ -172,7 +218,7 @@ def _against_labels(nuisance: Nuisance, clean: Labelled | None, shifted: Labelle
     no_skill = "A linear probe cannot predict these labels."
     lost, at_stake = label_probes.skill_under_shift(x, delta, y)
     checks = [
-        _OVERLAP.judge(_overlap(nuisance, x, delta, y), "The nuisance or the labels prefer no direction."),
+        overlap.judge(_overlap(nuisance, x, delta, y), "The nuisance or the labels prefer no direction."),
         _INFORMATION.judge(lost, no_skill),
         _AT_STAKE.judge(at_stake, no_skill),
     ]

@@ -14,7 +14,7 @@ _LEAST_SKILL = 0.1
 
 
 def skill_under_shift(x: Tensor, delta: Tensor, y: Tensor) -> tuple[float | None, float | None]:
-    """Two shares of a probe's skill: what is gone even when it is fitted to shifted rows, and what that fit wins back."""
+    """Two shares of a probe's skill: what is gone even after a fit to shifted rows, and what that fit wins back."""
     if (clean := _skill(x, y)) < _LEAST_SKILL:
         return None, None
     refitted, as_it_was = _skill(x + delta, y), _skill(x, y, tested_on=x + delta)

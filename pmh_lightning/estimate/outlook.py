@@ -10,8 +10,8 @@ Status = Literal["pass", "caution", "stop", "not measured"]
 
 _HEADLINES: dict[Status, str] = {
     "stop": "Do not use matched PMH with this nuisance.",
-    "caution": "Matched PMH may work, with reservations.",
-    "pass": "Nothing speaks against matched PMH.",
+    "caution": "These checks cannot tell whether matched PMH will help.",
+    "pass": "Go: matched PMH is likely to beat plain training.",
     "not measured": "Nothing could be checked, so there is no prediction.",
 }
 

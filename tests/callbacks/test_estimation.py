@@ -167,7 +167,7 @@ def test_a_checkpoint_of_format_1_keeps_its_signal():
 
 
 def test_an_estimate_that_fails_the_preflight_is_warned_of():
-    with pytest.warns(PMHWarning, match="Do not use matched PMH"):
+    with pytest.warns(PMHWarning, match="Preflight: .* give different subspaces"):
         estimated(Estimated("pairs", target=X + torch.randn_like(X), rank=3))
 
 

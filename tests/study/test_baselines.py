@@ -135,12 +135,12 @@ def test_estimators_and_baselines_are_named_in_yaml(capsys):
     Path("config.yaml").write_text(CONFIG)
     main(["preflight", "config.yaml", "--plot", "plots/spectrum.svg"])
     printed = capsys.readouterr().out
-    assert ("Do not use matched PMH" in printed, "part 2, eigengap" in printed) == (True, True)
+    assert ("cannot tell whether matched PMH" in printed, "part 2, eigengap" in printed) == (True, True)
     assert Path("plots/spectrum.svg").stat().st_size > 1000
     main(["study", "config.yaml", "--out", "out", "--seeds", "1", "--arms", "matched", "pgd"])
     result = StudyResult.load("out")
-    assert (result.arms, result.preflight.status) == (["matched", "pgd"], "stop")
-    assert "Do not use matched PMH" in result.runs[0].warnings[0]
+    assert (result.arms, result.preflight.status) == (["matched", "pgd"], "caution")
+    assert "Preflight: " in result.runs[0].warnings[0]
 
 
 def test_a_saved_estimate_is_checked_from_the_command_line(capsys):

@@ -56,6 +56,6 @@ def test_a_study_on_the_real_features_has_coral_and_a_preflight_that_finds_no_ga
     options = ["--data.root", str(REAL), "--trainer.max_epochs", "3", "--arms", "erm", "matched", "coral"]
     main(["study", "office", "--out", "out", "--seeds", "1", "--trainer.limit_val_batches=0", *options])
     result = StudyResult.load("out")
-    assert (result.preflight["eigengap"].value < 1.1, result.preflight.status) == (True, "stop")
+    assert (result.preflight["eigengap"].value < 1.1, result.preflight.status) == (True, "caution")
     assert all(run.metrics["clean"] > 0.6 and run.metrics["shifted"] > 0.25 for run in result.runs)
     assert result.runs[0].metrics["shifted"] == result.runs[0].metrics["shifted/webcam"] < 0.6

@@ -21,7 +21,7 @@ from pmh_lightning.callbacks.common.guesses import class_logits
 from pmh_lightning.callbacks.common.site_samples import NoLabelledRows, labelled_rows
 from pmh_lightning.errors import PMHError, PMHWarning
 from pmh_lightning.estimate import PGD, Estimated, allocate, resized
-from pmh_lightning.estimate.checks import outlook_of
+from pmh_lightning.estimate.checks import warning_about
 from pmh_lightning.estimate.rows import OfWholeBatch
 from pmh_lightning.estimate.signal import are_classes
 from pmh_lightning.estimate.sketch import Sketch
@@ -80,8 +80,8 @@ class Estimation:
             found.append((epoch, from_plain(dry_run.trainer.strategy.broadcast(as_plain(estimate)))))
             if not self._found:
                 rank_zero_info(f"Estimated at {dry_run.discover().sites[layer]}, from {wanted.method}: {estimate!r}.")
-            if warns and (outlook := outlook_of(estimate, None, None)).status == "stop":
-                warnings.warn(f"Preflight: {outlook.recommendation}", PMHWarning, stacklevel=1)
+            if warns and (warning := warning_about(estimate)):
+                warnings.warn(warning, PMHWarning, stacklevel=1)
                 warns = False
         self._found = found
 
