@@ -1,13 +1,10 @@
 """That the benchmark runs and measures what it says. Its targets are not tests."""
 
 import sys
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from scipy import stats
 
 from benchmarks.__main__ import main
 from benchmarks.meter import peak_growth
@@ -64,22 +61,3 @@ def test_the_generated_indexes_are_read_and_scored(capsys):
     printed = capsys.readouterr().out
     assert all(f"| {task} |" in printed for task in indexes.TASKS)
     assert "| imagenet | 12,552 / 260 / 500 |" in printed
-
-
-def test_the_map_sets_pmh_with_unlabelled_rows_against_the_other_arms_without_them():
-    pytest.importorskip("timm")
-    from benchmarks.helps import conditions, problems, table
-
-    problem = replace(problems.digits(Path()), steps=8)
-    few, unlabelled = (conditions.run(problem, c, Path("digits"), 2, 2) for c in ("few_labels", "unlabelled"))
-    assert few.train_rows == unlabelled.train_rows == 50
-    ours, theirs = (
-        list(result.values("shifted/shift")[arm].values())
-        for result, arm in ((unlabelled, "matched"), (few, "augment"))
-    )
-    assert unlabelled.values("drift")["matched"] != few.values("drift")["matched"]
-    low, high = stats.ttest_rel(ours, theirs).confidence_interval()
-    rows = {row[0]: row for row in table.table(Path()).rows}
-    assert list(rows) == ["few labels", "and unlabelled rows"]
-    gain, half_width = rows["and unlabelled rows"][6].replace("−", "-").split()[1::2]
-    assert [float(gain), float(half_width)] == pytest.approx([50 * (low + high), 50 * (high - low)], abs=0.051)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -19,8 +20,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--results", type=Path, default=RESULTS, help="By default, the published results.")
     parser.add_argument("--only", nargs="+", default=["*"], help="Patterns of cases, such as 'no_labels/gas-*'.")
     parser.add_argument("--half", choices=["development", "held-out"], help="By default, both.")
-    parser.add_argument("--seeds", type=int, default=1)
-    given, for_study = parser.parse_known_args(argv)
+    parser.add_argument("--study", default="", help="Further options of pmh study, as in --study='--seeds 1'.")
+    given = parser.parse_args(argv)
     results = json.loads(given.results.read_bytes()) if given.results.exists() else {}
     if given.data is not None:
         from benchmarks.shifts.runs import REGIMES, measure  # the tables need no peer
@@ -29,7 +30,7 @@ def main(argv: list[str] | None = None) -> None:
         cases = {f"{regime}/{pair.name}": (pair, regime) for regime in REGIMES for pair in pairs}
         for name, case in cases.items():
             if name not in results and any(fnmatch(name, pattern) for pattern in given.only):
-                results[name] = measure(*case, given.data, given.work, given.seeds, for_study)
+                results[name] = measure(*case, given.data, given.work, shlex.split(given.study))
                 print(name, results[name]["recommended"], results[name]["accuracy"]["recommended"], flush=True)
                 lines = (f"{json.dumps(key)}: {json.dumps(results[key])}" for key in sorted(results))
                 write_whole(given.results, ("{\n" + ",\n".join(lines) + "\n}\n").encode())

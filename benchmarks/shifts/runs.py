@@ -1,10 +1,13 @@
 """One pair in one regime, by the commands that a user would type."""
 
 import contextlib
+import copy
 import io
 import shutil
 import time
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -14,25 +17,31 @@ from safetensors.numpy import load_file
 from benchmarks.shifts import peer
 from benchmarks.shifts.data import Domain, Pair
 from pmh_lightning import cli
-from pmh_lightning.study import StudyResult
+from pmh_lightning.study import Recommendation, StudyResult
 from pmh_lightning.study.data_card import DataCard
-
-#: How many of each class's rows in the deployment file keep their label. The other labels only score.
-REGIMES = {"no_labels": 0, "five_labels": 5}
-#: Of those labels, two a class train, and the rest are the study's validation and test rows.
-_TRAIN_SHARE = "0.4"
-#: Those of a default study, less the three controls of PMH's direction, which nobody would deploy.
-_ARMS = [
-    *("erm", "augment", "matched", "projection", "augment_full", "self_training"),
-    *("constant", "linear", "boosting", "own_scale", "matched_linear", "projected_linear", "adapted", "adapted_no_pmh"),
-]
-_ARMS_FOR_LABELS = ["labelled", "own_scale_labelled", "labelled_only"]
+from pmh_lightning.study.judging.agreement import add_agreements
+from pmh_lightning.study.judging.recommendation import TRUSTED
 
 
-def measure(pair: Pair, regime: str, data: Path, work: Path, seeds: int, options: list[str]) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Regime:
+    """So many of each class's rows in the deployment file keep their ``labels``. The other labels only score."""
+
+    labels: int
+    options: tuple[str, ...]
+
+
+REGIMES = {
+    "no_labels": Regime(0, ("--seeds", "3")),
+    # Of those labels, two a class train, and the rest are the study's validation and test rows.
+    "five_labels": Regime(5, ("--seeds", "1", "--data.train_share", "0.4")),
+}
+
+
+def measure(pair: Pair, regime: str, data: Path, work: Path, options: list[str]) -> dict[str, Any]:
     """Accuracies in %, on the deployment's rows whose labels the study never saw."""
     source, (x, y) = pair.read(data, work / "domains")
-    is_given = pd.Series(y).groupby(y).cumcount().to_numpy() < REGIMES[regime]
+    is_given = pd.Series(y).groupby(y).cumcount().to_numpy() < REGIMES[regime].labels
     folder = work / regime / pair.name
     folder.mkdir(parents=True, exist_ok=True)
     _table(source).to_parquet(folder / "source.parquet", index=False)
@@ -40,8 +49,7 @@ def measure(pair: Pair, regime: str, data: Path, work: Path, seeds: int, options
     deployment.dropna(axis="columns", how="all").to_parquet(folder / "deployment.parquet", index=False)
 
     start = time.process_time()
-    for_labels = [*_ARMS_FOR_LABELS, "--data.train_share", _TRAIN_SHARE] if REGIMES[regime] else []
-    options = ["--label", "label", "--seeds", str(seeds), "--arms", *_ARMS, *for_labels, *options]
+    options = ["--label", "label", *REGIMES[regime].options, *options]
     _pmh("study", folder / "source.parquet", folder / "deployment.parquet", "--out", folder / "study", *options)
     seconds = time.process_time() - start
     shutil.rmtree(folder / "model", ignore_errors=True)
@@ -52,22 +60,38 @@ def measure(pair: Pair, regime: str, data: Path, work: Path, seeds: int, options
         return 100 * float(np.mean((np.asarray(names) == _names(y))[~is_given]))
 
     result, card = StudyResult.load(folder / "study"), DataCard.load(folder / "study")
-    by_arm: dict[str, list[float]] = {}
-    for run in result.runs:
-        predicted = load_file(folder / "study" / "runs" / f"{run.arm}-{run.seed}" / "predictions.safetensors")
-        by_arm.setdefault(run.arm, []).append(accuracy(np.array(card.classes)[predicted["classes"]]))
-    scores = {arm: np.mean(values) for arm, values in by_arm.items()}
+    assert card is not None
+    assert result.preflight is not None
+    assert result.recommendation is not None
+    classes = np.array(card.classes)
+
+    def accuracy_of(arm: str, seed: int) -> float:
+        predicted = load_file(folder / "study" / "runs" / f"{arm}-{seed}" / "predictions.safetensors")
+        return accuracy(classes[predicted["classes"]])
+
+    scores = {arm: fmean(accuracy_of(arm, seed) for seed in seeds) for arm, seeds in result.values("clean").items()}
     scores["recommended"] = accuracy(pd.read_csv(folder / "model" / "predictions.csv")["prediction"])
-    if not is_given.any() and "adapted" in scores:  # with other arms it is a side experiment
-        scores |= {name: accuracy(_names(classes)) for name, classes in peer.predictions(source, x).items()}
+    agreements = {arm: round(found.mean, 3) for arm, found in result.means("agreement/arms").items() if found}
+    if not is_given.any() and TRUSTED in scores:  # with other arms it is a side experiment
+        chosen = _among_networks(result, folder / "study")
+        scores["among_networks"] = accuracy_of(chosen.arm, chosen.seed)
+        scores |= {name: accuracy(_names(found)) for name, found in peer.predictions(source, x).items()}
     return {
         "recommended": result.recommendation.arm,
-        "accuracy": {name: round(float(score), 2) for name, score in scores.items()},
-        "agreement": {arm: round(found.mean, 3) for arm, found in result.means("agreement/arms").items() if found},
+        "accuracy": {name: round(score, 2) for name, score in scores.items()},
+        "agreement": agreements,
+        "preflight": result.preflight.status,
         "checks": {c.name: round(min(c.value, 1e6), 3) for c in result.preflight.checks if c.value is not None},
-        "seeds": seeds,
         "seconds": round(seconds),
     }
+
+
+def _among_networks(result: StudyResult, folder: Path) -> Recommendation:
+    """What the study would recommend without the arms for tables, as it must for images."""
+    networks = replace(result, runs=[copy.deepcopy(run) for run in result.runs if not run.model])
+    add_agreements(networks, folder)
+    assert networks.recommendation is not None
+    return networks.recommendation
 
 
 def _names(classes: np.ndarray) -> np.ndarray:

@@ -103,7 +103,7 @@ def test_a_pages_snippets_run(page):
         ("", "print(1)"),
         ("bash", "make docs"),
         ("bash", "pmh study har --out out --data.rot DIR"),
-        ("bash", "python -m benchmarks.helps --ot out"),
+        ("bash", "python -m benchmarks.shifts --ot out"),
     ],
 )
 def test_a_block_that_is_wrong_or_of_an_unknown_kind_fails(language, text):

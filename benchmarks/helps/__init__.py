@@ -1,1 +1,0 @@
-"""Tuned PMH against tuned augmentation and projection, where theory gives the penalty an edge."""
