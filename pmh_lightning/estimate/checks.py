@@ -74,7 +74,7 @@ _STABILITY = _Rule(
     "Two halves of the rows give different subspaces (they agree to {value:.0%}). Give more rows, or a lower rank.",
 )  # fmt: skip
 _COVERAGE = _Rule(
-    "coverage", True, 0.8, None,
+    "coverage", True, 0.65, None,
     "The share of held-out shift energy in the subspace.",
     "The subspace covers {value:.0%} of held-out shift energy, and no weight removes the drift from the rest.",
 )  # fmt: skip
@@ -84,7 +84,7 @@ _RELABELLED = _Rule(
     "The two labels differ in {value:.0%} of the pairs: the shift changes labels, or the rows are out of order.",
 )  # fmt: skip
 _OVERLAP = _Rule(
-    "signal overlap", False, 0.4, None,
+    "signal overlap", False, 0.5, None,
     "How far the nuisance lies along the directions that carry the label.",
     "The nuisance lies along the directions that carry the label (overlap {value:.0%}), so the penalty would work "
     "against the task.",
@@ -96,7 +96,7 @@ _INFORMATION = _Rule(
     "Check that a shifted row still has its label.",
 )  # fmt: skip
 _AT_STAKE = _Rule(
-    "skill at stake", True, 0.1, None,
+    "skill at stake", True, 0.25, None,
     "The share of a linear probe's skill that the nuisance takes, and that training under it wins back.",
     "Training under the nuisance wins back only {value:.0%} of a linear probe's skill, so there may be little to gain.",
 )  # fmt: skip
@@ -109,7 +109,7 @@ _CONFLICT = _Rule(
 
 #: The first of a pair says stop if the values of both are past these limits.
 _STOPS = (
-    (replace(_COVERAGE, caution=0.25), _AT_STAKE),
+    (replace(_COVERAGE, caution=0.25), replace(_AT_STAKE, caution=0.1)),
     (replace(_STABILITY, caution=0.05), replace(_COVERAGE, caution=0.5)),
     (replace(_OVERLAP, caution=0.7), _INFORMATION),
 )

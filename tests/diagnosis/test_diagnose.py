@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+from scipy import stats
+from sklearn import metrics
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Subset, TensorDataset
@@ -50,6 +52,22 @@ def test_a_linear_classifier_meets_its_closed_forms():
     assert found.value(measure="jacobian_anisotropy", **features) == pytest.approx(9 / 17)
     assert found.value(measure="probe", test="clean", **features) > 0.98
     assert found.value(measure="probe", test="noise", **features) == pytest.approx(expected, abs=0.02)
+
+
+def test_scores_have_intervals_over_the_rows_and_uneven_classes_get_balanced_accuracy_and_auc():
+    x, model = torch.randn(400, 2), nn.Sequential(linear(torch.eye(2)), linear(torch.tensor([[0.0, 0], [1, 1]])))
+    y, logits = (x[:, 0] > 1).long(), x.sum(dim=1)
+    found = diagnose(model, (x, y), out="out", **LITTLE)
+    clean = {name: found.value(test="clean", measure=name) for name in ("score_error", "balanced_accuracy", "auc")}
+    expected = [
+        stats.sem(((logits > 0) == y).double()),
+        metrics.balanced_accuracy_score(y, logits > 0),
+        metrics.roc_auc_score(y, logits),
+    ]
+    assert list(clean.values()) == pytest.approx(expected)
+    noisy, page = found.value(test="noise", measure="score"), Path("out/report.html").read_text()
+    assert f"{noisy:.3f} ± {1.96 * (noisy * (1 - noisy) / 399) ** 0.5:.3f}" in page
+    assert "balanced accuracy" in page
 
 
 def test_probes_show_the_layer_that_loses_the_label():

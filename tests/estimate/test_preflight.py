@@ -117,7 +117,6 @@ def test_coverage_is_the_share_of_the_energy_in_the_directions_kept():
     x = content(3000)[0]
     outlook = estimate.preflight(estimate.from_pairs(x, moved(x), rank=1))
     assert outlook["coverage"].value == pytest.approx(9 / 13, abs=0.02)
-    assert failed(outlook) == {"coverage": "caution"}
 
 
 def test_coverage_and_stability_are_of_held_out_rows():

@@ -11,7 +11,7 @@ from pmh_lightning.errors import PMHError, choices_hint
 from pmh_lightning.estimate import Estimated, resized
 from pmh_lightning.estimate.resizing import highest_rank
 from pmh_lightning.estimate.spectrum import EIGENVALUES_BEYOND_RANK
-from pmh_lightning.nuisance import Isotropic, Nuisance, Subspace
+from pmh_lightning.nuisance import Isotropic, Nuisance, SecondView, Subspace
 from pmh_lightning.nuisance.base import innermost
 from pmh_lightning.nuisance.controls import ARMS
 from pmh_lightning.study.running.rivals import RIVALS
@@ -86,6 +86,8 @@ class Arms:
         else:
             own = getattr(baseline, "weight", 0)
             return {"weight": (own * tuning.weight[0], own * tuning.weight[1])} if own and tuning.weight else {}
+        if isinstance(nuisance, SecondView):  # a real second view has no size to change
+            names = [name for name in names if name not in SIZES]
         if "rank" in ranges:
             low, high = ranges.pop("rank")
             high = min(high, highest_rank(nuisance) or 0, high if width is None else width - 1)
