@@ -70,6 +70,45 @@ def uncompiled_name(name: str) -> str:
     return name.replace("._orig_mod", "").removeprefix("_orig_mod.")
 
 
+def unwrapped_name(name: str) -> str:
+    """The dotted name that a submodule has without the wrappers of ``torch.compile``, FSDP and its checkpointing."""
+    wrappers = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+    return ".".join(part for part in name.split(".") if part not in wrappers)
+
+
+def has_sharded_parameters(module: nn.Module) -> bool:
+    """Whether either generation of FSDP holds this module's own parameters, and swaps them as it gathers them."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+def is_in_sharded_forward(unit: Any) -> bool:
+    """Whether FSDP has begun the forward pass of a module that it gathers as a whole, and has not ended it."""
+    if hasattr(type(unit), "_get_fsdp_state"):
+        return unit._get_fsdp_state()._training_state.name == "FORWARD"
+    return unit.training_state.name == "FORWARD_BACKWARD"
+
+
+def end_sharded_forward(unit: Any) -> None:
+    """Do what FSDP does when that forward pass returns, which is chiefly to free the other ranks' weights."""
+    if hasattr(type(unit), "_get_fsdp_state"):
+        unit._get_fsdp_state()._modules_to_run_forward.clear()
+        unit._get_fsdp_state()._post_forward(unit, (), None)
+    else:
+        from torch.distributed.fsdp._runtime_utils import _post_forward, _post_forward_reshard
+
+        # It hooks the output for the backward pass, and would forget the earlier hooks if that needed no gradient.
+        _post_forward(unit, unit._handle, _post_forward_reshard, unit, None, torch.empty(0, requires_grad=True))
+
+
+def gathering_in_backward(unit: Any, x: Tensor) -> Tensor:
+    """Have FSDP gather the unit's weights when a gradient reaches ``x``, as it does for the unit's output."""
+    if hasattr(type(unit), "_get_fsdp_state"):
+        return unit._get_fsdp_state()._register_pre_backward_hook(x)
+    from torch.distributed.fsdp._runtime_utils import _register_pre_backward_hooks
+
+    return _register_pre_backward_hooks(unit, unit, x, unit._handle)
+
+
 def is_forbidden_graph_break(error: BaseException) -> bool:
     """Whether this is what ``torch.compile(fullgraph=True)`` raises."""
     return isinstance(error, torch._dynamo.exc.Unsupported)

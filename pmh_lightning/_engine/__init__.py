@@ -17,6 +17,7 @@ from pmh_lightning._engine.layers.batch_norm import is_synchronised
 from pmh_lightning._engine.layers.checkpointing import require_sites_outside_checkpoints
 from pmh_lightning._engine.layers.fused import without_fused_recurrence, without_fused_transformers
 from pmh_lightning._engine.layers.lazy import has_lazy_layers
+from pmh_lightning._engine.layers.sharding import is_sharded
 from pmh_lightning._engine.outputs import Predictions, layer_output
 from pmh_lightning._engine.passes import Passes
 from pmh_lightning._engine.patching import Patch, StopPass
@@ -49,6 +50,7 @@ __all__ = [
     "edited",
     "find_sites",
     "has_lazy_layers",
+    "is_sharded",
     "is_synchronised",
     "layer_output",
     "layers_before_features",

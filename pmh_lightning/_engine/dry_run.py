@@ -20,6 +20,7 @@ from pmh_lightning._engine.current_pass import own_pass
 from pmh_lightning._engine.edits import Edit, edited
 from pmh_lightning._engine.interceptor import Handler, Interceptor
 from pmh_lightning._engine.layers.lazy import refuse_lazy_layers
+from pmh_lightning._engine.layers.sharding import inside_root
 from pmh_lightning._engine.patching import Patch, StopPass, substituted
 from pmh_lightning._engine.plan import Plan
 from pmh_lightning._engine.sandbox import Sandbox, attributes_kept, sandboxed, tensors_kept
@@ -36,6 +37,7 @@ class DryRun:
         if not DryRun.is_possible(trainer):
             raise PMHError("This needs to run training_step on batches of its own, so the step must take a batch.")
         self._index = (batch_idx,) if is_param_in_hook_signature(self._step, "batch_idx", min_args=2) else ()
+        self._step = inside_root(trainer, self._step)
         self._template: Any = None
 
     @staticmethod

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pmh_lightning._engine.dry_run import DryRun
+from pmh_lightning._engine.layers.sharding import is_sharded, whole_parameters
 from pmh_lightning._engine.patching import Patch, StopPass
 from pmh_lightning._engine.sandbox import Sandbox
 from pmh_lightning._engine.state import Snapshot
@@ -77,7 +78,8 @@ def _record(dry_run: DryRun, wrapper: StepWrapper) -> dict[str, Tensor]:
             with suppress(StopPass), Patch(module, "manual_backward", keep):
                 losses.extend(loss for loss in [loss_of(wrapper(step, *arguments))] if loss is not None)
             of_loss = {_LOSS: losses[0].detach()} if losses else {}
-            gradients = _gradients(module, losses[0]) if losses else {}
+            # FSDP hands its gradients to the optimiser's own weights, and in no other way.
+            gradients = _gradients(module, losses[0]) if losses and not is_sharded(module) else {}
             return of_loss | _state(module, sandbox) | gradients
     finally:
         torch.clear_autocast_cache()
@@ -94,7 +96,7 @@ def _without_updates(dry_run: DryRun) -> Iterator[None]:
             undo.enter_context(optimizer.register_step_pre_hook(stop))
         for config in trainer.lr_scheduler_configs:
             undo.enter_context(Patch(config.scheduler, "step", lambda *args, **kwargs: None))
-        for parameter in dry_run.module.parameters():
+        for parameter in whole_parameters(dry_run.module):
             undo.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
         undo.callback(setattr, trainer, "loggers", trainer.loggers)

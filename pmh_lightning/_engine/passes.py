@@ -17,6 +17,7 @@ from pmh_lightning._engine.edits import Edit, edited
 from pmh_lightning._engine.effects import Effects
 from pmh_lightning._engine.layers.batch_norm import BatchStatistics
 from pmh_lightning._engine.layers.hooks import silenced
+from pmh_lightning._engine.layers.sharding import closed_afterwards, with_weights_for_backward
 from pmh_lightning._engine.patching import Patch, StopPass
 from pmh_lightning._engine.plan import Plan, Tap
 from pmh_lightning._engine.sandbox import muted
@@ -91,6 +92,7 @@ class Passes:
             silenced(plan.observers),
             self._drawn.replayed() if self._drawn else nullcontext(),
             self._replaying(inputs, edits, stop_after) as (call, read),
+            closed_afterwards(plan.units),
             suppress(StopPass),
         ):
             call.run()
@@ -169,7 +171,8 @@ class _Reader:
             return
         # A copy, as an in-place ReLU may follow. Cutting rows here would save a tensor for the backward pass, which
         # the recomputation of a checkpointed block would then miss.
-        self._features[index] = first_features(value, self._plan.taps[index])[1].clone()
+        features = first_features(value, self._plan.taps[index])[1].clone()
+        self._features[index] = with_weights_for_backward(features, self._plan.units)
         self._was_read[index] = True
         self.reads += 1
         if self.reads == self._stop_after:

@@ -88,6 +88,8 @@ class Plan:
     checkpointed: frozenset[nn.Module]
     #: For each tap, the parameters that come before it.
     upstream: Mapping[Tap, set[nn.Parameter]]
+    #: The modules whose weights FSDP gathers while they run.
+    units: tuple[nn.Module, ...] = ()
     #: Whether the way to the features needs autograd, as in a model that takes a gradient in ``forward``.
     needs_autograd: bool = False
     #: The forward hooks that only watch, and so are left out of a second pass, each as its table and its key.

@@ -12,6 +12,7 @@ from torchmetrics import Metric
 from pmh_lightning import _compat
 from pmh_lightning._batches.nested import tensors_in
 from pmh_lightning._core.randomness import forked
+from pmh_lightning._engine.layers.sharding import closed_afterwards, units_of, whole_parameters
 from pmh_lightning._engine.patching import Patch, substituted
 from pmh_lightning._engine.state import Slot, Snapshot, is_plain
 
@@ -69,11 +70,12 @@ def sandboxed(model: nn.Module, device: torch.device, arguments: Any = None) -> 
                 )
             )
         for parameter in model.parameters():  # a step may toggle an optimiser
-            undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
+            if parameter.is_leaf:  # FSDP may have put a view in its place
+                undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
         undo.enter_context(muted(model))
         sandbox = Sandbox(model, arguments)
         undo.callback(sandbox.undo)
-        with sandbox:
+        with closed_afterwards(units_of(model)), sandbox:
             yield sandbox
 
 
@@ -94,7 +96,7 @@ def attributes_kept(modules: Iterable[nn.Module]) -> Iterator[None]:
 def tensors_kept(model: nn.Module) -> Iterator[None]:
     """Undo a move of the model's tensors to another device or precision."""
     with ExitStack() as undo:
-        for tensor in (x for p in model.parameters() for x in (p, p.grad) if x is not None):
+        for tensor in (x for p in whole_parameters(model) for x in (p, p.grad) if x is not None):
             undo.callback(setattr, tensor, "data", tensor.data)
         for buffers in map(_compat.buffer_table, model.modules()):
             undo.enter_context(substituted(buffers, dict(buffers)))

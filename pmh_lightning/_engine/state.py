@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from pmh_lightning import _compat
 from pmh_lightning._engine.contents import Comparison, Saved, contents_of, refill
+from pmh_lightning._engine.layers.sharding import is_flattening_wrapper
 from pmh_lightning._engine.patching import is_patch
 
 #: How far a snapshot reaches: the modules' plain attributes; also their tensors and forward hooks; or also their code.
@@ -130,10 +131,15 @@ class Snapshot:
         """Written out, since a module has a dozen empty dicts that nothing but a whole step could change."""
         self._seen.add(id(module))
         attributes, children = vars(module), _compat.submodule_table(module)
+        if is_flattening_wrapper(module):  # its attributes are FSDP's own record of the passes
+            self._visit(module.module, name, 0)
+            return
         self._save(attributes, name, 0, skipped=_MODULE_INTERNALS, unwatched=_MODULE_TABLES)
+        parameters = _compat.parameter_table(module)
+        if _compat.has_sharded_parameters(module):  # FSDP swaps them in and out
+            self._seen.add(id(parameters))
         if self._reach != "attributes":
-            tables = _compat.parameter_table(module), _compat.buffer_table(module), *_compat.forward_hook_tables(module)
-            for table in (*tables, children):
+            for table in (parameters, _compat.buffer_table(module), *_compat.forward_hook_tables(module), children):
                 if isinstance(table, dict):  # TorchScript's are not
                     self._save(table, name, 0, skipped=children if table is children else ())
         for key, child in children.items():

@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from pmh_lightning._core.namespaces import EitherCallback
-from pmh_lightning._engine.layers.sharding import refuse_sharding
+from pmh_lightning._engine.layers.sharding import check_strategy
 from pmh_lightning._engine.patching import Patch
 
 
@@ -18,11 +18,13 @@ class StepCallback(EitherCallback):
     runs. Other callbacks can thus copy, pickle or export the module in any hook.
     """
 
+    _takes_fsdp = False
+
     def __init__(self) -> None:
         self._wrapper = ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        refuse_sharding(trainer, type(self).__name__)
+        check_strategy(trainer, type(self).__name__, takes_fsdp=self._takes_fsdp)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._unwrap_step()

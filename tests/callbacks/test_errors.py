@@ -178,19 +178,16 @@ def test_the_signal_arm_says_when_it_cannot_estimate_its_directions():
     assert_refused("Pass them as signal=", Net(), exact(arm="signal"), data=batches(rows(8)))
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [("FSDPStrategy", "FSDP"), ("DeepSpeedStrategy", "DeepSpeed"), ("ModelParallelStrategy", "FSDP2")],
-)
+@pytest.mark.parametrize(("name", "message"), [("DeepSpeedStrategy", "DeepSpeed"), ("XLAFSDPStrategy", "FSDP on XLA")])
 @pytest.mark.parametrize("callback", [exact, GeometryMonitor])
-def test_sharding_strategies_are_refused_by_name(name, message, callback):
+def test_strategies_that_shard_in_other_ways_are_refused_by_name(name, message, callback):
     from lightning.pytorch import strategies
 
     callback = callback()
     sharded = trainer(callback)
-    # They cannot be constructed without GPUs.
+    # They cannot be constructed without their libraries.
     sharded._accelerator_connector.strategy = object.__new__(getattr(strategies, name))
-    with pytest.raises(PMHError, match=f"does not support .*{message}.*strategy='ddp'"):
+    with pytest.raises(PMHError, match=f"does not support {message}.*strategy='ddp'"):
         callback.setup(sharded, Net(), "fit")
 
 

@@ -9,6 +9,7 @@ from torchmetrics import Metric
 from pmh_lightning._batches.nested import last_name
 from pmh_lightning._engine.discovery.names import EMBEDDINGS, INPUT_PREFIX, Selection
 from pmh_lightning._engine.discovery.trace import Trace, own_parameters
+from pmh_lightning._engine.layers.sharding import is_sharded
 from pmh_lightning._engine.plan import Encoder, Site, Sites, Tap, Visit
 from pmh_lightning.errors import PMHError, choices_hint
 
@@ -96,6 +97,8 @@ def modules_outside(model: nn.Module, encoder: Encoder, trainable: set[nn.Parame
     own = list(encoder.module.parameters())
     shapes = [p.shape for p in own]
     learned = (trainable or set(model.parameters())) - set(own)
+    if is_sharded(model):  # FSDP may have swapped them since the step began
+        learned = {p for p in model.parameters() if p.requires_grad} - set(own)
 
     def search(parent: nn.Module) -> Iterator[nn.Module]:
         for module in parent.children():

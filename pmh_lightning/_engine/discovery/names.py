@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 from torchmetrics import Metric
 
-from pmh_lightning._compat import uncompiled_name
+from pmh_lightning._compat import unwrapped_name
 from pmh_lightning._engine.plan import Encoder
 from pmh_lightning.errors import PMHError, choices_hint
 
@@ -95,10 +95,10 @@ class Selection:
 
 
 def _named_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Under the names that they have without ``torch.compile``, which a wrapper takes over from what it wraps."""
+    """Under the names that they have without ``torch.compile`` and FSDP. A wrapper takes the name of what it wraps."""
     modules: dict[str, nn.Module] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        modules.setdefault(uncompiled_name(name), module)
+        modules.setdefault(unwrapped_name(name), module)
     return modules
 
 

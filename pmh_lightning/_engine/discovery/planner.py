@@ -14,6 +14,7 @@ from pmh_lightning._engine.discovery.trace import Trace
 from pmh_lightning._engine.discovery.trials import MOST_DRAWS, Trials
 from pmh_lightning._engine.layers.lazy import refuse_lazy_layers
 from pmh_lightning._engine.layers.padding import find_padding
+from pmh_lightning._engine.layers.sharding import is_flattening_wrapper, is_sharded, units_of
 from pmh_lightning._engine.plan import Encoder, Observations, Plan, Sites
 from pmh_lightning.errors import PMHError, PMHWarning
 
@@ -28,6 +29,11 @@ def make_plan(
 ) -> Plan:
     """Leaves the model, the call's arguments and the random state as they were."""
     _refuse_opaque(encoder)
+    if selection.layers is None and any(map(is_flattening_wrapper, selection.model.modules())):
+        raise PMHError(
+            "layers: FSDPStrategy flattens the weights of the layers that it wraps, so the head cannot be told from "
+            "the rest. Name the layer whose output is the features as `layers`."
+        )
     model, inputs, trials = selection.model, call.tensors(), Trials(selection.model, call)
     trace, ever_called = _fullest_trace(trials, selection, encoder)
     sites = choose_sites(selection, encoder, inputs, trace)
@@ -47,12 +53,15 @@ def make_plan(
         trace.is_random,
         checkpointed=frozenset(visit.module for visit in trace.visits if visit.is_checkpointed),
         upstream={tap: feeding | trace.parameters_before(tap) for tap in taps},
+        units=units_of(model),
     )
     plan, observations = trials.whole_batch(plan, trace)
     plan = trials.with_observers_silenced(plan)
     why_whole = approve(plan, observations)
+    if is_sharded(model):
+        why_whole = why_whole or "every rank must run each pass through a sharded model"
     plan = trials.with_rows(plan, observations) if why_whole is None else plan.on_whole_batches(why_whole)
-    if not selection.encoder_is_named:
+    if not selection.encoder_is_named and not any(map(is_flattening_wrapper, plan.units)):
         _warn_if_only_a_first_layer(model, encoder, outside)
     return plan
 

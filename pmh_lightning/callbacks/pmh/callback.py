@@ -70,6 +70,8 @@ class PMHCallback(StepCallback):
             ``"batches"``, or what it was in the checkpoint that training resumes from.
     """
 
+    _takes_fsdp = True
+
     def __init__(
         self,
         nuisance: Nuisance,

@@ -2,7 +2,14 @@
 
 from lightning.pytorch import Trainer
 
-from pmh_lightning._engine import DryRun, Observations, Plan, is_synchronised, require_sites_outside_checkpoints
+from pmh_lightning._engine import (
+    DryRun,
+    Observations,
+    Plan,
+    is_sharded,
+    is_synchronised,
+    require_sites_outside_checkpoints,
+)
 from pmh_lightning.callbacks.common.perturbation import require_suitable
 from pmh_lightning.callbacks.pmh.derivatives import required_factor
 from pmh_lightning.callbacks.pmh.settings import StepSettings
@@ -36,6 +43,11 @@ def check_plan(plan: Plan, observations: Observations, settings: StepSettings, o
             for place in placements(of_arm):
                 required_factor(place.nuisance, observations.at_sites[place.layer])
     _check_checkpointing(plan, settings)
+    if settings.takes_derivatives and is_sharded(plan.model):
+        raise PMHError(
+            f"penalty={settings.penalty!r} cannot be used with FSDP, whose hooks carry no tangents. "
+            "Use penalty='difference'."
+        )
     if settings.penalises:
         _check_widths(observations, settings)
 
@@ -96,7 +108,8 @@ def _check_widths(observations: Observations, settings: StepSettings) -> None:
 def check_gradient_path(plan: Plan, trainer: Trainer) -> None:
     """A parameter that requires gradient still does not learn if no optimiser holds it."""
     optimised = {p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]}
-    holds_copies = optimised.isdisjoint(plan.model.parameters())  # as an optimiser with master weights does
+    # An optimiser may hold master weights, or shards, in place of the parameters that the passes use.
+    holds_copies = is_sharded(plan.model) or optimised.isdisjoint(plan.model.parameters())
     for tap, parameters in plan.upstream.items():
         if not any(p.requires_grad and (holds_copies or p in optimised) for p in parameters):
             raise no_gradient_path(str(tap))
