@@ -137,7 +137,8 @@ class TaskCLI(CLIInternals, LightningCLI):
         """A checkpoint's hyperparameters replace the model's options, and each that is replaced is named."""
         command = self.config.get("subcommand")
         path = self.config.get(f"{command}.ckpt_path")
-        saved = hyperparameters(path) if path is not None and Path(path).exists() else {}
+        is_sharded = path is not None and Path(path, "meta.pt").exists()  # a folder, with a file for each rank
+        saved = hyperparameters(path) if path is not None and Path(path).exists() and not is_sharded else {}
         given = dict(self.config[f"{command}.model"].get("init_args", {}).items()) if saved else {}
         if saved and "_class_path" not in saved:  # as a study's, which are those of the config's class
             model = {"class_path": self.config.get(f"{command}.model.class_path"), "dict_kwargs": saved}

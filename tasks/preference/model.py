@@ -9,7 +9,9 @@ from pmh_tasks.preference.language_model import Policy, Reader, Template, Tokens
 from pmh_tasks.preference.pairs import Answer
 from pmh_tasks.preference.scores import StyleScores
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.nn import functional as F
+from transformers import GradientCheckpointingLayer
 
 from pmh_lightning.errors import require_number
 
@@ -30,6 +32,17 @@ class _PreferenceModule(LightningModule, ABC):
         # The pretrained weights would add gigabytes to each run of a study.
         self.backbone.register_state_dict_post_hook(_without_frozen)
         self.backbone.register_load_state_dict_pre_hook(_with_frozen)
+
+    def configure_model(self) -> None:
+        """Under ModelParallelStrategy, each rank keeps its share of the weights, and gathers one block at a time."""
+        if self.device_mesh is None or isinstance(self.backbone, FSDPModule):
+            return
+        self.strict_loading = False  # that strategy's loader passes by the hook that fills in the frozen weights
+        blocks = [module for module in self.backbone.modules() if isinstance(module, GradientCheckpointingLayer)]
+        for unit in (*blocks, *self.children()):
+            fully_shard(unit, mesh=self.device_mesh["data_parallel"])
+        if isinstance(self.backbone, Policy):
+            register_fsdp_forward_method(self.backbone, "reference")
 
     @abstractmethod
     def rewards_and_features(self, tokens: Tokens) -> tuple[Tensor, Tensor]: ...
