@@ -8,8 +8,8 @@ from torch import Tensor
 
 from pmh_lightning._portable.stages import Stage
 
-#: How many pairs of a row and a tree are followed at once.
-_MOST_PATHS = 2**22
+#: How many pairs of a row and a tree are followed at once. So few stay in the processor's cache.
+_MOST_PATHS = 2**16
 
 
 class Trees(Stage):
@@ -68,8 +68,10 @@ class Trees(Stage):
         return torch.cat([self._summed(rows) for rows in x.split(max(_MOST_PATHS // self.roots.numel(), 1))])
 
     def _summed(self, x: Tensor) -> Tensor:
-        nodes = self.roots.flatten().expand(x.shape[0], -1)
+        # On flat tensors, index_select is several times as fast as indexing.
+        rows, children = x.shape[0], torch.stack([self.right, self.left], dim=1).flatten()
+        nodes = self.roots.flatten().repeat(rows)
         for _ in range(self.depth):
-            goes_left = x.gather(1, self.feature[nodes]) <= self.threshold[nodes]
-            nodes = torch.where(goes_left, self.left[nodes], self.right[nodes])
-        return self.value[nodes].unflatten(1, self.roots.shape).sum(dim=1)
+            values = x.gather(1, self.feature.index_select(0, nodes).view(rows, self.roots.numel())).flatten()
+            nodes = children.index_select(0, 2 * nodes + (values <= self.threshold.index_select(0, nodes)))
+        return self.value.index_select(0, nodes).view(rows, *self.roots.shape).sum(dim=1)

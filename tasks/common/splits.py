@@ -59,6 +59,9 @@ class SplitDataModule(LightningDataModule):
         """Pinned batches are copied to a GPU while it computes. Only CUDA has such memory."""
         return self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
 
+    def _rows_scored_at_once(self, dataset: Dataset[Any]) -> int:
+        return self.batch_size
+
     def _with_shifts(self, dataset: Dataset[Any]) -> Loaders:
         shifts = {name: self._loader(shifted) for name, shifted in self.shifted(dataset).items()}
         return {"clean": self._loader(dataset), **shifts} if shifts else self._loader(dataset)
@@ -66,7 +69,7 @@ class SplitDataModule(LightningDataModule):
     def _loader(self, dataset: Dataset[Any], shuffle: bool = False, drop_last: bool = False) -> DataLoader[Any]:
         return DataLoader(
             dataset,
-            batch_size=self.batch_size,
+            batch_size=self.batch_size if shuffle else self._rows_scored_at_once(dataset),
             shuffle=shuffle,
             drop_last=drop_last,
             collate_fn=self.collate,

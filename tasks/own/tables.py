@@ -11,6 +11,9 @@ from pmh_lightning._inputs.cells import Decimal
 from pmh_lightning._inputs.encoding import TableEncoding
 from pmh_lightning.errors import require_choice
 
+#: A set is scored in this many batches, unless one would then hold more rows than this.
+_SCORED_BATCHES, _MOST_ROWS_SCORED_AT_ONCE = 32, 4096
+
 
 class TableData(TwoDomains):
     """Two tables, whose columns are matched by name.
@@ -23,7 +26,7 @@ class TableData(TwoDomains):
         categories: Columns to read as categories, even if they hold numbers.
         decimal: The mark before decimals. By default, it follows from each file's numbers.
         pool_share: The share of the deployment's rows that the nuisance is estimated from, if they have labels.
-        batch_size: Rows in a batch.
+        batch_size: Rows in a batch. A long table is scored in larger ones.
         task: Whether the label is a class or a quantity. By default, it follows from the label's values.
         pairs: Two tables of the same samples, as the source and as the deployment measure them. They need no labels.
         id: The column that names each row, by which pairs are matched. By default, one that looks like it.
@@ -88,3 +91,8 @@ class TableData(TwoDomains):
         encoding = TableEncoding.from_dict(inputs)
         table = read_rows(self.deployment, encoding.names, self._options.decimal)
         return TableRows(encoding.encode(table), torch.full((len(table),), NO_CLASS))
+
+    def _rows_scored_at_once(self, dataset: Dataset[Any]) -> int:
+        """In small batches, scoring a long table takes longer than training. Version 0.1's draws stay as they were."""
+        rows = min(len(dataset) // _SCORED_BATCHES, _MOST_ROWS_SCORED_AT_ONCE)  # type: ignore[arg-type]
+        return max(rows, self.batch_size) if self._safeguards else self.batch_size
