@@ -192,3 +192,12 @@ def test_a_table_past_a_limit_is_refused_before_it_is_parsed(limit, value, messa
     monkeypatch.delattr(pd, "read_csv")
     with pytest.raises(PMHError, match=f"has {message}, and the limit is {value}"):
         read(*sides)
+
+
+def test_a_long_table_is_scored_whole_in_a_few_large_batches_and_trained_in_its_own(sides):
+    values = np.random.default_rng(2).normal(size=(6400, 3))
+    data, _ = read(sides[0], pd.DataFrame(values, columns=list("abc")))
+    batches = [x for x, _ in data.predict_dataloader()]
+    assert [len(x) for x in batches] == [200] * 32
+    assert torch.cat(batches).equal(data.predict_dataloader().dataset.tensors[0])
+    assert data.train_dataloader().batch_size == 64
