@@ -30,13 +30,13 @@ def _in_a_job_beside_a_stray_checkpoint(monkeypatch, tmp_path):
 
 
 class Signalled(Callback):
-    """Notes the step that training starts at, and gets SLURM's warning in the third epoch."""
+    """Notes the step that training starts at, and gets SLURM's warning in the second epoch."""
 
     def on_train_start(self, trainer, module):
         Path("first_step.txt").write_text(str(trainer.global_step))
 
     def on_train_epoch_start(self, trainer, module):
-        if trainer.current_epoch == 2:
+        if trainer.current_epoch == 1:
             signal.raise_signal(signal.SIGUSR1)
 
 
