@@ -44,7 +44,7 @@ class Wrapped(LightningModule):
             return
         measure: Any = score if callable(score) else accuracy if _are_classes(outputs, labels) else mse
         self._name = getattr(measure, "__name__", type(measure).__name__).strip("<>")
-        mean = float(torch.as_tensor(measure(outputs, labels)).double().mean())
+        mean = float(torch.as_tensor(measure(outputs, labels)).cpu().double().mean())
         self._total, self._rows = self._total + mean * len(labels), self._rows + len(labels)
 
     def on_test_epoch_end(self) -> None:

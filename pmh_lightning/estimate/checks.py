@@ -159,7 +159,7 @@ def preflight(
 def outlook_of(
     nuisance: Nuisance, clean: Labelled | None, shifted: Labelled | None, why_not: str = "It needs labelled rows."
 ) -> Outlook:
-    """For a nuisance of one tensor."""
+    """For a nuisance of one tensor. δ is drawn on the device that ``clean`` is on."""
     estimates = [(part, part.evidence) for part in innermost(nuisance) if isinstance(part, Subspace) and part.evidence]
     overlap = replace(_OVERLAP, advice=f"{_OVERLAP.advice} {_LESS_OVERLAP[bool(estimates)]}")
     of_labels = _against_labels(nuisance, clean, shifted, why_not, overlap)
@@ -211,8 +211,8 @@ def _against_labels(
 ) -> list[Check]:
     if clean is None:
         return [rule.judge(None, why_not) for rule in (_OVERLAP, _INFORMATION, _AT_STAKE)]
-    x, y = clean
-    delta = nuisance.sample(x, generator_for("cpu", "preflight"))
+    delta = nuisance.sample(clean[0], generator_for(clean[0].device, "preflight")).cpu()
+    x, y = clean[0].cpu(), clean[1]
     if isinstance(nuisance, PerPosition):
         x, delta, nuisance = pooled(x, nuisance.dim), pooled(delta, nuisance.dim), nuisance.nuisance
     no_skill = "A linear probe cannot predict these labels."

@@ -7,6 +7,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
+from pmh_lightning._core.devices import with_float64
 from pmh_lightning.errors import PMHError
 from pmh_lightning.metrics.functional.movement import _mean_ratio
 
@@ -41,9 +42,11 @@ class TableMetric(Metric):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         """The sums follow a module to its device, but not into half precision."""
-        like = fn(torch.zeros(1, dtype=self.dtype, device=self.device))
+        given = torch.float32 if self._least_dtype == torch.float64 else self.dtype
+        like = fn(torch.zeros(1, dtype=given, device=self.device))
         dtype = torch.promote_types(like.dtype, self._least_dtype)
-        super()._apply(lambda x: x.to(like.device, dtype if x.is_floating_point() else None), *args, **kwargs)
+        device = with_float64(like.device) if dtype == torch.float64 else like.device
+        super()._apply(lambda x: x.to(device, dtype if x.is_floating_point() else None), *args, **kwargs)
         self._dtype = dtype
         return self
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Generator, Tensor
@@ -28,6 +28,10 @@ class Nuisance(files.Storable, ABC):
 
     def __add__(self, other: "Nuisance") -> "Nuisance":
         return Sum([self, other])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies that were kept on a device stay behind, since the process that unpickles may not have that device."""
+        return {name: {} if name == "_on_device" else value for name, value in vars(self).items()}
 
     def save(self, path: str | Path) -> None:
         """Write a versioned safetensors file."""

@@ -100,14 +100,14 @@ class _Scrambled(Nuisance):
     def __init__(self, nuisance: Nuisance, seed: int) -> None:
         self._nuisance = nuisance
         self._seed = seed
-        self._permutation: tuple[Tensor, Tensor] | None = None
+        self._on_device: dict[tuple[torch.device, int], tuple[Tensor, Tensor]] = {}
 
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
         delta = self._nuisance.sample(x, generator).reshape(len(x), -1)
         width = delta.shape[1]
-        if self._permutation is None or len(self._permutation[0]) != width:
+        if (key := (x.device, width)) not in self._on_device:
             fixed = generator_for(x.device, self._seed, "wrong")
             order = torch.rand(width, generator=fixed, device=x.device, dtype=torch.float32).argsort()
-            self._permutation = order, 2 * torch.randint(2, (width,), generator=fixed, device=x.device) - 1
-        order, signs = self._permutation
+            self._on_device = {key: (order, 2 * torch.randint(2, (width,), generator=fixed, device=x.device) - 1)}
+        order, signs = self._on_device[key]
         return (delta[:, order] * signs).view(x.shape)

@@ -42,7 +42,7 @@ class InPixels(Wrapper):
         if clamp is not None and not (len(clamp) == 2 and clamp[0] < clamp[1]):
             raise PMHError(f"clamp: got {clamp}, but it must be (lowest, highest), such as (0, 1).")
         self.clamp = None if clamp is None else (clamp[0], clamp[1])
-        self._placed: dict[tuple[torch.device, torch.dtype, int], tuple[Tensor, Tensor]] = {}
+        self._on_device: dict[tuple[torch.device, torch.dtype, int], tuple[Tensor, Tensor]] = {}
 
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
         pixels = self._to_pixels(x)
@@ -94,12 +94,12 @@ class InPixels(Wrapper):
 
     def _mean_and_std(self, x: Tensor) -> tuple[Tensor, Tensor]:
         key = (x.device, x.dtype, x.ndim)
-        if key not in self._placed:
+        if key not in self._on_device:
             shape = (-1,) + (1,) * (x.ndim - 2)
             with torch.inference_mode(False):  # a copy made in validation is used again in training
                 mean, std = (torch.tensor(v, dtype=x.dtype, device=x.device) for v in (self.mean, self.std))
-                self._placed[key] = mean.view(shape), std.view(shape)
-        return self._placed[key]
+                self._on_device[key] = mean.view(shape), std.view(shape)
+        return self._on_device[key]
 
     def __repr__(self) -> str:
         mean, std = (", ".join(f"{value:g}" for value in values) for values in (self.mean, self.std))

@@ -60,7 +60,7 @@ class Subspace(Nuisance):
         self._basis = _checked_basis(basis)
         self._sigma = _checked_sigma(sigma, self._basis)
         self.eigengap, self.evidence = eigengap, evidence
-        self._placed: tuple[Tensor, Tensor] | None = None
+        self._on_device: dict[tuple[torch.device, torch.dtype], tuple[Tensor, Tensor]] = {}
 
     @property
     def basis(self) -> Tensor:
@@ -73,10 +73,10 @@ class Subspace(Nuisance):
 
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
         self.check(x)
-        if self._placed is None or (self._placed[0].device, self._placed[0].dtype) != (x.device, x.dtype):
+        if (key := (x.device, x.dtype)) not in self._on_device:
             with torch.inference_mode(False):  # a copy made in validation is used again in training
-                self._placed = self.basis.flatten(1).to(x), self.sigma.to(x)
-        basis, sigma = self._placed
+                self._on_device = {key: (self.basis.flatten(1).to(x), self.sigma.to(x))}
+        basis, sigma = self._on_device[key]
         z = torch.randn(len(x), len(basis), generator=generator, dtype=x.dtype, device=x.device)
         with torch.autocast(x.device.type, enabled=False):
             return ((z * sigma) @ basis).view(x.shape)

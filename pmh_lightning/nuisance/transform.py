@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from pmh_lightning._core.randomness import derive_seed, forked
+from pmh_lightning._core.randomness import derive_seed, forked, generator_for
 from pmh_lightning.errors import PMHError, PMHWarning
 from pmh_lightning.nuisance.base import Nuisance
 
@@ -44,7 +44,7 @@ class Transform(Nuisance):
 
     def check(self, x: Tensor) -> None:
         try:
-            changed = x + self.sample(x, Generator(x.device))
+            changed = x + self.sample(x, generator_for(x.device))
         except PMHError:
             raise
         except (RuntimeError, TypeError, ValueError) as error:

@@ -4,6 +4,7 @@ import logging
 
 import pytest
 import torch
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -178,16 +179,13 @@ def test_the_signal_arm_says_when_it_cannot_estimate_its_directions():
     assert_refused("Pass them as signal=", Net(), exact(arm="signal"), data=batches(rows(8)))
 
 
-@pytest.mark.parametrize(("name", "message"), [("DeepSpeedStrategy", "DeepSpeed"), ("XLAFSDPStrategy", "FSDP on XLA")])
 @pytest.mark.parametrize("callback", [exact, GeometryMonitor])
-def test_strategies_that_shard_in_other_ways_are_refused_by_name(name, message, callback):
-    from lightning.pytorch import strategies
-
+def test_deepspeed_is_refused_by_name(callback):
     callback = callback()
     sharded = trainer(callback)
-    # They cannot be constructed without their libraries.
-    sharded._accelerator_connector.strategy = object.__new__(getattr(strategies, name))
-    with pytest.raises(PMHError, match=f"does not support {message}.*strategy='ddp'"):
+    # It cannot be constructed without its library.
+    sharded._accelerator_connector.strategy = object.__new__(DeepSpeedStrategy)
+    with pytest.raises(PMHError, match=r"does not support DeepSpeed.*strategy='ddp'"):
         callback.setup(sharded, Net(), "fit")
 
 

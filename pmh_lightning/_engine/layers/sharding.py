@@ -15,27 +15,22 @@ from pmh_lightning import _compat
 from pmh_lightning._engine.patching import Patch
 from pmh_lightning.errors import PMHError
 
-_NAMES = {
-    "FSDPStrategy": "FSDP",
-    "XLAFSDPStrategy": "FSDP on XLA",
-    "ModelParallelStrategy": "ModelParallelStrategy",
-    "DeepSpeedStrategy": "DeepSpeed",
-}
+_STRATEGIES = ("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
 
 
 def check_strategy(trainer: Trainer, client: str, *, takes_fsdp: bool) -> None:
     strategy: Any = trainer.strategy
-    kind = next((kind.__name__ for kind in type(strategy).__mro__ if kind.__name__ in _NAMES), None)
+    kind = next((kind.__name__ for kind in type(strategy).__mro__ if kind.__name__ in _STRATEGIES), None)
     if kind is None:
         return
-    if kind in ("XLAFSDPStrategy", "DeepSpeedStrategy"):
+    if kind == "DeepSpeedStrategy":
         raise PMHError(
-            f"{client} does not support {_NAMES[kind]}, which gathers weights in an order that a second pass would "
+            f"{client} does not support DeepSpeed, which gathers weights in an order that a second pass would "
             "upset. Use strategy='ddp' or, for a model that outgrows one device, ModelParallelStrategy."
         )
     if not takes_fsdp:
         raise PMHError(
-            f"{client} does not support {_NAMES[kind]}: of this package, only a PMHCallback trains a sharded model. "
+            f"{client} does not support {kind}: of this package, only a PMHCallback trains a sharded model. "
             "Leave the rest out, or use strategy='ddp'."
         )
     if kind == "ModelParallelStrategy" and strategy.device_mesh["tensor_parallel"].size() > 1:

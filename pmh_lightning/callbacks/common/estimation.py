@@ -152,7 +152,7 @@ def _remembered(wanted: Estimated, values: _Values, seed: int) -> Nuisance:
     # If any weights lie before the place of δ, then other weights give other values for these rows.
     with values.dry_run.steady():
         probe = values(rows.batch(torch.arange(min(2, len(rows.dataset)))))
-    digest = hashlib.sha256(probe.double().cpu().numpy().tobytes()).digest()
+    digest = hashlib.sha256(probe.cpu().double().numpy().tobytes()).digest()
     if (key := (digest, seed, values.layer, wanted.rank, wanted._sigma)) not in made:
         made[key] = _estimate(wanted, values, seed)
     made[key] = made.pop(key)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from pmh_lightning._core.devices import with_float64
 from pmh_lightning.errors import PMHError
 from pmh_lightning.metrics.functional.jacobian import EncoderFunction, _Linearised
 from pmh_lightning.metrics.functional.movement import _mean_ratio, _paired_rows
@@ -20,9 +21,9 @@ def linear_cka(clean: Tensor, perturbed: Tensor) -> Tensor:
     """
     a, b = (rows - rows.mean(dim=0) for rows in _cka_rows(clean, perturbed))
     if max(a.shape[1], b.shape[1]) <= len(a):
-        return _alignment(a.T @ a, a.T @ b, b.T @ b)
+        return _alignment(a.T @ a, a.T @ b, b.T @ b).to(clean.device)
     first, second = a @ a.T, b @ b.T
-    return ((first * second).sum() / (first.norm() * second.norm())).float()
+    return ((first * second).sum() / (first.norm() * second.norm())).float().to(clean.device)
 
 
 def saliency_stability(model: EncoderFunction, x: Tensor, delta: Tensor) -> Tensor:
@@ -39,7 +40,8 @@ def _cka_rows(clean: Tensor, perturbed: Tensor) -> tuple[Tensor, Tensor]:
     """In double precision, since features far from the origin would lose their variance to rounding."""
     if len(clean) != len(perturbed):
         raise PMHError(f"clean has {len(clean)} rows and perturbed {len(perturbed)}. Give both the same rows.")
-    return as_rows(clean).double(), as_rows(perturbed).double()
+    device = with_float64(clean.device)
+    return as_rows(clean).to(device).double(), as_rows(perturbed).to(device).double()
 
 
 def _alignment(first: Tensor, across: Tensor, second: Tensor) -> Tensor:

@@ -127,11 +127,11 @@ class Assessment(StepCallback):
         arm = next(c for c in trainer.callbacks if isinstance(c, PMHCallback))  # type: ignore[attr-defined]
         place = placements(arm._arm.current or self._nuisance)[0]
         try:
-            x = self._dry_run(trainer, batch).read(batch, place.layer)[0][:_ROWS_SHOWN].float().cpu()
+            x = self._dry_run(trainer, batch).read(batch, place.layer)[0][:_ROWS_SHOWN].float()
         except PMHError:  # a picture that cannot be had is no reason to refuse a study
             return None
-        x = x if arm._arm.current is None else x + place.nuisance.sample(x, generator_for("cpu", "sample"))
-        return place.nuisance._to_pixels(x) if isinstance(place.nuisance, InPixels) else x
+        x = x if arm._arm.current is None else x + place.nuisance.sample(x, generator_for(x.device, "sample"))
+        return (place.nuisance._to_pixels(x) if isinstance(place.nuisance, InPixels) else x).cpu()
 
     def _preflight(self, trainer: Trainer, batch: Any) -> Outlook:
         estimation = self._estimated(trainer, batch)
@@ -143,8 +143,10 @@ class Assessment(StepCallback):
             try:
                 dry_run = self._dry_run(trainer, batch)
                 rows = labelled_rows(dry_run, place, seed=0)
-                clean, shifted = (rows.x, rows.y), _labelled_target(dry_run, estimation, place)
-                place.nuisance.check(rows.x)
+                # A user's transform may work on the model's device alone.
+                clean = rows.x.to(dry_run.module.device), rows.y
+                shifted = _labelled_target(dry_run, estimation, place)
+                place.nuisance.check(clean[0])
             except PMHError as error:  # advice that cannot be had is no reason to refuse a study
                 clean = None
                 why_not = f"It needs labelled rows, but {error}." if isinstance(error, NoLabelledRows) else str(error)
