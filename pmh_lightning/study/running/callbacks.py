@@ -3,11 +3,28 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import nn
+from torch import Tensor, nn
 
 from pmh_lightning._engine import StepCallback
 from pmh_lightning.callbacks import GeometryMonitor
+from pmh_lightning.metrics import LayoutTDI
+
+_MOST_ROWS_OF_A_CLASS = 5000
+
+
+class _SampledLayout(LayoutTDI):
+    """All pairs of a class's rows cost the square of their number, so a large class is sampled."""
+
+    def _table(self) -> Tensor:
+        table = super()._table()
+        if len(table) <= _MOST_ROWS_OF_A_CLASS:
+            return table
+        classes = table[:, :3].cpu().unique(dim=0, return_inverse=True)[1]  # these columns hold the label
+        order = torch.randperm(len(table), generator=torch.Generator().manual_seed(0))
+        by_class = order[classes[order].argsort(stable=True)].split(classes.bincount().tolist())
+        return table[torch.cat([rows[:_MOST_ROWS_OF_A_CLASS] for rows in by_class]).sort().values]
 
 
 class WholeSetMonitor(GeometryMonitor):
@@ -15,6 +32,11 @@ class WholeSetMonitor(GeometryMonitor):
 
     _is_sharded = False
     _most_loaders = 1
+
+    def _start_epoch(self, module: LightningModule, batch_counts: Any) -> None:
+        super()._start_epoch(module, batch_counts)
+        for metrics in self._metrics:
+            metrics["layout_tdi"] = _SampledLayout(sync_on_compute=False).to(module.device)
 
 
 class Supervisor(StepCallback):
