@@ -52,6 +52,7 @@ nav:
       - Estimating a nuisance: estimate.md
       - Tuning and logged values: tuning.md
       - Several GPUs: multi_gpu.md
+      - Sharded models: sharding.md
       - Plain PyTorch and Fabric: plain_pytorch.md
       - Adapters: adapters.md
       - Linear models in scikit-learn: classical.md

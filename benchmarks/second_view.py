@@ -1,13 +1,13 @@
 """Fine-tunes a small sentence encoder on SST-2 with typos or with PAWS's paraphrases as its second view.
 
-python -m benchmarks.second_view DATA_FOLDER    # resumes from benchmarks/second_view.json, and prints the table
+It resumes from benchmarks/second_view.json, and prints the table.
 """
 
+import argparse
 import csv
 import json
 import random
 import string
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from pmh_lightning import PMHCallback
 from pmh_lightning._core.trainers import QUIET, lightning_hushed
 from pmh_lightning.metrics import functional
 from pmh_lightning.nuisance import SecondView
+from pmh_lightning.report.tables import Table
 
 RESULTS = Path(__file__).with_suffix(".json")
 ARMS = [
@@ -96,16 +97,26 @@ def main(folder: Path) -> None:
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     for seed in range(SEEDS):
         for view, arm in ARMS:
-            if len(runs := results.setdefault(f"{view} | `{arm}`", [])) <= seed:
+            if len(runs := results.setdefault(f"{view}/{arm}", [])) <= seed:
                 runs.append({name: round(value, 4) for name, value in run(folder, view, arm, seed).items()})
                 RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+    print(table(results).markdown())
+
+
+def table(results: dict[str, list[dict[str, float]]]) -> Table:
+    """The mean and the standard deviation over seeds."""
+
+    def cell(runs: list[dict[str, float]], column: str) -> str:
+        values, digits = [run[column] for run in runs], 1 if "%" in column else 3
+        return f"{np.mean(values):.{digits}f} ± {np.std(values, ddof=1):.{digits}f}"
+
     columns = list(next(iter(results.values()))[0])
-    print("| " + " | ".join(["second view", "arm", *columns]) + " |\n" + "|---" * (len(columns) + 2) + "|")
-    for name, runs in results.items():
-        values = [([run[column] for run in runs], 1 if "%" in column else 3) for column in columns]
-        print("| " + " | ".join([name, *(f"{np.mean(v):.{d}f} ± {np.std(v, ddof=1):.{d}f}" for v, d in values)]) + " |")
+    rows = [[*name.split("/"), *(cell(runs, column) for column in columns)] for name, runs in results.items()]
+    return Table("second_view", ["second view", "arm", *columns], rows, text_columns=2)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks.second_view", description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds sst2/ and paws/")
     with lightning_hushed():
-        main(Path(sys.argv[1]))
+        main(parser.parse_args().data)

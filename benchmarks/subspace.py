@@ -1,17 +1,19 @@
 """How a ``Subspace``'s time and memory grow with its rank and with the size of an image."""
 
+import argparse
 import statistics
 
 import torch
 
 from benchmarks.meter import peak_growth, timed
 from pmh_lightning.nuisance import Subspace
+from pmh_lightning.report.tables import Table
 
 _ROWS = 16
 _SIZES = ((64, 224), (32, 224), (16, 224), (64, 112), (64, 56))
 
 
-def table(device: torch.device) -> list[list[str]]:
+def table(device: torch.device) -> Table:
     rows = [
         ["rank", "image", "basis, MB", "peak, MB", "peak / (rank + rows) · d", f"{_ROWS} draws, ms", "ns / rank · d"]
     ]
@@ -28,4 +30,9 @@ def table(device: torch.device) -> list[list[str]]:
         basis, median = nuisance.basis, statistics.median(seconds)
         figures = basis.nbytes / 1e6, peaks[0] / 1e6, peaks[0] / (basis.nbytes + x.nbytes), 1e3 * median
         rows.append([str(rank), f"3×{side}×{side}", *(f"{f:.1f}" for f in (*figures, 1e9 * median / basis.numel()))])
-    return rows
+    return Table("subspace", rows[0], rows[1:])
+
+
+if __name__ == "__main__":
+    argparse.ArgumentParser("python -m benchmarks.subspace", description=__doc__).parse_args()
+    print(table(torch.device("cuda" if torch.cuda.is_available() else "cpu")).markdown())

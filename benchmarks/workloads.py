@@ -107,9 +107,9 @@ def mlp(rows: int) -> Workload:
 
 #: How to make each, and its batch size on a CPU and on a GPU.
 WORKLOADS: dict[str, tuple[Callable[[int], Workload], int, int]] = {
-    "resnet18": (resnet18, 32, 512),
-    "resnet50": (resnet50, 8, 256),
-    "vit": (vit, 16, 512),
+    "resnet18": (resnet18, 16, 512),
+    "resnet50": (resnet50, 4, 256),
+    "vit": (vit, 8, 512),
     "distilbert": (distilbert, 8, 256),
     "gin": (gin, 128, 2048),
     "tiny_resnet": (tiny_resnet, 8, 8),

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks import gpu, subspace
 from benchmarks.__main__ import main
-from benchmarks.meter import peak_growth
+from benchmarks.meter import counted, peak_growth
 from benchmarks.steps import measure
 from benchmarks.workloads import mlp
 
@@ -47,11 +48,29 @@ def test_each_variant_runs_the_rows_that_it_should(variant, rows_a_step):
 
 def test_the_command_prints_its_tables(capsys):
     pytest.importorskip("torch_geometric")
-    main(
-        ["--models", "gin", "--batch-size", "2", "--cycles", "1", "--device", "cpu", "--variants", "default", "paired"]
-    )
+    options = "--batch-size 2 --cycles 1 --device cpu --variants default paired --out figures.json"
+    for model in ("gin", "mlp"):
+        main(["--models", model, *options.split()])
     printed = capsys.readouterr().out
-    assert all(row in printed for row in ("| default |", "| paired / paired by hand |", "| 64 | 3×224×224 | 38.5 |"))
+    assert all(row in printed for row in ("| default |", "| paired / paired by hand |", "gin, 2 rows | mlp, 2 rows |"))
+
+
+def test_operations_are_counted_in_both_directions():
+    x, counts = torch.ones(2, requires_grad=True), []
+    with counted(counts.append):
+        y = x.sin().cos()
+    with counted(counts.append):
+        torch.autograd.grad(y, x, x)
+    assert counts == [2, 5]  # the derivatives take a sine, a negation, a cosine and two products
+
+
+def test_a_subspaces_basis_is_measured_at_its_size():
+    assert subspace.table(torch.device("cpu")).rows[0][:3] == ["64", "3×224×224", "38.5"]
+
+
+def test_the_command_for_a_gpu_marks_what_it_had_no_time_for(capsys):
+    assert gpu.main(["--device", "cpu", "--models", "mlp", "--seconds", "0"]) == 1
+    assert capsys.readouterr().out.count("| out of time |") == 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads memory from /proc")

@@ -79,7 +79,8 @@ def test_a_static_graph_allows_steps_with_and_without_the_penalty(scheme):
     assert_same_training(train(static_graph=True), train())
 
 
-@pytest.mark.skipif(not HAS_GPUS, reason="SyncBatchNorm needs GPUs")
+@pytest.mark.gpu
+@pytest.mark.skipif(not HAS_GPUS, reason="SyncBatchNorm needs two GPUs")
 @schemes
 def test_sync_batch_norm_equals_one_process_on_the_joined_batch(scheme):
     found = fit(

@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pmh_lightning import PMHCallback
 from pmh_lightning.nuisance import InPixels, Isotropic, Subspace, Transform
 from tests.callbacks.test_schemes import schemes
-from tests.callbacks.test_trainers import needs_gpu
 from tests.support import Net, fit, loader, wobble
 
 NUISANCES = {
@@ -67,7 +66,7 @@ def test_a_step_reads_no_value_that_a_plain_one_does_not(layer, nuisance, scheme
     assert found.count == plain.count == control.count - 9
 
 
-@needs_gpu
+@pytest.mark.gpu
 @schemes
 @cases
 @layers

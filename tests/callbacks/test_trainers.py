@@ -39,8 +39,6 @@ from tests.support import (
     wobble,
 )
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 def scaled_fp16():
     """``precision="16-mixed"``, which Lightning would turn into bf16 on a CPU."""
@@ -88,7 +86,7 @@ def test_batch_norm_is_replayed_in_half_precision(setting, scheme):
     assert penalties(0) < 0.01 * penalties(0.3)
 
 
-@needs_gpu
+@pytest.mark.gpu
 @schemes
 @pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-5), ("16-mixed", 1e-3), ("bf16-mixed", 4e-3)])
 def test_training_equals_a_hand_written_module_on_a_gpu(precision, tolerance, scheme):

@@ -6,16 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from torch.utils import backend_registration
 
 CAN_SIMULATE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
 
 
-@pytest.mark.parametrize("device", ["simulated", "cuda"])
+@pytest.mark.parametrize("device", ["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_everything_runs_off_the_cpu(device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("it needs a GPU")
     if device == "simulated" and not CAN_SIMULATE:
         pytest.skip("this torch has no backends in Python")
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("checks.py")]

@@ -3,6 +3,8 @@
 import re
 import tomllib
 
+import pytest
+
 from pmh_lightning.cli.configs import built_in_configs
 from tests.docs.pages import PAGES, ROOT
 
@@ -42,3 +44,12 @@ def test_the_architecture_page_has_the_layers_that_are_enforced():
 
 def test_the_page_of_tasks_names_every_built_in_config():
     assert built_in_configs().keys() <= set(re.findall(r"\w+", read("docs/tasks.md")))
+
+
+def test_the_tables_of_measured_figures_are_those_of_the_result_files():
+    pages = pytest.importorskip("benchmarks.pages")
+    tables = dict(pages.tables())
+    marked = [page for page in pages.PAGES if "<!-- table: " in read(page)]
+    assert marked
+    for page in marked:
+        assert pages.filled(read(page), tables) == read(page), "Run python -m benchmarks.pages."

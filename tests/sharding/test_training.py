@@ -14,7 +14,7 @@ from pmh_lightning import GeometryMonitor, PMHCallback
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import Estimated
 from pmh_lightning.nuisance import Isotropic
-from tests.sharding.support import FSDP1, fsdp2, gathered, on_two_ranks, sharded_trainer
+from tests.sharding.support import FSDP1, HAS_GPUS, fsdp2, gathered, on_two_ranks, sharded_trainer
 from tests.support import exact, fit, loader, rows, squared_distance, wobble
 
 
@@ -97,7 +97,7 @@ def _match_by_hand(generation, scheme, expected):
 
 
 @pytest.mark.parametrize("generation", [2, 1])
-@pytest.mark.parametrize("scheme", ["mixed", "paired"])
+@pytest.mark.parametrize("scheme", ["mixed", pytest.param("paired", marks=[pytest.mark.gpu] * HAS_GPUS)])
 def test_sharded_training_equals_a_hand_written_penalty_in_one_process(generation, scheme):
     expected = {layer: by_hand(scheme, layer) for layer in ("network.backbone", "network.backbone.1.1")}
     on_two_ranks(_match_by_hand, generation, scheme, expected)
