@@ -4,6 +4,7 @@ import argparse
 import json
 import platform
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -30,7 +31,7 @@ def main(argv: list[str] | None = None) -> None:
     variants = [v for v in VARIANTS if v in {"plain", *options.variants, *map(ratios.BY_HAND.get, options.variants)}]
     hardware = torch.cuda.get_device_name() if options.device == "cuda" else platform.machine() + " CPU"
     setup = f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}, compiled: {options.compile}"
-    results = (
+    results: dict[str, Any] = (
         json.loads(options.out.read_bytes()) if options.out and options.out.exists() else {"setup": setup, "models": {}}
     )
     if results["setup"] != setup:

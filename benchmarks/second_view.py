@@ -45,7 +45,7 @@ def with_typos(sentence: Sentence) -> Sentence:
         if len(word) < 4 or random.random() > TYPO_RATE:
             return word
         at = random.randrange(1, len(word) - 1)
-        a, b = word[at : at + 2]
+        a, b = word[at], word[at + 1]
         return (
             word[:at] + random.choice([b, a + a + b, random.choice(string.ascii_lowercase) + b, b + a]) + word[at + 2 :]
         )

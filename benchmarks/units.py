@@ -37,6 +37,7 @@ def run(case: str, unit: Any, seed: int, cifar10: str) -> list[float]:
     model: Any
     data: Any
     nuisance: Nuisance
+    shift: Nuisance
     if case.startswith("digits"):
         model, data, nuisance, shift = DigitsMLP(), DigitsData(), estimated_illumination(), illumination()
         options["max_epochs"] = 30

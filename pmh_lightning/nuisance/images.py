@@ -139,4 +139,4 @@ def _range(name: str, amount: Amount, least: float, most: float) -> tuple[float,
         require_number(name, end, at_most=most)
     if len(ends) != 2 or not least <= ends[0] <= ends[1]:  # type: ignore[operator]
         raise PMHError(f"{name}: got {amount!r}. Give one number, or (lowest, highest), from {least:g} up.")
-    return float(ends[0]), float(ends[1])  # type: ignore[arg-type]
+    return float(ends[0]), float(ends[1])
