@@ -2,7 +2,8 @@
 #
 # A claim is a figure (`arm`, `published`, `tolerance`) or an ordering (`falling`: arms, from the highest value down), of
 # a `metric` in study.json. `differs` says why our task cannot settle it. `data` is the task's folder, `train_rows` the
-# fewest that its whole data set gives, and `baselines` the further arms that its claims need.
+# fewest that its whole data set gives, and `baselines` the further arms that its claims need. A task with `folds`
+# is run on all of them.
 format: 1
 sources:
   paper: V. Rajput, "Supervised Learning Has a Necessary Geometric Blind Spot" (arXiv 2604.21395)
@@ -23,6 +24,7 @@ tasks:
   proteins:
     data: proteins
     train_rows: 880
+    folds: 10
     baselines:
       vat: {class_path: VAT, init_args: {radius: 0.1}}
     claims:
@@ -97,6 +99,7 @@ tasks:
     - *tdi
   office:
     data: office
+    has_recipe: false
     train_rows: 670
     claims:
     - {measure: accuracy on the target, metric: shifted, falling: [coral, matched], source: matching, differs: theirs is Office-31 with ResNet features and linear CORAL}

@@ -1,19 +1,20 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from pmh_lightning.audit.claims import published
 from pmh_lightning.audit.marks import audit
 from pmh_lightning.cli import main
-from pmh_lightning.cli.configs import built_in_configs
+from pmh_lightning.cli.configs import authors_configs, built_in_configs
 from pmh_lightning.study import Run, StudyResult
 from tests.tasks.test_office import write
 
 AS_PUBLISHED = {"erm": (0.40, 1.1), "vat": (0.65, 1.0), "matched": (0.80, 0.9)}
 
 
-def study_of_cifar(values=AS_PUBLISHED, seeds=3, changed=(), train_rows=45_000, task="cifar10"):
+def study_of_cifar(values=AS_PUBLISHED, seeds=3, changed=(), train_rows=45_000, task="cifar10", name="authors"):
     runs = [
         Run(
             arm,
@@ -24,7 +25,7 @@ def study_of_cifar(values=AS_PUBLISHED, seeds=3, changed=(), train_rows=45_000, 
         for arm, (noisy, tdi) in values.items()
         for seed in range(seeds)
     ]
-    recipe = task and {"task": task, "changed": list(changed)}
+    recipe = task and {"task": task, "changed": list(changed), "name": name}
     return StudyResult({}, "accuracy", True, 0.01, 0.1, {}, [], runs=runs, train_rows=train_rows, recipe=recipe)
 
 
@@ -50,27 +51,42 @@ def test_an_ordering_needs_every_step():
 
 
 @pytest.mark.parametrize(
-    ("reduction", "note"),
+    ("reduction", "note", "of_orderings"),
     [
-        ({"changed": ["trainer.max_epochs"]}, "changed trainer.max_epochs"),
-        ({"train_rows": 27_000}, "27,000 of 45,000 training rows"),
-        ({"seeds": 2}, "2 of 3 seeds"),
-        ({"task": None}, "no study of this task"),
+        ({"changed": ["trainer.max_epochs"]}, "changed trainer.max_epochs", "holds (reduced)"),
+        ({"train_rows": 27_000}, "27,000 of 45,000 training rows", "holds (reduced)"),
+        ({"seeds": 2}, "2 of 3 seeds", "not run"),
+        ({"task": None}, "no study of this task", "not run"),
+        ({"name": None}, "our default recipe", "not run"),
     ],
 )
-def test_a_reduced_run_is_never_marked_reproduced(reduction, note):
-    assert marks(study_of_cifar(**reduction)) == ["not run"] * 5
+def test_only_a_full_run_of_the_authors_recipe_is_marked_reproduced(reduction, note, of_orderings):
+    assert marks(study_of_cifar(**reduction)) == ["not run"] * 3 + [of_orderings] * 2
     assert note in findings(study_of_cifar(**reduction))[0].note
     assert marks(study_of_cifar(**reduction), study_of_cifar()) == marks(study_of_cifar())
 
 
+def test_a_reduced_run_fails_an_ordering_only_if_a_step_is_clearly_reversed():
+    for tdi, mark in ((1.3, "fails (reduced)"), (1.1, "not run")):
+        assert marks(study_of_cifar(AS_PUBLISHED | {"vat": (0.65, tdi)}, train_rows=100))[-1] == mark
+
+
+def test_a_task_with_folds_needs_them_all():
+    full, one_fold = (study_of_cifar(seeds=10, task="proteins") for _ in range(2))
+    full.settings["folds"] = 10
+    found = [[f for f in audit(published(), {"": s}) if f.task == "proteins"][-1] for s in (full, one_fold)]
+    assert [f.mark for f in found] == ["reproduced", "holds (reduced)"]
+    assert "1 of 10 folds" in found[1].note
+
+
 def test_another_baseline_bears_only_on_the_claims_that_name_it():
-    assert marks(study_of_cifar(changed=["study.baselines.vat"]))[::3] == ["reproduced", "not run"]
+    assert marks(study_of_cifar(changed=["study.baselines.vat"]))[::3] == ["reproduced", "holds (reduced)"]
 
 
 def test_every_claim_is_of_a_built_in_task_and_has_its_source_and_its_arms():
     claims = published()
     for name, task in claims.tasks.items():
+        assert task.has_recipe == (name in authors_configs())
         config = Path(built_in_configs()[name]).read_text()
         for claim in task.claims:
             assert set(claim.published or [claim.source]) <= claims.sources.keys()
@@ -109,6 +125,22 @@ def test_only_what_changes_the_result_counts_as_a_departure_from_the_recipe():
     )
 
 
+def test_reproduce_runs_the_authors_recipe_beside_ours_and_each_is_known_as_unchanged(monkeypatch):
+    found = {}
+
+    def note(out, _origin, arms, folds, **_):
+        found[Path(out).name] = _origin.recipe, arms, folds
+
+    monkeypatch.setattr("pmh_lightning.cli.study.study", note)
+    monkeypatch.setattr("subprocess.run", lambda command, check: main(command[3:]) or SimpleNamespace(returncode=0))
+    Path("data/proteins/raw").mkdir(parents=True)
+    main(["reproduce", "--out", "out"])
+    theirs = {"task": "proteins", "changed": [], "name": "authors"}
+    assert found.pop("proteins_authors") == (theirs, ["erm", "augment", "matched", "vat"], 10)
+    assert found["proteins"][1:] == (["erm", "augment", "matched"], 10)
+    assert "name" not in found["proteins"][0]
+
+
 @pytest.mark.parametrize("task", ["qm9", "qm9_positions"])
 def test_configs_that_share_their_classes_are_each_known_as_their_own_task(task, monkeypatch):
     origins = []
@@ -131,6 +163,7 @@ def test_reproduce_runs_the_tasks_whose_data_is_present_and_then_the_audit(capfd
     ("arguments", "message"),
     [
         (["audit", "nowhere"], "holds no study.json"),
+        (["fit", "digits", "--recipe", "authors"], "the authors have no recipe for 'digits'"),
         (["report", "."], "holds neither"),
         (["reproduce", "--out", "out"], "holds none of the folders"),
         (["reproduce", "--out", "out", "--tasks", "cifar"], "Did you mean 'cifar10'"),

@@ -44,6 +44,10 @@ class Passes:
         """The layers that the user's pass read. An encoder that drops layers at random may have skipped some."""
         return self._first.taps()
 
+    def inputs(self) -> dict[str, Tensor]:
+        """The clean tensors among the encoder's arguments, for ``rows``, each under its dotted path."""
+        return self._spare.tensors()
+
     @contextmanager
     def first(self, edits: Iterable[Edit] = ()) -> Iterator[Call]:
         """Yields the user's call, hooked, for the caller to run."""

@@ -37,6 +37,9 @@ class PublishedTask:
     train_rows: int
     claims: list[Claim]
     baselines: dict[str, Any] = field(default_factory=dict)
+    #: Whether ``--recipe authors`` has their method, by which alone their claims are then judged.
+    has_recipe: bool = True
+    folds: int | None = None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from pmh_lightning.study import StudyResult
 from pmh_lightning.study.judging.statistics import interval, paired_difference
 from pmh_lightning.study.judging.verdict import FEWEST_SEEDS
 
-Mark = Literal["reproduced", "not reproduced", "not run"]
+Mark = Literal["reproduced", "not reproduced", "holds (reduced)", "fails (reduced)", "not run"]
+_OUR_RECIPE = "this is our default recipe, and not the authors'"
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,16 @@ class Finding:
 
 
 def audit(published: Published, studies: Mapping[str, StudyResult]) -> list[Finding]:
-    """Each claim once for every study that tests it in full or, if none does, for the nearest that there is."""
+    """Each claim once for every study that tests it in full or, if none does, for the nearest that there are."""
     findings = []
     for name, task in published.tasks.items():
         own = {folder: result for folder, result in studies.items() if (result.recipe or {}).get("task") == name}
         for claim in task.claims:
             tested = [_judged(name, task, claim, folder, result) for folder, result in own.items()]
-            tested.sort(key=lambda finding: not finding.ours)
+            tested.sort(key=lambda finding: (not finding.ours, _OUR_RECIPE in finding.note))
             unrun = Finding(name, claim.measure, claim.as_published, "not run", note="no study of this task")
-            findings += [finding for finding in tested if finding.mark != "not run"] or tested[:1] or [unrun]
+            in_full, reduced = ([f for f in tested if end in f.mark] for end in ("reproduced", "(reduced)"))
+            findings += in_full or reduced or tested[:1] or [unrun]
     return findings
 
 
@@ -45,11 +47,17 @@ def _judged(name: str, task: PublishedTask, claim: Claim, folder: str, result: S
     values = result.values(claim.metric)
     if missing := [arm for arm in claim.arms if not values.get(arm)]:
         return finding("not run", "", f"the study has no {claim.measure} for {', '.join(missing)}")
-    holds, ours, why = (_ordering if claim.arm is None else _figure)(claim, values)
+    holds, ours, why = _ordering(claim, values, result.folds) if claim.arm is None else _figure(claim, values)
+    is_theirs = not task.has_recipe or (result.recipe or {}).get("name") == "authors"
+    if unfair := claim.differs or (None if is_theirs else _OUR_RECIPE):
+        return finding("not run", ours, f"{unfair}; as it stands, {why}")
     seeds = len(set.intersection(*(set(values[arm]) for arm in claim.arms)))
-    if shortfall := claim.differs or _reduction(task, claim, result, seeds):
-        return finding("not run", ours, f"{shortfall}; as it stands, {why}")
-    if diverged := {run.arm for run in result.runs if run.diverged and run.arm in claim.arms}:
+    diverged = {run.arm for run in result.runs if run.diverged and run.arm in claim.arms}
+    if reduction := _reduction(task, claim, result, seeds):
+        is_settled = claim.arm is None and holds is not None and seeds >= FEWEST_SEEDS and not diverged
+        mark: Mark = "not run" if not is_settled else "holds (reduced)" if holds else "fails (reduced)"
+        return finding(mark, ours, f"{reduction}; as it stands, {why}")
+    if diverged:
         return finding("not reproduced", ours, f"{', '.join(sorted(diverged))} diverged on some seeds")
     return finding("reproduced" if holds else "not reproduced", ours, why)
 
@@ -64,15 +72,17 @@ def _figure(claim: Claim, values: Mapping[str, Mapping[int, float]]) -> tuple[bo
     return False, mean.as_spread(), f"it is {number(miss)} {'lower' if mean.mean < low else 'higher'}"
 
 
-def _ordering(claim: Claim, values: Mapping[str, Mapping[int, float]]) -> tuple[bool, str, str]:
-    """Each step down must hold seed by seed, with an interval that excludes zero."""
+def _ordering(
+    claim: Claim, values: Mapping[str, Mapping[int, float]], folds: int | None
+) -> tuple[bool | None, str, str]:
+    """Each step down must hold seed by seed, with an interval that excludes zero. None means that it is not settled."""
     means = {arm: mean.mean for arm in claim.arms if (mean := interval(list(values[arm].values())))}
     ours = " > ".join(f"{arm} {number(means[arm])}" for arm in sorted(means, key=means.__getitem__, reverse=True))
-    steps = {(a, b): paired_difference(values[a], values[b]) for a, b in pairwise(claim.arms)}
+    steps = {(a, b): paired_difference(values[a], values[b], folds=folds) for a, b in pairwise(claim.arms)}
     if reversed_steps := [f"{b} is above {a}" for (a, b), step in steps.items() if step and step.high < 0]:
         return False, ours, " and ".join(reversed_steps)
     if unsettled := [f"{a} from {b}" for (a, b), step in steps.items() if step is None or step.low <= 0]:
-        return False, ours, f"the seeds do not tell {' or '.join(unsettled)}"
+        return None, ours, f"the seeds do not tell {' or '.join(unsettled)}"
     return True, ours, "each step holds over seeds"
 
 
@@ -84,6 +94,8 @@ def _reduction(task: PublishedTask, claim: Claim, result: StudyResult, seeds: in
         reasons.append(f"changed {changed[0]}" + (f" and {len(changed) - 1} more" if changed[1:] else ""))
     if (result.train_rows or 0) < task.train_rows:
         reasons.append(f"{result.train_rows or 0:,} of {task.train_rows:,} training rows")
+    if task.folds and (folds := min(seeds, result.folds or 1)) < task.folds:
+        reasons.append(f"{folds} of {task.folds} folds")
     if seeds < FEWEST_SEEDS:
         reasons.append(f"{seeds} of {FEWEST_SEEDS} seeds")
     return f"a reduced run ({'; '.join(reasons)})" if reasons else None

@@ -11,12 +11,13 @@ from pmh_lightning.audit.marks import Finding, Mark
 from pmh_lightning.report.page import Card, Page, Section
 from pmh_lightning.report.tables import Table
 
-_FORMAT = 1
+#: Format 2 added the marks of a reduced run.
+_FORMAT = 2
 
 
 def tally(findings: list[Finding]) -> str:
     counts = Counter(finding.mark for finding in findings)
-    return ", ".join(f"{counts[mark]} {mark}" for mark in get_args(Mark))
+    return ", ".join(f"{counts[mark]} {mark}" for mark in get_args(Mark) if counts[mark] or "(" not in mark)
 
 
 def table_of(name: str, findings: list[Finding]) -> Table:
@@ -28,7 +29,8 @@ def write_audit(findings: list[Finding], published: Published, folder: Path) -> 
     measured, others = [f for f in findings if f.ours], [f for f in findings if not f.ours]
     rule = (
         "A figure is reproduced if our mean lies within a tolerance of the published ones, and an ordering if each of "
-        "its steps holds over seeds. A reduced run is shown, and counts as not run."
+        "its steps holds over seeds. Only a run of the authors' own recipe counts. A reduced run can settle an "
+        "ordering, and is marked so."
     )
     sections = [
         Section("", [Card("The published claims", tally(findings).capitalize(), rule)]),

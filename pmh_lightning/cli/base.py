@@ -43,6 +43,7 @@ class StudySection:
         split: The data that is scored. Choose settings on val, with its score's name.
         agreement: Whether predict_dataloader holds rows from deployment, on which to report how predictions agree.
         tune: A search for each arm's settings on validation data. To switch it on, give any key, such as trials.
+        folds: The number of folds of a small data set. Each seed then trains and tests on the next fold.
     """
 
     shift: Nuisance | None = None
@@ -55,6 +56,7 @@ class StudySection:
     split: Split = "test"
     agreement: bool = False
     tune: Tuning | None = None
+    folds: int | None = None
 
 
 def run(command: str, arguments: list[str]) -> None:

@@ -1,5 +1,6 @@
 """The built-in configs, by the name of their task."""
 
+import argparse
 import re
 from importlib import resources
 from pathlib import Path
@@ -16,8 +17,31 @@ def built_in_configs() -> dict[str, str]:
     return {file.name.removesuffix(".yaml"): str(file) for file in files if file.name.endswith(".yaml")}
 
 
+def authors_configs() -> dict[str, str]:
+    """By task, the file that turns its config into the PMH authors' recipe."""
+    files = sorted(resources.files("pmh_tasks.configs").joinpath("authors").iterdir(), key=lambda file: file.name)
+    return {file.name.removesuffix(".yaml"): str(file) for file in files}
+
+
 def with_config(arguments: list[str], adapts: bool = False) -> list[str]:
     """A leading task name or path stands for ``--config`` with that file. ``adapts`` is set by ``pmh adapt``."""
+    return _with_task(_with_recipe(arguments), adapts)
+
+
+def _with_recipe(arguments: list[str]) -> list[str]:
+    """``--recipe authors`` stands for a second config, which comes straight after the task's, so that options win."""
+    finder = argparse.ArgumentParser("pmh", add_help=False, allow_abbrev=False)
+    finder.add_argument("--recipe", type=str.lower, choices=["default", "authors"], default="default")
+    found, others = finder.parse_known_args(arguments)
+    if found.recipe == "default":
+        return others
+    recipes, task = authors_configs(), "".join(others[:1]).lower()
+    if task not in recipes:
+        raise PMHError(f"--recipe authors: the authors have no recipe for {task!r}. {choices_hint(task, recipes)}")
+    return [others[0], "--config", recipes[task], *others[1:]]
+
+
+def _with_task(arguments: list[str], adapts: bool) -> list[str]:
     tasks = built_in_configs()
     if not arguments:
         raise PMHError(f"name a task or a config file. {choices_hint('', tasks)}")

@@ -27,14 +27,13 @@ class FactoryCLI(TaskCLI):
         pmh = {
             name: value
             for name, value in self.config.pmh.init_args.items()
-            if name.partition(".")[0] not in ("nuisance", "arm", "signal")
+            if name.partition(".")[0] not in ("nuisance", "arm", "signal", "distance")
         }
-        if self.config.pmh.init_args.signal is not None:
-            pmh["signal"] = callback.signal
+        pmh |= {name: made for name in ("signal", "distance") if (made := getattr(callback, name)) is not None}
         defaults = self.parser.get_defaults().trainer
         return {
             "module": partial(self._make, "model"),
-            "data": partial(self._make, "data"),
+            "data": self._data,
             "nuisance": callback.nuisance,
             "pmh": pmh,
             "start_from": self.config.start_from,
@@ -43,8 +42,15 @@ class FactoryCLI(TaskCLI):
             },
         }
 
-    def _make(self, section: str) -> Any:
+    def _data(self, fold: int | None = None) -> Any:
+        if fold is not None and "fold" not in self.config.data.get("init_args", {}):
+            raise PMHError(f"study.folds: {self.config.data.class_path} takes no `fold`. Leave `study.folds` out.")
+        return self._make("data", **{} if fold is None else {"fold": fold})
+
+    def _make(self, section: str, **arguments: Any) -> Any:
         config = self.config.clone()
+        for name, value in arguments.items():
+            config[f"{section}.init_args.{name}"] = value
         for other in (
             "model",
             "data",

@@ -9,7 +9,7 @@ from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
 from pmh_lightning.audit.claims import published
-from pmh_lightning.cli.configs import built_in_configs
+from pmh_lightning.cli.configs import authors_configs, built_in_configs
 from pmh_lightning.study.running.identity import WITHOUT_EFFECT_ON_RESULTS, flattened
 
 _SECTIONS = ("model", "data", "pmh", "study", "trainer", "start_from")
@@ -17,16 +17,16 @@ _SECTIONS = ("model", "data", "pmh", "study", "trainer", "start_from")
 _FREE = {
     *(f"trainer.{name}" for name in (*WITHOUT_EFFECT_ON_RESULTS, "devices", "num_nodes", "strategy", "precision")),
     *(f"data.{name}" for name in ("root", "download", "num_workers")),
-    *(f"study.{name}" for name in ("margin", "drift_margin", "agreement")),
+    *(f"study.{name}" for name in ("margin", "drift_margin", "agreement", "folds")),
 }
 
 
 def recipe_of(parser: LightningArgumentParser, config: Namespace) -> dict[str, Any] | None:
     """A task is known by the classes of its model and its data, so a printed and edited config is known too.
 
-    Of several configs with those classes, it is the one that differs least.
+    Of several configs with those classes, it is the one that differs least. The authors' recipe adds its ``name``.
     """
-    given, recipes = _values(parser, config), []
+    given, recipes, authors = _values(parser, config), [], authors_configs()
     for task, path in built_in_configs().items():
         content = yaml.safe_load(Path(path).read_bytes())
         if all(
@@ -34,9 +34,12 @@ def recipe_of(parser: LightningArgumentParser, config: Namespace) -> dict[str, A
         ):
             claimed = published().tasks.get(task)
             baselines = ["--study.baselines", json.dumps(claimed.baselines)] if claimed and claimed.baselines else []
-            full = _values(parser, parser.parse_args(["--config", path, "--out", ".", *baselines]))
-            keys = (_setting(key) for key in {**full, **given} if full.get(key) != given.get(key))
-            recipes.append({"task": task, "changed": [key for key in dict.fromkeys(keys) if key not in _FREE]})
+            overlays = {"default": []} | ({"authors": ["--config", authors[task]]} if task in authors else {})
+            for name, overlay in overlays.items():
+                full = _values(parser, parser.parse_args(["--config", path, *overlay, "--out", ".", *baselines]))
+                keys = (_setting(key) for key in {**full, **given} if full.get(key) != given.get(key))
+                changed = [key for key in dict.fromkeys(keys) if key not in _FREE]
+                recipes.append({"task": task, "changed": changed} | ({"name": name} if overlay else {}))
     return min(recipes, key=lambda recipe: len(recipe["changed"]), default=None)
 
 

@@ -15,7 +15,8 @@ from pmh_lightning.study.result import FILE_NAME
 def run(command: str, arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         "pmh reproduce",
-        description="Runs a study of every task whose data is present, then the audit. The same command resumes.",
+        description="Runs every task whose data is present, with our default recipe and with the authors', and then "
+        "the audit. The same command resumes.",
         epilog="Any other option, such as --seeds 3 or --trainer.devices 4, goes to each pmh study.",
         allow_abbrev=False,
     )
@@ -35,21 +36,12 @@ def run(command: str, arguments: list[str]) -> None:
         print(f"{name}: skipped, as there is no {data / tasks[name].data}.", flush=True)
     failed = []
     for name, root in present.items():
-        print(f"{name}: a study on {root}.", flush=True)
-        # In a process of its own: DDP starts the others by running the command again, and one failure ends one task.
-        study = [
-            sys.executable,
-            "-m",
-            "pmh_lightning",
-            "study",
-            name,
-            "--data.root",
-            str(root),
-            "--out",
-            str(out / name),
-        ]
-        if subprocess.run([*study, *_arms(tasks[name]), *for_study], check=False).returncode:
-            failed.append(name)
+        for folder, options in _studies(name, tasks[name]).items():
+            print(f"{folder}: a study on {root}.", flush=True)
+            # In a process of its own: DDP starts the others by running the command again, and a failure ends one study.
+            study = [sys.executable, "-m", "pmh_lightning", "study", name, "--data.root", str(root)]
+            if subprocess.run([*study, "--out", str(out / folder), *options, *for_study], check=False).returncode:
+                failed.append(folder)
     if any(out.rglob(FILE_NAME)):
         audit_folder(out)
     if failed:
@@ -61,7 +53,11 @@ def _root(data: Path, name: str, task: PublishedTask) -> Path | None:
     return next((f for f in folders if f.name.lower() in (name, task.data) and f.is_dir() and any(f.iterdir())), None)
 
 
-def _arms(task: PublishedTask) -> list[str]:
-    """Those that the claims name, and those that a verdict needs."""
-    arms = dict.fromkeys(["erm", "augment", "matched", *(arm for claim in task.claims for arm in claim.arms)])
-    return ["--arms", *arms, *(["--study.baselines", json.dumps(task.baselines)] if task.baselines else [])]
+def _studies(name: str, task: PublishedTask) -> dict[str, list[str]]:
+    """By folder, the options for our default recipe and for the authors', which has the arms that the claims name."""
+    for_a_verdict, folds = ["erm", "augment", "matched"], ["--study.folds", str(task.folds)] if task.folds else []
+    arms = dict.fromkeys([*for_a_verdict, *(arm for claim in task.claims for arm in claim.arms)])
+    claimed = [*folds, "--arms", *arms, *(["--study.baselines", json.dumps(task.baselines)] if task.baselines else [])]
+    if not task.has_recipe:
+        return {name: claimed}
+    return {name: [*folds, "--arms", *for_a_verdict], f"{name}_authors": ["--recipe", "authors", *claimed]}

@@ -25,7 +25,7 @@ class _StudyCLI(FactoryCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
         parser.add_argument("--out", type=str, required=True, help="The study's folder.")
-        parser.add_argument("--seeds", type=int, default=5, help="How many seeds.")
+        parser.add_argument("--seeds", type=int | None, help="How many seeds. By default 5, or one for each fold.")
         parser.add_argument("--arms", type=str, nargs="+", help="Which arms. By default, all.")
         parser.add_argument("--jobs", type=Jobs, default=1, help="How many runs go side by side, each on one device.")
         parser.add_argument(

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from pmh_lightning.cli.configs import built_in_configs
+from pmh_lightning.cli.configs import authors_configs, built_in_configs
 
 _DATA = "# data:"
 
@@ -18,3 +18,4 @@ def run(command: str, arguments: list[str]) -> None:
         if data.startswith(_DATA):
             print(f"{'':<{width}}{data.removeprefix('# ')}")
     print("\nRun one with: pmh study NAME --out DIR [--data.root DIR]")
+    print(f"--recipe authors gives the PMH authors' method for {', '.join(authors_configs())}.")

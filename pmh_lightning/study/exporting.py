@@ -131,6 +131,8 @@ def _best_run(result: StudyResult, arm: str) -> Run:
 def _config_of(of_study: dict[str, Any], rivals: dict[str, Any], run: Run, values: Values) -> dict[str, Any]:
     config = copy.deepcopy(of_study)
     config["seed_everything"] = run.seed
+    if folds := config["study"].get("folds"):
+        config["data"]["init_args"]["fold"] = run.seed % folds
     pmh, baselines = config["pmh"]["init_args"], config["study"]["baselines"] or {}
     config["study"] |= {"tune": None, "baselines": None}
     arm = run.arm

@@ -100,6 +100,11 @@ class StudyResult:
         return [arm for arm in dict.fromkeys([*ARMS, *trained]) if arm in trained]
 
     @property
+    def folds(self) -> int | None:
+        """How many folds the seeds take in turn, or None if all runs share one split."""
+        return self.settings.get("folds")
+
+    @property
     def recommendation(self) -> Recommendation | None:
         """Which model to use and why, or None if there are no validation scores to go by."""
         return recommend(self)
@@ -113,17 +118,19 @@ class StudyResult:
         reference = drift.get("augment") or drift.get("erm") or {0: 0.0}
         shifted, seedless = self.values("shifted"), self._seedless
         shifted |= {a: dict.fromkeys(shifted.get("matched", ()), shifted[a][0]) for a in seedless if shifted[a]}
-        score = judge(shifted, self.margin, self.higher_is_better, lost, self.row_errors.get("shifted"))
+        score = judge(shifted, self.margin, self.higher_is_better, lost, self.row_errors.get("shifted"), self.folds)
         return {
             "score": unknown(score) if self.is_simulated else score,
-            "drift": judge(drift, self.drift_margin * statistics.fmean(reference.values()), False, lost),
+            "drift": judge(
+                drift, self.drift_margin * statistics.fmean(reference.values()), False, lost, folds=self.folds
+            ),
         }
 
     @property
     def clean_change(self) -> Interval | None:
         """The clean score of ``matched`` minus that of ``erm``, paired by seed."""
         clean, error = self.values("clean"), self.row_errors.get("clean", {}).get("matched-erm")
-        return paired_difference(clean.get("matched", {}), clean.get("erm", {}), error)
+        return paired_difference(clean.get("matched", {}), clean.get("erm", {}), error, self.folds)
 
     @property
     def _seedless(self) -> set[str]:
@@ -159,7 +166,7 @@ class StudyResult:
         """By arm, over seeds. The intervals also cover the choice of rows, where ``row_errors`` has it."""
         errors, seedless = self.row_errors.get(metric, {}), self._seedless
         return {
-            arm: interval(list(by_seed.values()), errors.get(arm), has_seeds=arm not in seedless)
+            arm: interval(list(by_seed.values()), errors.get(arm), arm not in seedless, self.folds)
             for arm, by_seed in self.values(metric).items()
         }
 

@@ -1,9 +1,10 @@
 """Data sets that anyone may download."""
 
+import hashlib
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.client import HTTPException
 from pathlib import Path
 
@@ -24,6 +25,7 @@ class PublicData:
         files: Globs for the file by which each layout is known, the preferred one first.
         archives: Globs for the archives that hold such a file.
         urls: What to download, by file name. The archive is last, so that finding it means that all arrived.
+        md5s: The checksums that are published for those files, by name.
     """
 
     layout: Layout
@@ -31,6 +33,7 @@ class PublicData:
     files: tuple[str, ...]
     archives: tuple[str, ...]
     urls: Mapping[str, str]
+    md5s: Mapping[str, str] = field(default_factory=dict)
 
     def prepare(self, root: Path, download: bool | None) -> None:
         if self._find(root) is not None:
@@ -43,6 +46,12 @@ class PublicData:
                 download_url_to_file(url, str(root / name))
             except (OSError, HTTPException) as error:
                 raise PMHError(f"{url} could not be downloaded ({error}). {self.layout.missing(root)}") from error
+            if name in self.md5s and (found := _md5(root / name)) != self.md5s[name]:
+                (root / name).unlink()
+                raise PMHError(
+                    f"{url} gave a file with the checksum {found}, and not the published {self.md5s[name]}, so it was "
+                    f"removed. Try again. {self.layout.missing(root)}"
+                )
 
     def locate(self, root: Path) -> Path:
         """One of ``files`` or of ``archives``."""
@@ -84,3 +93,8 @@ def _first(root: Path, patterns: tuple[str, ...]) -> Path | None:
 
 def _is_archive(path: Path) -> bool:
     return path.name.lower().endswith((".zip", ".tar.gz", ".tar.bz2"))
+
+
+def _md5(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()

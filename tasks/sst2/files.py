@@ -37,7 +37,14 @@ _LAYOUT = Layout(
       test.tsv   (only for pmh predict)
     """,
 )
-SST2 = PublicData(_LAYOUT, "data/sst2", files=_named("train"), archives=("SST-2.zip",), urls={"SST-2.zip": _URL})
+SST2 = PublicData(
+    _LAYOUT,
+    "data/sst2",
+    files=_named("train"),
+    archives=("SST-2.zip",),
+    urls={"SST-2.zip": _URL},
+    md5s={"SST-2.zip": "9f81648d4199384278b86e315dac217c"},  # as torchtext lists it
+)
 
 
 def read_labelled(root: Path) -> tuple[list[Sentence], list[Sentence]]:

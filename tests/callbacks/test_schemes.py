@@ -1,6 +1,7 @@
 """The exact meaning of the two schemes and the six arms."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from pmh_lightning import PMHCallback
+from pmh_lightning.errors import PMHError, PMHWarning
 from pmh_lightning.nuisance import Isotropic, Subspace, Transform
 from tests.callbacks.oracle import shared_batch_norm
 from tests.support import (
@@ -286,3 +288,39 @@ def test_the_noise_follows_the_global_seed_unless_the_callback_has_its_own():
 
     assert first_noise(1) == first_noise(1) != first_noise(2)
     assert first_noise(1, seed=3) == first_noise(2, seed=3) != first_noise(1, seed=4)
+
+
+@schemes
+@pytest.mark.parametrize("unit", ["batches", "rows"])
+def test_a_distance_of_ones_own_gets_each_layer_and_the_clean_inputs(scheme, unit):
+    def distance(clean, perturbed, inputs):
+        weights = inputs["x"][:, :1].abs()
+        return (weights * (clean[0] - perturbed[0]).abs()).mean() + 2 * (clean[1] - perturbed[1]).pow(4).mean()
+
+    def step(net, x, y):
+        clean, perturbed = ([net.backbone[0](z), net.backbone(z)] for z in (x, wobble(x)))
+        clean = [layer.detach() for layer in clean] if scheme == "mixed" else clean
+        loss = F.cross_entropy(net(wobble(x) if scheme == "mixed" else x), y)
+        return loss + 0.7 * distance(clean, perturbed, {"x": x})
+
+    callback = exact(scheme, layers=["backbone", "backbone.0"], distance=distance, unit=unit)
+    assert_same_training(fit(Net(), callback), fit(written_out(step)))
+    with pytest.raises(PMHError, match="keeps the features' gradient"):
+        fit(Net(), exact(scheme, distance=lambda *arguments: torch.ones(())))
+
+
+def test_a_hard_cap_takes_the_gradient_of_the_steps_that_exceed_it_and_warns_if_most_do():
+    exceeded = []
+
+    def step(net, x, y):
+        loss, penalty = ByHand.loss_and_penalty(net, x, y)
+        exceeded.append(bool(penalty > cap * loss))
+        return loss + torch.minimum(penalty, cap * loss.detach())
+
+    cap, by_hand = 0.022, written_out(step)
+    by_hand.scheme = "paired"
+    with warnings.catch_warnings(action="ignore"):
+        assert_same_training(fit(Net(), exact("paired", cap=cap, hard_cap=True)), fit(by_hand))
+    assert len(set(exceeded)) == 2
+    with pytest.warns(PMHWarning, match="no gradient, on 100% of its steps"):
+        assert_same_training(fit(Net(), exact("paired", cap=1e-6, hard_cap=True)), fit(Net()))

@@ -2,6 +2,7 @@ import io
 import shutil
 import tarfile
 import urllib.error
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -72,3 +73,15 @@ def test_an_archive_cannot_write_outside_its_folder():
         archive.addfile(tarfile.TarInfo("../rows.txt"), io.BytesIO())
     with pytest.raises(PMHError, match=r"toy\.tar\.gz"):
         content(".")
+
+
+def test_a_download_with_another_checksum_is_removed(monkeypatch):
+    checked = replace(DATA, md5s={"toy.zip": "900150983cd24fb0d6963f7d28e17f72"})  # of "abc", from RFC 1321
+    monkeypatch.setattr(public, "download_url_to_file", lambda url, path: Path(path).write_text(served))
+    served = "abd"
+    with pytest.raises(PMHError, match="not the published 900150983cd"):
+        checked.prepare(Path("data/toy"), None)
+    assert not any(Path("data/toy").iterdir())
+    served = "abc"
+    checked.prepare(Path("data/toy"), None)
+    assert Path("data/toy/toy.zip").read_text() == "abc"

@@ -20,7 +20,7 @@ from pmh_lightning.callbacks.pmh import checks
 from pmh_lightning.callbacks.pmh.arms import ArmNuisance
 from pmh_lightning.callbacks.pmh.health import Health
 from pmh_lightning.callbacks.pmh.schedule import Progress, Schedule
-from pmh_lightning.callbacks.pmh.settings import Penalty, Scheme, StepSettings, Unit
+from pmh_lightning.callbacks.pmh.settings import Distance, Penalty, Scheme, StepSettings, Unit
 from pmh_lightning.callbacks.pmh.step import Outcome, PerturbedStep
 from pmh_lightning.callbacks.pmh.unlabelled import UnlabelledRows
 from pmh_lightning.callbacks.pmh.view_step import ViewStep
@@ -68,6 +68,11 @@ class PMHCallback(StepCallback):
         unit: What ``fraction`` is a share of. ``"batches"`` perturbs every sample of some batches, and leaves the other
             steps alone. ``"rows"`` perturbs some samples of every batch, which launches more kernels. By default it is
             ``"batches"``, or what it was in the checkpoint that training resumes from.
+        distance: A function that takes the place of the mean squared distance, and of ``normalize``. It is given a
+            list of each layer's clean features, a list of the perturbed ones, and the encoder's input tensors by name,
+            and returns the penalty as a scalar tensor.
+        hard_cap: Whether a penalty that exceeds ``cap`` loses its gradient, as in most of the authors' recipes. By
+            default it is scaled down, and keeps its direction.
     """
 
     _takes_fsdp = True
@@ -94,6 +99,8 @@ class PMHCallback(StepCallback):
         unlabelled: Rows = None,
         seed: int | None = None,
         unit: Unit | None = None,
+        distance: Distance | None = None,
+        hard_cap: bool = False,
     ) -> None:
         super().__init__()
         self.nuisance, self.encoder, self.layers, self.inject = nuisance, encoder, layers, inject
@@ -101,6 +108,7 @@ class PMHCallback(StepCallback):
         self.warmup, self.ramp, self.cap, self.normalize = warmup, ramp, cap, normalize
         self.stop_gradient, self.task_mix, self.penalty = stop_gradient, task_mix, penalty
         self.signal, self.unlabelled, self.seed, self.unit = signal, unlabelled, seed, unit
+        self.distance, self.hard_cap = distance, hard_cap
         # Lightning wants distinct keys before it tells a callback its place among the others.
         self._name = f"pmh_{id(self)}"
         self._interceptor: Interceptor | None = None

@@ -98,7 +98,7 @@ def _check_checkpointing(plan: Plan, settings: StepSettings) -> None:
 
 def _check_widths(observations: Observations, settings: StepSettings) -> None:
     for tap, shape in observations.shapes.items():
-        if settings.normalize and shape[1:].numel() == 1:
+        if settings.normalize and settings.distance is None and shape[1:].numel() == 1:
             raise PMHError(
                 f"φ, {tap}, is one number a row, which normalising turns into ±1, so the penalty would move nothing. "
                 "Pass a wider layer as `layers`, or pass normalize=False."

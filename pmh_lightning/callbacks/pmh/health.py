@@ -20,6 +20,7 @@ class Health:
         self._normalize = normalize
         self._sum: Tensor | None = None
         self._features: Tensor | None = None
+        self._steps_under_cap: Tensor | None = None
         self._widest_spread = 0.0
         self._penalised_steps = 0
         self._took_effect = self._has_trained = False
@@ -33,6 +34,8 @@ class Health:
                 "A step ran the encoder, but the penalty joined no loss: under manual optimisation, it is added to "
                 "the first loss given to self.manual_backward that was computed from the encoder's output."
             )
+        if (is_under := outcome.is_under_cap) is not None:
+            self._steps_under_cap = is_under.long() + (0 if self._steps_under_cap is None else self._steps_under_cap)
         if outcome.penalty is not None:
             self._sum = outcome.penalty if self._sum is None else self._sum + outcome.penalty
             self._features = outcome.clean_features
@@ -66,6 +69,11 @@ class Health:
 
     def review_at_end(self) -> None:
         self.review()
+        if self._steps_under_cap is not None and (under := int(self._steps_under_cap)) < self._penalised_steps / 2:
+            self._warn(
+                "The penalty was over its hard cap, and so had no gradient, on "
+                f"{1 - under / self._penalised_steps:.0%} of its steps. Lower `weight`, or leave `hard_cap` out."
+            )
         if self._has_trained and not self._took_effect:
             self._warn(
                 "Training ended before any step was perturbed, so the callback had no effect. "

@@ -25,14 +25,14 @@ def mixed(passes: Passes, nuisance: Nuisance, generator: Generator, settings: St
     """The user's pass saw x + δ. A second pass without gradient gives the clean features."""
     perturbed = with_gradient(passes, passes.first_features())
     clean = passes.second(is_last=True)
-    return CallPenalty(settings.drift(clean, perturbed), perturbed, clean[-1])
+    return CallPenalty(settings.drift(clean, perturbed, passes), perturbed, clean[-1])
 
 
 def paired(passes: Passes, nuisance: Nuisance, generator: Generator, settings: StepSettings) -> CallPenalty:
     """The user's pass saw x. A second pass with gradient sees x + δ."""
     clean = passes.first_features()
     perturbed = with_gradient(passes, passes.second(perturbing(nuisance, generator), is_last=True))
-    return CallPenalty(settings.drift(clean, perturbed), clean, clean[-1])
+    return CallPenalty(settings.drift(clean, perturbed, passes), clean, clean[-1])
 
 
 def derivative(passes: Passes, nuisance: Nuisance, generator: Generator, settings: StepSettings) -> CallPenalty:

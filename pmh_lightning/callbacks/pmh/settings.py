@@ -1,9 +1,11 @@
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
+from pmh_lightning._engine import Passes
 from pmh_lightning.errors import PMHError, require_choice, require_number
 from pmh_lightning.nuisance.controls import ARMS, Arm
 from pmh_lightning.penalty import drift_penalty
@@ -11,6 +13,8 @@ from pmh_lightning.penalty import drift_penalty
 Scheme = Literal["mixed", "paired"]
 Unit = Literal["batches", "rows"]
 Penalty = Literal["difference", "jvp", "exact"]
+#: From each layer's clean features, its perturbed ones, and the encoder's input tensors by name, to the penalty.
+Distance = Callable[[list[Tensor], list[Tensor], dict[str, Tensor]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class StepSettings:
     stop_gradient: bool | None
     task_mix: float
     penalty: Penalty
+    distance: Distance | None = None
+    hard_cap: bool = False
 
     def __post_init__(self) -> None:
         require_choice("arm", self.arm, ARMS)
@@ -48,13 +54,22 @@ class StepSettings:
                 f"penalty={self.penalty!r} is a derivative at the clean rows, with no second side for stop_gradient or "
                 "task_mix to act on. Leave them out, or use penalty='difference'."
             )
+        if self.hard_cap and self.cap is None:
+            raise PMHError("`hard_cap` says how the cap acts, but there is none. Give a `cap`, such as 0.3.")
+        if self.distance is not None and not callable(self.distance):
+            raise PMHError(f"distance: got {self.distance!r}. Give a function of (clean, perturbed, inputs).")
+        if self.distance is not None and self.penalty != "difference":
+            raise PMHError(f"`distance` compares two passes, and penalty={self.penalty!r} makes one. Leave either out.")
 
-    def drift(self, clean: list[Tensor], perturbed: list[Tensor]) -> Tensor:
-        """The penalty between two passes' features, averaged over layers."""
-        penalties = [
-            drift_penalty(a.detach() if self.stop_gradient else a, b, normalize=self.normalize)
-            for a, b in zip(clean, perturbed, strict=True)
-        ]
+    def drift(self, clean: list[Tensor], perturbed: list[Tensor], passes: Passes) -> Tensor:
+        """The penalty between two passes' features. Unless ``distance`` says otherwise, it is averaged over layers."""
+        clean = [layer.detach() for layer in clean] if self.stop_gradient else clean
+        if self.distance is not None:
+            found = self.distance(clean, perturbed, passes.inputs())
+            if not (isinstance(found, Tensor) and found.ndim == 0 and found.requires_grad):
+                raise PMHError("distance: it must return one number, as a tensor that keeps the features' gradient.")
+            return found
+        penalties = [drift_penalty(a, b, normalize=self.normalize) for a, b in zip(clean, perturbed, strict=True)]
         return penalties[0] if len(penalties) == 1 else torch.stack(penalties).mean()
 
     @property

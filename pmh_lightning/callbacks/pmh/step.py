@@ -30,6 +30,8 @@ class Outcome:
     penalty: Tensor | None = None
     share: Tensor | None = None
     clean_features: Tensor | None = None
+    #: Under a hard cap, whether the penalty kept its gradient.
+    is_under_cap: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -131,8 +133,11 @@ class PerturbedStep:
         # Another PMH callback may have added to the loss already.
         task_loss = getattr(loss, "pmh_task_loss", loss.detach()).reshape(())
         addition = self._weight * penalty
-        if self._settings.cap is not None:
-            addition = capped(addition, task_loss, self._settings.cap)
+        if (cap := self._settings.cap) is not None and self._settings.hard_cap:
+            self.outcome.is_under_cap = addition.detach() <= cap * task_loss.abs()
+            addition = torch.where(self.outcome.is_under_cap, addition, cap * task_loss.abs())
+        elif cap is not None:
+            addition = capped(addition, task_loss, cap)
         self.outcome.took_effect = True
         self.outcome.penalty, self.outcome.share = penalty.detach(), addition.detach() / task_loss.abs()
         total = loss + terms[0].scale * addition
@@ -167,7 +172,8 @@ class PerturbedStep:
         with passes.in_second_step(call, perturbing(self._nuisance, self._generator)) as (hooked, read):
             yield hooked
         if self._settings.penalises and clean:
-            self._keep(CallPenalty(self._settings.drift(clean, with_gradient(passes, read())), clean, clean[-1]), scale)
+            penalty = self._settings.drift(clean, with_gradient(passes, read()), passes)
+            self._keep(CallPenalty(penalty, clean, clean[-1]), scale)
 
 
 def _graph(tensors: list[Tensor]) -> set[Any]:

@@ -74,7 +74,7 @@ class ViewStep(PerturbedStep):
         ]
         seen, unseen = (list(side) for side in zip(*pairs, strict=True))
         clean, perturbed = (unseen, seen) if settings.perturbs_users_pass else (seen, unseen)
-        self._keep(CallPenalty(settings.drift(clean, perturbed), own, clean[-1]), 1 / settings.fraction)
+        self._keep(CallPenalty(settings.drift(clean, perturbed, passes), own, clean[-1]), 1 / settings.fraction)
 
 
 def _comparable(a: Tensor, a_tokens: Tensor | None, b: Tensor, b_tokens: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,8 @@ _REFERENCES = {"clean": ["matched"], "shifted": ["matched", TRUSTED], "val/clean
 
 def add_row_errors(result: StudyResult, folder: Path) -> None:
     """For the arms of which every run kept its row scores."""
+    if result.folds:  # each run has other test rows, so the spread over runs covers their choice
+        return
     kept: dict[str, list[dict[str, Tensor]]] = {}
     for run in result.runs:
         if not run.diverged:

@@ -39,17 +39,20 @@ class Interval:
         return number(self.mean, "+") + bounds
 
 
-def interval(values: Sequence[float], row_error: float | None = None, has_seeds: bool = True) -> Interval | None:
+def interval(
+    values: Sequence[float], row_error: float | None = None, has_seeds: bool = True, folds: int | None = None
+) -> Interval | None:
     """Student's t interval over the seeds, widened by the standard error that comes from the choice of rows.
 
-    The two add as independent errors, with Satterthwaite's degrees of freedom.
+    The two add as independent errors, with Satterthwaite's degrees of freedom. Where the values are of
+    ``folds``, which share most of their training rows, their variance gets Nadeau and Bengio's correction (2003).
     """
     if not values:
         return None
     count, mean = len(values), statistics.fmean(values)
     if count == 1 and (has_seeds or row_error is None):
         return Interval(mean, -math.inf, math.inf, count)
-    of_seeds = statistics.variance(values) / count if count > 1 else 0.0
+    of_seeds = statistics.variance(values) * (1 / count + (1 / (folds - 1) if folds else 0)) if count > 1 else 0.0
     variance = of_seeds + (row_error or 0.0) ** 2
     freedom = (count - 1) * (variance / of_seeds) ** 2 if of_seeds > 1e-12 * variance else math.inf
     half = float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom)) * math.sqrt(variance)
@@ -57,7 +60,7 @@ def interval(values: Sequence[float], row_error: float | None = None, has_seeds:
 
 
 def paired_difference(
-    first: Mapping[int, float], second: Mapping[int, float], row_error: float | None = None
+    first: Mapping[int, float], second: Mapping[int, float], row_error: float | None = None, folds: int | None = None
 ) -> Interval | None:
     """``first - second`` seed by seed, which takes out what a seed's weights and data order do to both."""
-    return interval([value - second[seed] for seed, value in first.items() if seed in second], row_error)
+    return interval([value - second[seed] for seed, value in first.items() if seed in second], row_error, folds=folds)

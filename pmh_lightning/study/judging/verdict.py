@@ -45,6 +45,7 @@ def judge(
     higher_is_better: bool,
     lost_seeds: int = 0,
     row_errors: Mapping[str, float] | None = None,
+    folds: int | None = None,
 ) -> Verdict:
     """``values`` is by arm and seed. ``lost_seeds`` are those on which ``matched`` diverged and a baseline did not.
 
@@ -54,7 +55,8 @@ def judge(
     differences = {
         arm: difference
         for arm, by_seed in values.items()
-        if arm != "matched" and (difference := paired_difference(values.get("matched", {}), by_seed, errors[arm]))
+        if arm != "matched"
+        and (difference := paired_difference(values.get("matched", {}), by_seed, errors[arm], folds))
     }
     gains = {arm: d if higher_is_better else -d for arm, d in differences.items() if arm in _DESCRIPTIONS}
     if lost_seeds:

@@ -54,11 +54,12 @@ class Experiment:
     """Everything that the runs of a study share."""
 
     module: Callable[[], LightningModule]
-    data: Callable[[], Data]
+    data: Callable[..., Data]
     arms: Arms
     trainer: Mapping[str, Any]
     evaluation: Evaluation
     start_from: Path | None = None
+    folds: int | None = None
 
     def with_rivals(self, rivals: Mapping[str, Baseline]) -> "Experiment":
         arms = replace(self.arms, rivals=rivals)
@@ -81,7 +82,7 @@ class Experiment:
     ) -> Fitted:
         start = time.time()
         seed_everything(job.seed, workers=True, verbose=False)
-        data = self.data()
+        data = self.data(fold=job.seed % self.folds) if self.folds else self.data()
         seed_everything(job.seed, workers=True, verbose=False)
         module = self.module()
         if namespace_of(module) is None:

@@ -1,3 +1,4 @@
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from pmh_lightning.estimate import Outlook
 from pmh_lightning.estimate.resizing import with_ranks_at_gaps
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.nuisance.base import require_nuisance
+from pmh_lightning.study.judging.verdict import FEWEST_SEEDS
 from pmh_lightning.study.result import FILE_NAME, Job, StudyResult
 from pmh_lightning.study.running.arms import Arms
 from pmh_lightning.study.running.coordinator import Coordinator
@@ -42,12 +44,12 @@ class Origin:
 
 def study(
     module: Callable[[], LightningModule],
-    data: Callable[[], Data],
+    data: Callable[..., Data],
     nuisance: Nuisance,
     *,
     out: str | Path,
     arms: Sequence[str] | None = None,
-    seeds: int | Sequence[int] = 5,
+    seeds: int | Sequence[int] | None = None,
     pmh: Mapping[str, Any] | None = None,
     baselines: Mapping[str, Baseline] | None = None,
     trainer: Mapping[str, Any] | None = None,
@@ -64,6 +66,7 @@ def study(
     start_from: str | Path | None = None,
     jobs: Jobs = 1,
     slurm: Mapping[str, Any] | None = None,
+    folds: int | None = None,
     _origin: Origin | None = None,
 ) -> StudyResult:
     """Train every arm on every seed, say which model to use and why, and write ``study.json`` and ``report.html``.
@@ -76,7 +79,7 @@ def study(
         out: The study's folder. Runs that it holds already are kept, and not repeated.
         arms: Which arms to train. By default PMH's six, the baselines, a subspace's projection and each rival
             that applies.
-        seeds: How many seeds, or which.
+        seeds: How many seeds, or which. By default 5, or one for each fold.
         pmh: Further arguments of ``PMHCallback``, for all arms.
         baselines: Other methods, by the name of their arm, such as ``{"vat": VAT(radius=1.0)}``.
         trainer: Arguments of the Trainer. They must bound the training, as ``max_epochs`` does.
@@ -97,6 +100,8 @@ def study(
         jobs: How many runs go side by side, each on one of the Trainer's devices. ``"auto"`` is one for each GPU.
         slurm: Parameters of submitit's ``SlurmExecutor``, such as ``{"time": 60, "gpus_per_node": 1}``. Each run is
             then a task of an array job.
+        folds: For a small data set, the number of its folds. ``data`` is then called as ``data(fold=seed % folds)``,
+            so that the verdict is over folds and not over one test set.
     """
     trainer, folder = dict(trainer or {}), Path(out).expanduser()
     _check_arguments(module, data, trainer, folder)
@@ -112,14 +117,15 @@ def study(
     if margin is not None:
         require_number("margin", margin, positive=True)
     require_number("drift_margin", drift_margin, positive=True, at_most=1)
+    _check_folds(folds, data, {"tune": tune, "shifted_data": shifted_data, "agreement": agreement})
     require_choice("split", split, get_args(Split))
     if tune is not None and not isinstance(tune, Tuning):
         raise PMHError(f"tune: got {tune!r}. Give a pmh_lightning.study.Tuning, such as Tuning(trials=16).")
     chosen_arms, skipped = all_arms.choose(arms, with_rivals=edition > 1)
-    chosen_seeds = _choose_seeds(seeds)
+    chosen_seeds = _choose_seeds((folds or 5) if seeds is None else seeds)
     evaluation = Evaluation(all_arms, shift, over_shifts, shifted_data, split, agreement)
     start = None if start_from is None else Path(start_from).expanduser().absolute()
-    experiment = Experiment(module, data, all_arms, trainer, evaluation, start)
+    experiment = Experiment(module, data, all_arms, trainer, evaluation, start, folds)
 
     with lightning_hushed(), requeued_at_signal(trainer), launched(jobs, slurm, trainer, folder) as launcher:
         here = replace(experiment, trainer=launcher.trainer(trainer))
@@ -186,6 +192,19 @@ def _check_arguments(module: object, data: object, trainer: dict[str, Any], fold
             "trainer: a study adds each arm's PMHCallback or baseline itself. Move this one to pmh or baselines."
         )
     require_own(folder, FILE_NAME, ["runs", "report.html", "samples.safetensors", "data_card.json"], "a study's")
+
+
+def _check_folds(folds: int | None, data: Callable[..., Data], others: Mapping[str, Any]) -> None:
+    if folds is None:
+        return
+    if not isinstance(folds, int) or folds < FEWEST_SEEDS:
+        raise PMHError(f"folds: got {folds!r}, but a verdict needs {FEWEST_SEEDS} folds or more.")
+    try:
+        inspect.signature(data).bind(fold=0)
+    except TypeError:
+        raise PMHError("data: with `folds` it is called as data(fold=0), so give it an argument `fold`.") from None
+    if given := [name for name, value in others.items() if value]:
+        raise PMHError(f"`folds` cannot be combined with `{given[0]}`, which takes one split for all runs.")
 
 
 def _choose_seeds(given: int | Sequence[int]) -> list[int]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from pmh_lightning._core import scores
 from pmh_lightning.callbacks import Baseline
 from pmh_lightning.errors import DataWarning, PMHError, PMHWarning
+from pmh_lightning.nuisance.transform import name_of
 from pmh_lightning.study.result import Job
 from pmh_lightning.study.running.assessment import FitRecord
 from pmh_lightning.study.running.evaluation import Fitted, Logged
@@ -86,20 +87,20 @@ def try_out(
                 skipped[arm] = f"it cannot train this model ({str(error).rstrip('.')})"
     for other in (warning for warning in caught if warning.category is not DataWarning):
         warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
-    module, data = fitted.module, fitted.data
+    module, data, pmh = fitted.module, fitted.data, experiment.arms.pmh
     settings = {
         "module": {"class": type(module).__name__, "parameters": sum(p.numel() for p in module.parameters())}
         | describe(module.hparams),
         "data": {"class": type(data).__name__} | describe(getattr(data, "hparams", {})),
         "nuisance": describe(experiment.arms.nuisance),
         "shift": evaluation.shift_in_words(logged),
-        "pmh": describe(experiment.arms.pmh),
+        "pmh": describe(pmh) | ({"distance": name_of(pmh["distance"])} if pmh.get("distance") else {}),
         "baselines": describe(experiment.arms.baselines),
         "trainer": describe_trainer(experiment.trainer, fitted.trainer.world_size),
         "split": evaluation.split,
         "start_from": experiment.start_from and experiment.start_from.name,
         "tune": tuning and describe(vars(tuning)),
-    }
+    } | ({"folds": experiment.folds} if experiment.folds else {})
     return TryOut(
         [arm for arm in arms if arm not in skipped],
         rivals,
@@ -123,7 +124,9 @@ def _splits(
 ) -> Splits | None:
     """None unless a model without a Trainer can be scored as the module is: on the same rows, by the same measure."""
     evaluation, answers = experiment.evaluation, logged.answers["clean"]
-    if evaluation.shift or evaluation.shifted_data or not any(map(experiment.arms.needs_no_trainer, arms)):
+    if experiment.folds or evaluation.shift or evaluation.shifted_data:
+        return None
+    if not any(map(experiment.arms.needs_no_trainer, arms)):
         return None
     # A spawned process keeps its answers to itself, and this process has no data then.
     if not answers or answers[0] is None:

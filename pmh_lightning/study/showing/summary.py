@@ -14,6 +14,7 @@ _UNEVEN = {"balanced_accuracy": "balanced", "auc": "AUC"}
 
 def intervals(result: StudyResult) -> str:
     covered = "the seeds and the choice of test rows" if result.row_errors.get("clean") else "the seeds alone"
+    covered = f"the {result.folds} folds, allowing for their overlap" if result.folds else covered
     return f"Means, with {CONFIDENCE:.0%} confidence intervals that cover {covered}."
 
 
