@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import ratios, second_view, units
+from benchmarks.tasks import records
 from pmh_lightning.report.tables import Table
 
 HERE = Path(__file__).parent
@@ -21,6 +22,7 @@ _MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- /table -->)", re.S)
 def tables() -> Iterator[tuple[str, Table]]:
     for name in ("speed", "speed_compiled"):
         yield from ((f"{name}/{table.name}", table) for table in ratios.tables(_results(name)["models"]))
+    yield from ((f"tasks/{table.name}", table) for table in records.tables())
     yield "units", units.table(_results("units"))
     yield "second_view", second_view.table(_results("second_view"))
 

@@ -10,7 +10,9 @@ from benchmarks import gpu, subspace
 from benchmarks.__main__ import main
 from benchmarks.meter import counted, peak_growth
 from benchmarks.steps import measure
+from benchmarks.tasks import records
 from benchmarks.workloads import mlp
+from tests.test_audit import study_of_cifar
 
 
 def test_peak_memory_is_that_of_the_tensors_alive_at_once():
@@ -80,3 +82,27 @@ def test_the_generated_indexes_are_read_and_scored(capsys):
     printed = capsys.readouterr().out
     assert all(f"| {task} |" in printed for task in indexes.TASKS)
     assert "| imagenet | 12,552 / 260 / 500 |" in printed
+
+
+def test_shuffled_windows_are_put_back_in_the_order_of_their_recording():
+    copies = pytest.importorskip("benchmarks.tasks.copies")
+    recordings = torch.randn(2, 3, 24).unfold(2, 8, 4).permute(0, 2, 1, 3).flatten(0, 1).numpy()
+    shuffled = np.random.default_rng(0).permutation(10)
+    found = shuffled[copies.as_recorded(recordings[shuffled])].reshape(2, 5)
+    assert sorted(found.tolist()) == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
+
+
+def test_a_tasks_table_and_its_claims_come_from_the_kept_figures():
+    records.write(study_of_cifar(train_rows=100), Path("kept/cifar10_authors.json"))
+    ours = study_of_cifar({"erm": (0.4, 1.1), "matched": (0.9, 0.9)}, name=None)
+    for result in (ours, authors := records.read(Path("kept/cifar10_authors.json"))):
+        for run in result.runs:
+            run.metrics.update(shifted=run.metrics["shifted/noise_0.1"], drift=0.1)
+    records.write(ours, Path("kept/cifar10.json")), records.write(authors, Path("kept/cifar10_authors.json"))
+    task, claims = records.tables(Path("kept"))
+    assert [(row[0], row[2][:5], row[4][:6]) for row in task.rows] == [
+        ("erm", "0.401", "+0.500"),
+        ("matched", "0.901", ""),
+        ("the authors' recipe", "0.801", "+0.100"),
+    ]
+    assert [row[-1] for row in claims.rows][-2:] == ["holds (reduced)"] * 2

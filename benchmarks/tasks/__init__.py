@@ -1,0 +1,1 @@
+"""Reduced runs of the built-in tasks on real data."""

@@ -1,0 +1,40 @@
+"""Runs each task at the size that its file in ``sizes/`` gives, and keeps the figures in ``results/``.
+
+A task that has a recipe of the authors runs with that too. The same command resumes.
+"""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.tasks import records
+from pmh_lightning.audit.claims import published
+from pmh_lightning.cli.configs import authors_configs
+from pmh_lightning.study import StudyResult
+
+SIZES = {path.stem: path for path in sorted(Path(__file__).with_name("sizes").glob("*.yaml"))}
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.tasks", description=__doc__)
+    parser.add_argument("tasks", nargs="+", choices=SIZES)
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds a folder for each data set")
+    parser.add_argument("--work", type=Path, default=Path("runs/tasks"), help="a folder for the studies")
+    parser.add_argument("--results", type=Path, default=records.FOLDER, help="by default, the published results")
+    options, for_study = parser.parse_known_args(argv)
+    claimed = published().tasks
+    for task in options.tasks:
+        root = options.data / (claimed[task].data if task in claimed else task)
+        for recipe in ("default", "authors") if task in authors_configs() else ("default",):
+            name = task if recipe == "default" else f"{task}_{recipe}"
+            study = ["study", task, "--recipe", recipe, "--config", SIZES[task], "--data.root", root]
+            # The authors' own arms are compared with plain training alone.
+            arms = ["--arms", "erm", "matched"] if recipe == "authors" else []
+            command = [sys.executable, "-m", "pmh_lightning", *study, "--out", options.work / name, *arms, *for_study]
+            subprocess.run(list(map(str, command)), check=True)
+            records.write(StudyResult.load(options.work / name), options.results / f"{name}.json")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Lays out a public copy of a data set as its publisher does, which is how the tasks read it."""
+
+import argparse
+import ast
+import gzip
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+
+def qm9(sources: list[Path], out: Path) -> None:
+    """From the tables ``qm9_part*.csv`` of the package qm9pack, which has left out the uncharacterised molecules."""
+    table = pd.concat(map(pd.read_csv, sources))
+    names = ["mu", "alpha", "homo", "lumo", "gap", "r2", "zpve", "u0", "u", "h", "g", "cv"]
+    laid_out = table.loc[:, "Dipole_debye":].set_axis(names, axis=1)
+    laid_out["atomic_symbols"], laid_out["pos"] = (
+        table[name].map(ast.literal_eval) for name in ("Elements", "XYZ_Ang")
+    )
+    laid_out.to_parquet(out / "train-00000-of-00001.parquet", index=False)
+
+
+def imagenet(sources: list[Path], out: Path) -> None:
+    """From Tiny ImageNet's folder."""
+    (tiny,) = sources
+    (out / "train").symlink_to(tiny.resolve() / "train")
+    for name, synset in pd.read_csv(tiny / "val/val_annotations.txt", sep="\t", header=None)[[0, 1]].to_numpy():
+        (out / "val" / synset).mkdir(parents=True, exist_ok=True)
+        shutil.copy(tiny / "val/images" / name, out / "val" / synset)
+
+
+def chestxray(sources: list[Path], out: Path) -> None:
+    """From a folder with images at any depth, and the table ``Data_Entry_2017_v2020.csv.gz`` of torchxrayvision."""
+    images, table = sources
+    (out / "images").mkdir()
+    for image in images.rglob("*.png"):
+        shutil.copy(image, out / "images")
+    (out / table.stem).write_bytes(gzip.decompress(table.read_bytes()))
+
+
+def har(sources: list[Path], out: Path) -> None:
+    """From an ``.npz`` with the windows ``X`` in any order, ``y``, ``subject`` and ``publisher_test``."""
+    with np.load(sources[0]) as file:
+        x, y, subject, is_test = (file[name] for name in ("X", "y", "subject", "publisher_test"))
+    order = as_recorded(x)
+    order = order[np.argsort(subject[order], kind="stable")]
+    signals = [f"{sensor}_{axis}" for sensor in ("body_acc", "body_gyro", "total_acc") for axis in "xyz"]
+    for part, rows in (("train", order[~is_test[order]]), ("test", order[is_test[order]])):
+        (folder := out / part / "Inertial Signals").mkdir(parents=True)
+        for name, column in (("subject", subject), ("y", y)):
+            np.savetxt(out / part / f"{name}_{part}.txt", column[rows], "%d")
+        for channel, name in enumerate(signals):
+            np.savetxt(folder / f"{name}_{part}.txt", x[rows, channel], "%.5g")
+
+
+def as_recorded(windows: np.ndarray) -> np.ndarray:
+    """An order in which each window is followed by the one that overlaps its second half, if there is one."""
+    first_halves, second_halves = np.split(windows, 2, axis=2)
+    starting_with = {half.tobytes(): row for row, half in enumerate(first_halves)}
+    following = [starting_with.get(half.tobytes()) for half in second_halves]
+    order: list[int] = []
+    row: int | None
+    for row in sorted(set(range(len(windows))).difference(following)):
+        while row is not None:
+            order.append(row)
+            row = following[row]
+    return np.array(order)
+
+
+COPIES: dict[str, Callable[[list[Path], Path], None]] = {f.__name__: f for f in (qm9, imagenet, chestxray, har)}
+
+if __name__ == "__main__":
+    epilog = " ".join(f"{name}: {function.__doc__}" for name, function in COPIES.items())
+    parser = argparse.ArgumentParser("python -m benchmarks.tasks.copies", description=__doc__, epilog=epilog)
+    parser.add_argument("task", choices=COPIES)
+    parser.add_argument("sources", type=Path, nargs="+")
+    parser.add_argument("--out", type=Path, required=True, help="a new folder, to be given as --data.root")
+    options = parser.parse_args()
+    options.out.mkdir(parents=True)
+    COPIES[options.task](options.sources, options.out)

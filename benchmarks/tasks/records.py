@@ -1,0 +1,59 @@
+"""A study's figures as a small file, and the manual's tables from those files."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from pmh_lightning.audit.claims import published
+from pmh_lightning.audit.marks import audit
+from pmh_lightning.report.tables import Table
+from pmh_lightning.study import Run, StudyResult
+from pmh_lightning.study.judging.statistics import paired_difference
+
+FOLDER = Path(__file__).with_name("results")
+_KEPT = ("score", "higher_is_better", "margin", "drift_margin", "versions", "train_rows", "recipe", "row_errors")
+_SHOWN = ("clean", "shifted", "drift")
+
+
+def write(result: StudyResult, path: Path) -> None:
+    def rounded(metrics: dict[str, float | None]) -> dict[str, float | None]:
+        return {name: value and float(f"{value:.5g}") for name, value in metrics.items()}
+
+    content = {name: getattr(result, name) for name in _KEPT} | {"folds": result.folds}
+    content["runs"] = [
+        [r.arm, r.seed, rounded(r.metrics), round(r.seconds), r.diverged, r.warnings] for r in result.runs
+    ]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def read(path: Path) -> StudyResult:
+    content = json.loads(path.read_bytes())
+    settings, runs = {"folds": content.pop("folds")}, [Run(*run) for run in content.pop("runs")]
+    return StudyResult(settings, fingerprint=[], runs=runs, **content)
+
+
+def tables(folder: Path = FOLDER) -> Iterator[Table]:
+    """One for each task, and the audit's of the claims that these runs bear on."""
+    results = {path.stem: read(path) for path in sorted(folder.glob("*.json"))}
+    for name, result in results.items():
+        if not name.endswith("_authors"):
+            yield _of_task(name, result, results.get(f"{name}_authors"))
+    findings = [finding for finding in audit(published(), results) if finding.ours]
+    rows = [[f.task, f.measure, f.published, f.ours, f.mark] for f in findings]
+    yield Table("audit", ["task", "measure", "published", "ours", "mark"], rows, text_columns=5)
+
+
+def _of_task(name: str, ours: StudyResult, authors: StudyResult | None) -> Table:
+    arms = {arm: (ours, arm) for arm in ours.arms} | ({"the authors' recipe": (authors, "matched")} if authors else {})
+    rows = []
+    for label, (result, arm) in arms.items():
+        means = (result.means(metric).get(arm) for metric in _SHOWN)
+        shifted, error = result.values("shifted"), result.row_errors.get("shifted", {}).get(f"matched-{arm}")
+        lead = paired_difference(ours.values("shifted")["matched"], shifted[arm], error, ours.folds)
+        change = "" if lead is None or (result is ours and arm == "matched") else lead.as_change()
+        clean, under_shift, drift = ("diverged" if mean is None else mean.as_spread() for mean in means)
+        # Their recipe reads other layers, so its drift is another measure.
+        rows.append([label, clean, under_shift, drift if result is ours else "", change])
+    score = ours.score.rpartition("/")[2]
+    return Table(name, ["arm", f"{score}, clean", "shifted", "drift", "matched minus this, shifted"], rows)

@@ -1,0 +1,10 @@
+# A pretrained ResNet-18 on a copy of 1,000 images at 64 pixels.
+seeds: 3
+arms: [erm, augment, augment_full, matched]
+model:
+  init_args: {network: resnet18.a1_in1k, learning_rate: 1.0e-3}
+data:
+  init_args: {size: 64, partial: true, num_workers: 0}
+trainer:
+  max_epochs: 6
+  precision: bf16-mixed
