@@ -1,8 +1,9 @@
 """What many containers held at one time, and a quick way to tell which of them hold something else now."""
 
 import operator
+from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, compress
 from types import CellType
 from typing import Any, NamedTuple
@@ -46,14 +47,18 @@ class Comparison:
             found.update(index for index in self._indices if not _holds(*self._saved[index][:2]))
         return sorted(found)
 
-    def renewed(self, saved: Sequence[Saved]) -> "Comparison":
-        """The comparison with what the same containers, with the same keys, hold now."""
+    def renewed(self, saved: Sequence[Saved], changed: Iterable[int]) -> "Comparison":
+        """The comparison with ``saved``, in which the containers at ``changed`` have new values under the same keys."""
+        values = self._values.copy()
+        for index in filter(self._keys.__contains__, changed):
+            start, keys = bisect_left(self._owners, index), self._keys[index]
+            values[start : start + len(keys)] = [saved[index].contents[key] for key in keys]
         new = object.__new__(Comparison)
-        vars(new).update(vars(self), _saved=saved, _values=self._values_now())
+        vars(new).update(vars(self), _saved=saved, _values=values)
         return new
 
-    def _values_now(self) -> list[Any]:
-        return list(chain.from_iterable(map(operator.call, self._getters, self._filled)))
+    def _values_now(self) -> Iterator[Any]:
+        return chain.from_iterable(map(operator.call, self._getters, self._filled))
 
 
 def contents_of(container: Any) -> Any:

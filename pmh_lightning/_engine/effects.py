@@ -22,11 +22,14 @@ class Effects:
     def __init__(self, plan: Plan, call: Call) -> None:
         self._before, self._slots, self._tensors, foreseen = _state_before(plan, call)
         self._marks = _marks(self._tensors)
+        #: Those that ``unforeseen`` has just read, for the second pass that follows it.
+        self._latest: list[int] | None = None
         self._values = {id(tensor): tensor.detach().clone() for tensor in foreseen}
 
     def unforeseen(self) -> list[str]:
         """The names of the tensors that the user's pass has written into, and whose earlier values were not kept."""
-        if (marks := _marks(self._tensors)) == self._marks:
+        self._latest = marks = _marks(self._tensors)
+        if marks == self._marks:
             return []
         changed = (slot for slot, old, new in zip(self._slots, self._marks, marks, strict=True) if old != new)
         return [slot.name for slot in changed if id(slot.tensor) not in self._values]
@@ -35,7 +38,7 @@ class Effects:
     def rewound(self) -> Iterator[None]:
         """The block finds the state that the user's pass found, and leaves the state that the user's pass left."""
         displaced = self._before.restore()
-        marks = _marks(self._tensors)
+        marks, self._latest = self._latest or _marks(self._tensors), None
         try:
             self.substitute_written_tensors(marks)
             yield

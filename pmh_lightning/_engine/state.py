@@ -79,8 +79,8 @@ class Snapshot:
 
     def renewed(self) -> "Snapshot | None":
         """A snapshot of the present with the same slots, or None unless only numbers and the like have changed."""
-        saved = list(self._saved)
-        for index in self._comparison.changed():
+        saved, changed = list(self._saved), self._comparison.changed()
+        for index in changed:
             container, before, name, unwatched = saved[index]
             if not isinstance(container, dict) or container.keys() != before.keys():
                 return None
@@ -88,7 +88,7 @@ class Snapshot:
                 return None
             saved[index] = Saved(container, dict(container), name, unwatched)
         new = object.__new__(Snapshot)
-        vars(new).update(vars(self), _saved=saved, _comparison=self._comparison.renewed(saved))
+        vars(new).update(vars(self), _saved=saved, _comparison=self._comparison.renewed(saved, changed))
         return new
 
     def numbers(self) -> dict[str, float]:
