@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from benchmarks.shifts import tables
-from benchmarks.shifts.__main__ import main
+from benchmarks.shifts.__main__ import RESULTS, main
 from benchmarks.shifts.data import PAIRS
 
 ROOT = Path(__file__).parents[1]
@@ -30,12 +30,10 @@ def test_a_case_is_scored_on_labels_that_the_study_never_saw_and_is_not_measured
     write_gas(1, 0), write_gas(2, np.array([4, 0, 0, 0]))
     short = "--study=--seeds 1 --arms erm linear adapted --trainer.max_steps 5 --trainer.val_check_interval 5"
     command = ["--data", "data", "--work", "work", "--results", "found.json", "--only", f"{regime}/gas-1-2", short]
-    with monkeypatch.context() as without_tables:
-        without_tables.setattr(tables, "all_of", lambda results: [])
-        main(command)
-        (found,) = json.loads(Path("found.json").read_text()).values()
-        without_tables.setattr("benchmarks.shifts.runs.measure", lambda *case: pytest.fail("measured again"))
-        main(command)
+    main(command)
+    (found,) = json.loads(Path("found.json").read_text()).values()
+    monkeypatch.setattr("benchmarks.shifts.runs.measure", lambda *case: pytest.fail("It was measured again."))
+    main(command)
 
     folder = Path("work", regime, "gas-1-2")
     given = pd.read_parquet(folder / "deployment.parquet").reindex(columns=["label"])["label"].notna()
@@ -52,5 +50,15 @@ def test_a_mean_is_over_data_sets_and_the_held_out_pairs_stand_apart():
     (table,) = tables.all_of({f"five_labels/{name}": {"accuracy": {"erm": a}} for name, a in accuracies.items()})
     assert dict(zip(table.header, *table.rows, strict=True)) == {
         "": "erm",
-        **{"gas": "30.0", "wine": "70.0", "mean": "50.0", "held out": "55.0"},
+        **{"gas": "30.0", "wine": "70.0", "mean": "50.0", "development": "42.5", "held out": "55.0"},
     }
+
+
+def test_the_pages_have_the_tables_of_the_results_of_every_case():
+    results = json.loads(RESULTS.read_bytes())
+    assert results.keys() == {f"{regime}/{pair.name}" for regime in ("no_labels", "five_labels") for pair in PAIRS}
+    found = list(tables.all_of(results))
+    assert len(found) == 7
+    for table in found:
+        page = "README.md" if "README" in table.name else "docs/when_pmh_helps.md"
+        assert table.markdown() in (ROOT / page).read_text(encoding="utf-8"), table.name

@@ -1,6 +1,6 @@
 """The tables of "When PMH helps", from the results file."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean
 from typing import Any
 
@@ -11,9 +11,16 @@ from pmh_lightning.study.judging.recommendation import CONTROLS, TRUSTED
 Case = dict[str, Any]
 Measure = Callable[[Case], float]
 
-#: The least gain over plain training, in points, with which PMH counts as having worked.
+#: The least gain over plain training, in points, with which PMH counts as having worked. It is a study's margin.
 _LEAST_GAIN = 1.0
 _HALVES = {"development": False, "held out": True}
+_HEADLINE = {
+    "the recommended model": "recommended",
+    "a linear model, each side scaled by itself": "own_scale",
+    "a network with PMH": "matched",
+    "the same with augmentation of every row": "augment_full",
+    "the same, trained plainly": "erm",
+}
 
 
 def all_of(results: dict[str, Case]) -> Iterator[Table]:
@@ -23,11 +30,12 @@ def all_of(results: dict[str, Case]) -> Iterator[Table]:
     )
     if without:
         yield _by_data_set("No labels", without, _arms(without))
-    if without and all(TRUSTED in case["accuracy"] for case in without.values()):
+    if without and all({TRUSTED, *CONTROLS, *_HEADLINE.values()} <= c["accuracy"].keys() for c in without.values()):
         yield _halves(without)
         yield _by_data_set("PMH's share", without, _SHARES, "+")
         yield _by_data_set("Rules without labels", without, _RULES)
         yield _preflight(without)
+        yield _headline(without)
     if five:
         yield _by_data_set("Five labels a class", five, _arms(five))
 
@@ -41,26 +49,34 @@ def _gain(arm: str, over: str) -> Measure:
 
 
 def _arms(cases: dict[Pair, Case]) -> dict[str, Measure]:
-    arms = next(iter(cases.values()))["accuracy"]
-    return {arm: _of(arm) for arm in sorted(arms, key=lambda arm: arm != "recommended")}
+    """Those that every case has, the best on the development pairs first."""
+    arms = set.intersection(*(set(case["accuracy"]) for case in cases.values())) - {"among_networks"}
+    scores = {arm: _overall(cases, _of(arm), held_out=False) or 0.0 for arm in arms}
+    return {arm: _of(arm) for arm in sorted(arms, key=lambda arm: (arm != "recommended", -scores[arm], arm))}
 
 
 def _by_agreement(case: Case) -> float:
     agreements = {arm: value for arm, value in case["agreement"].items() if arm not in CONTROLS}
-    return case["accuracy"][max(agreements, key=agreements.get)]
+    return case["accuracy"][max(agreements, key=agreements.__getitem__)]
 
 
 _SHARES = {
-    "recommended − erm": _gain("recommended", "erm"),
-    "adapted − adapted_no_pmh": _gain("adapted", "adapted_no_pmh"),
-    "matched − erm": _gain("matched", "erm"),
-    "matched − augment_full": _gain("matched", "augment_full"),
-    "matched − projection": _gain("matched", "projection"),
-    "matched_linear − linear": _gain("matched_linear", "linear"),
+    f"{arm} − {over}": _gain(arm, over)
+    for arm, over in (
+        ("recommended", "erm"),
+        ("adapted", "adapted_no_pmh"),
+        ("matched", "erm"),
+        ("matched", "augment"),
+        ("matched", "augment_full"),
+        ("matched", "projection"),
+        ("matched", "wrong"),
+        ("matched_linear", "linear"),
+    )
 }
 _RULES = {
     "the study's rule": _of("recommended"),
-    "agreement alone": _by_agreement,
+    "agreement among all arms": _by_agreement,
+    "agreement among the networks": _of("among_networks"),
     "plain training": _of("erm"),
     "each pair's best arm, in hindsight": lambda case: max(case["accuracy"][arm] for arm in case["agreement"]),
 }
@@ -75,26 +91,35 @@ def _means(cases: dict[Pair, Case], measure: Measure, held_out: bool | None = No
     return {name: fmean(own) for name, own in values.items()}
 
 
-def _shown(value: float | None, sign: str = "") -> str:
-    return "–" if value is None else f"{round(value, 1) + 0.0:{sign}.1f}".replace("-", "−")
+def _overall(cases: dict[Pair, Case], measure: Measure, held_out: bool | None = None) -> float | None:
+    """Each data set counts the same, however many pairs it has."""
+    means = _means(cases, measure, held_out)
+    return fmean(means.values()) if means else None
+
+
+def _shown(values: Iterable[float | None], sign: str = "") -> list[str]:
+    return ["–" if value is None else f"{round(value, 1) + 0.0:{sign}.1f}".replace("-", "−") for value in values]
+
+
+def _data_sets(cases: dict[Pair, Case]) -> list[str]:
+    return list(dict.fromkeys(pair.data_set for pair in cases))
 
 
 def _by_data_set(name: str, cases: dict[Pair, Case], measures: dict[str, Measure], sign: str = "") -> Table:
     rows = []
     for label, measure in measures.items():
-        means, held_out = _means(cases, measure), _means(cases, measure, held_out=True)
-        values = [*means.values(), fmean(means.values()), fmean(held_out.values()) if held_out else None]
-        rows.append([label, *(_shown(value, sign) for value in values)])
-    return Table(name, ["", *dict.fromkeys(pair.data_set for pair in cases), "mean", "held out"], rows)
+        overall = (_overall(cases, measure, held_out) for held_out in (None, *_HALVES.values()))
+        rows.append([label, *_shown([*_means(cases, measure).values(), *overall], sign)])
+    return Table(name, ["", *_data_sets(cases), "mean", *_HALVES], rows)
 
 
 def _halves(cases: dict[Pair, Case]) -> Table:
-    names, rows = list(dict.fromkeys(pair.data_set for pair in cases)), []
-    for half, held_out in _HALVES.items():
-        for arm in ("recommended", "erm", "own_scale"):
-            if means := _means(cases, _of(arm), held_out):
-                rows.append([half, arm, *(_shown(means.get(name)) for name in names), _shown(fmean(means.values()))])
-    return Table("The two halves", ["pairs", "model", *names, "mean"], rows, text_columns=2)
+    rows = [
+        [half, arm, *_shown(map(_means(cases, _of(arm), held_out).get, _data_sets(cases)))]
+        for half, held_out in _HALVES.items()
+        for arm in ("recommended", "own_scale", "erm")
+    ]
+    return Table("The two halves", ["pairs", "model", *_data_sets(cases)], rows, text_columns=2)
 
 
 def _preflight(cases: dict[Pair, Case]) -> Table:
@@ -102,7 +127,15 @@ def _preflight(cases: dict[Pair, Case]) -> Table:
     for status, word in (("pass", "go"), ("stop", "stop"), ("caution", "cannot tell")):
         row = [word]
         for held_out in _HALVES.values():
-            said = [c for p, c in cases.items() if p.is_held_out == held_out and c["preflight"] == status]
+            said = [c for pair, c in cases.items() if pair.is_held_out == held_out and c["preflight"] == status]
             row.append(f"{sum(_gain('matched', 'erm')(case) >= _LEAST_GAIN for case in said)} of {len(said)}")
         rows.append(row)
     return Table("The preflight", ["the preflight said", *(f"PMH gained, {half}" for half in _HALVES)], rows)
+
+
+def _headline(cases: dict[Pair, Case]) -> Table:
+    rows = [
+        [words, *_shown(_overall(cases, _of(arm), held_out) for held_out in (None, True))]
+        for words, arm in _HEADLINE.items()
+    ]
+    return Table("For the README", ["mean accuracy, %", "all pairs", "held-out pairs"], rows)
