@@ -90,8 +90,7 @@ def _pacs(data: Path, style: str) -> Domain:
     from PIL import Image
     from torchvision.transforms import v2
 
-    with tarfile.open(data / "pacs" / "pacs_96.tar.gz") as archive:
-        files = {m.name: archive.extractfile(m).read() for m in archive if m.isfile() and f"/{style}/" in m.name}
+    files = _files_in(data / "pacs" / "pacs_96.tar.gz", style)
     names = np.random.default_rng(0).permutation(sorted(files))[:_MOST_IMAGES]
     network = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
     normalised = v2.Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
@@ -105,11 +104,11 @@ def _reviews(data: Path, goods: str) -> Domain:
     """MiniLM's mean over each review's first tokens."""
     from transformers import AutoModel, AutoTokenizer
 
-    labels = {}  # by text, which leaves out the copies
-    with tarfile.open(data / "amazon_reviews" / "amazon_reviews.tar.gz") as archive:
-        for label, kind in enumerate(("negative", "positive")):
-            content = archive.extractfile(f"amazon_reviews/{goods}/{kind}.parsed").read().decode(errors="replace")
-            labels |= dict.fromkeys(re.findall(r"<review>(.*?)</review>", content, re.DOTALL), label)
+    files = _files_in(data / "amazon_reviews" / "amazon_reviews.tar.gz", goods)
+    labels: dict[str, int] = {}  # by text, which leaves out the copies
+    for label, kind in enumerate(("negative", "positive")):
+        content = files[f"amazon_reviews/{goods}/{kind}.parsed"].decode(errors="replace")
+        labels |= dict.fromkeys(re.findall(r"<review>(.*?)</review>", content, re.DOTALL), label)
     texts = list(labels)
     texts = sorted((texts[i] for i in np.random.default_rng(0).permutation(len(texts))[:_MOST_REVIEWS]), key=len)
     name = "sentence-transformers/all-MiniLM-L6-v2"
@@ -123,6 +122,11 @@ def _reviews(data: Path, goods: str) -> Domain:
     return torch.cat(rows).numpy(), np.array([labels[text] for text in texts])
 
 
+def _files_in(archive: Path, folder: str) -> dict[str, bytes]:
+    with tarfile.open(archive) as opened:
+        return {m.name: file.read() for m in opened if f"/{folder}/" in m.name and (file := opened.extractfile(m))}
+
+
 _READERS: dict[str, Callable[[Path, str], Domain]] = {
     "gas": _gas,
     "office": _office,
@@ -132,11 +136,11 @@ _READERS: dict[str, Callable[[Path, str], Domain]] = {
     "pacs": _pacs,
     "reviews": _reviews,
 }
-_DOMAINS = {
+_DOMAINS: dict[str, list[tuple[str, str]]] = {
     "gas": [("1", batch) for batch in "2345689"],
     "office": list(permutations(_OFFICE, 2)),
-    "digits": list(permutations(("mnist", "usps"))),
-    "wine": list(permutations(("white", "red"))),
+    "digits": [("mnist", "usps"), ("usps", "mnist")],
+    "wine": [("white", "red"), ("red", "white")],
     "har": [("2", "11"), ("6", "23"), ("7", "13"), ("9", "18"), ("12", "16"), ("18", "27")],
     "pacs": [("photo", "art_painting"), ("art_painting", "cartoon"), ("cartoon", "sketch"), ("sketch", "photo")],
     "reviews": [("books", "dvd"), ("electronics", "kitchen"), ("dvd", "electronics"), ("kitchen", "books")],

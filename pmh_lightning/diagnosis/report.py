@@ -93,11 +93,11 @@ def _summary(result: Diagnosis) -> Table:
                 elif any(value is not None for value in values.values()):
                     rows.append([name + suffix, *map(number, values.values())])
     for sigma in result.settings["noise"] if result.score is None else ():
-        values = (
+        drifts = (
             result.value(model=model, layer=layer, level=sigma, measure="drift")
             for model, layer in result.features.items()
         )
-        rows.append([f"noise, σ = {sigma:g}", *map(number, values)])
+        rows.append([f"noise, σ = {sigma:g}", *map(number, drifts)])
     return Table("summary", [result.score or "drift", *result.models], rows)
 
 

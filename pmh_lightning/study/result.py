@@ -191,6 +191,7 @@ class StudyResult:
             stored["runs"] = [Run(**run) for run in content["runs"]]
             stored["trials"] = [Trial(**trial) for trial in content.get("trials", [])]
             stored["preflight"] = content.get("preflight") and Outlook._from_dict(content["preflight"])
-            return cls(**{"edition": 1} | stored)
+            stored.setdefault("edition", 1)
+            return cls(**stored)
 
         return read_json(Path(folder, FILE_NAME).expanduser(), _FORMAT, "a study's result", build)

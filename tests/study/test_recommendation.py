@@ -13,9 +13,11 @@ from pmh_lightning import load_model
 from pmh_lightning._core.row_scores import Answers, behind, standard_error
 from pmh_lightning.cli import main
 from pmh_lightning.errors import PMHError
+from pmh_lightning.estimate import Estimated
 from pmh_lightning.study import Run, StudyResult
 from pmh_lightning.study.judging.statistics import interval
 from pmh_lightning.study.judging.verdict import judge
+from pmh_lightning.study.running.identity import describe
 from pmh_lightning.study.showing import summary
 from pmh_lightning.study.tables.arms import TABLE_ARMS
 from tests.study.test_study import accuracy, run
@@ -37,6 +39,16 @@ def test_validation_overrules_the_usual_choice_only_by_more_than_chance_and_the_
     errors = {"val/shifted": {"adapted-boosting": error}}
     found = study_of(("val/clean", "val/shifted", "shifted"), scores, row_errors=errors).recommendation
     assert (found.arm, found.basis) == (expected, "validation")
+
+
+@pytest.mark.parametrize(("method", "expected"), [("pairs", "matched_linear"), ("domains", "erm")])
+def test_with_pairs_the_closed_form_stays_against_a_lead_that_may_be_chance(method, expected):
+    errors = {"val/shifted": {"matched_linear-erm": 0.04}}
+    result = study_of(
+        ("val/clean", "val/shifted"), {"erm": (0.9, 0.8), "matched_linear": (0.9, 0.75)}, row_errors=errors
+    )
+    result.settings["nuisance"] = describe(Estimated(method, target="rows"))
+    assert result.recommendation.arm == expected
 
 
 def test_a_study_in_which_a_constant_guess_wins_says_so_first():

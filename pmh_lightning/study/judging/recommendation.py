@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 #: The arm with the best record on the benchmark. It is taken unless the study's own rows speak against it.
 TRUSTED = "adapted"
+#: It takes that place for a quantity, if there are pairs.
+TRUSTED_WITH_PAIRS = "matched_linear"
 #: They are there to be compared with, so they have no vote, and no agreement recommends them.
 CONTROLS = ("isotropic", "wrong", "signal", "constant", "adapted_no_pmh")
 
@@ -18,6 +20,10 @@ CONTROLS = ("isotropic", "wrong", "signal", "constant", "adapted_no_pmh")
 _CLEAR_LEAD = 1.645
 #: In margins: how far an arm may trail on the source's validation rows, beyond chance, if nothing else can score it.
 _MOST_BEHIND = 5
+_WHY_TRUSTED = {
+    TRUSTED: "This ensemble has the best record on our benchmark of real shifts.",
+    TRUSTED_WITH_PAIRS: "This one was fitted to give the same answer on both sides of your pairs.",
+}
 _LABEL_ROWS = (
     "Label some of the deployment's rows, five a class or more, and run a new study: it can then measure the models."
 )
@@ -55,7 +61,7 @@ def best_by_validation(result: "StudyResult", clean_limit: float | None) -> str 
     clean, shifted = _means(result, "val/clean"), _means(result, "val/shifted")
     trials = [Trial(arm, {}, clean[arm], shifted[arm]) for arm in shifted if arm in clean]
     best = Rule(result.higher_is_better, clean.get("erm", result._rule.reference), clean_limit).best(trials)
-    return best and best.arm
+    return best.arm if best else None
 
 
 def best_seed(result: "StudyResult", arm: str) -> int:
@@ -77,15 +83,15 @@ def _by_validation(result: "StudyResult") -> Recommendation | None:
     if arm != best_by_validation(result, None):
         reason += f", of the arms that lose at most {result.clean_limit:g} of the clean score"
     reason += "." if arm == "erm" or "erm" not in scores else f"; plain training has {number(scores['erm'])}."
-    error = result.row_errors.get("val/shifted", {}).get(f"{TRUSTED}-{arm}")
-    may_keep_trusted = _has_trusted(result) and result.clean_limit is None and arm != "constant"
-    if may_keep_trusted and error is not None and gain(scores[arm]) - gain(scores[TRUSTED]) <= _CLEAR_LEAD * error:
+    trusted = _trusted(result) if result.clean_limit is None and arm != "constant" else None
+    error = result.row_errors.get("val/shifted", {}).get(f"{trusted}-{arm}")
+    if trusted and error is not None and gain(scores[arm]) - gain(scores[trusted]) <= _CLEAR_LEAD * error:
         reason = (
-            f"It scores {number(scores[TRUSTED])} on the deployment's validation rows. {arm} has "
-            f"{number(scores[arm])}, but on so few rows that lead may be chance, and {TRUSTED} has the better record "
+            f"It scores {number(scores[trusted])} on the deployment's validation rows. {arm} has "
+            f"{number(scores[arm])}, but on so few rows that lead may be chance, and {trusted} has the better record "
             "on other data."
         )
-        arm = TRUSTED
+        arm = trusted
     next_step = "Export it with pmh export, and check it again when the deployment changes."
     if "constant" in scores and gain(scores[arm]) <= gain(scores["constant"]):
         reason += f" It does no better there than a constant guess, which has {number(scores['constant'])}."
@@ -98,16 +104,13 @@ def _without_labels(result: "StudyResult") -> Recommendation | None:
     errors, best = result.row_errors.get("val/clean", {}), max(map(gain, clean.values()), default=0.0)
     behind = {a for a in clean if best - gain(clean[a]) > _MOST_BEHIND * result.margin + 2 * errors.get(a, 0.0)}
     agreements = {a: v for a, v in _means(result, "agreement/arms").items() if a not in {*CONTROLS, *behind}}
-    has_pairs = str(result.settings.get("nuisance")).startswith("Estimated('pairs'")
-    if has_pairs and not _has_trusted(result) and "matched_linear" in clean.keys() - behind:
-        arm, why = "matched_linear", "This one was fitted to give the same answer on both sides of your pairs."
-    elif _has_trusted(result) and TRUSTED not in behind:
-        arm, why = TRUSTED, "This ensemble has the best record on our benchmark of real shifts."
+    if (trusted := _trusted(result)) and trusted not in behind:
+        arm, why = trusted, _WHY_TRUSTED[trusted]
     elif agreements:
         arm = max(agreements, key=agreements.__getitem__)
         why = "Of the models that do well on the source, its predictions there agree most with the other arms'."
-        if TRUSTED in behind:
-            why += f" The usual choice, {TRUSTED}, is well behind on the source's validation rows."
+        if trusted:
+            why += f" The usual choice, {trusted}, is well behind on the source's validation rows."
     elif clean:
         arm = max(clean, key=lambda name: gain(clean[name]))
         why = "It has the best score on the source's validation rows."
@@ -119,9 +122,10 @@ def _without_labels(result: "StudyResult") -> Recommendation | None:
     return Recommendation(arm, best_seed(result, arm), "label-free", reason, _LABEL_ROWS)
 
 
-def _has_trusted(result: "StudyResult") -> bool:
-    """A user's baseline may have taken the name."""
-    return any(run.arm == TRUSTED and run.model for run in result.runs)
+def _trusted(result: "StudyResult") -> str | None:
+    """A user's baseline may have taken the name, so the run must have a stored model."""
+    has_pairs = str(result.settings.get("nuisance")).startswith("Estimated('pairs'")
+    return next((arm for arm in [TRUSTED, *[TRUSTED_WITH_PAIRS] * has_pairs] if arm in result._seedless), None)
 
 
 def _means(result: "StudyResult", metric: str) -> dict[str, float]:

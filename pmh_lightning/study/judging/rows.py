@@ -7,12 +7,17 @@ from torch import Tensor
 
 from pmh_lightning._core.row_scores import standard_error
 from pmh_lightning._core.stored import side_tensors
-from pmh_lightning.study.judging.recommendation import TRUSTED
+from pmh_lightning.study.judging.recommendation import TRUSTED, TRUSTED_WITH_PAIRS
 from pmh_lightning.study.result import Job, StudyResult
 
 ROWS_FILE = "rows.safetensors"
 #: By metric, the arms that the others are compared with.
-_REFERENCES = {"clean": ["matched"], "shifted": ["matched", TRUSTED], "val/clean": [], "val/shifted": [TRUSTED]}
+_REFERENCES = {
+    "clean": ["matched"],
+    "shifted": ["matched", TRUSTED],
+    "val/clean": [],
+    "val/shifted": [TRUSTED, TRUSTED_WITH_PAIRS],
+}
 
 
 def add_row_errors(result: StudyResult, folder: Path) -> None:

@@ -24,7 +24,9 @@ _ARMS = {
     "wrong": "the penalty with that energy in a random subspace",
     "signal": "the penalty along the directions that carry the label",
     "projection": "no penalty, but the nuisance's subspace is removed from every input",
-} | {name: arm.description for name, arm in (*RIVALS.items(), *TABLE_ARMS.items())}
+    **{name: rival.description for name, rival in RIVALS.items()},
+    **{name: arm.description for name, arm in TABLE_ARMS.items()},
+}
 _BETTER = {True: "higher is better", False: "lower is better"}
 
 

@@ -12,7 +12,7 @@ from pmh_lightning.study.tables.sides import Labelled, Sides, joined
 
 #: Boosting grows a tree for each class in each round, and each tree reads every column.
 _MOST_BOOSTED_TREES, _MOST_ROUNDS, _COLUMNS_A_SPLIT, _BINS = 400, 100, 30, 32
-_ROWS_A_LEAF = 200
+_ROWS_A_LEAF, _MOST_BOOSTED_ROWS = 200, 200_000
 
 
 def constant(sides: Sides) -> Stage:
@@ -28,7 +28,7 @@ def linear(sides: Sides) -> Stage:
 def boosting(sides: Sides) -> Stage:
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
-    x, y = sides.source
+    x, y = sides.at_most(_MOST_BOOSTED_ROWS).source
     rounds = max(min(_MOST_BOOSTED_TREES // (sides.classes or 1), _MOST_ROUNDS), 10)
     model = (HistGradientBoostingClassifier if sides.classes else HistGradientBoostingRegressor)(
         max_iter=rounds,
