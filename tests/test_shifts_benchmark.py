@@ -60,5 +60,5 @@ def test_the_pages_have_the_tables_of_the_results_of_every_case():
     found = list(tables.all_of(results))
     assert len(found) == 7
     for table in found:
-        page = "README.md" if "README" in table.name else "docs/when_pmh_helps.md"
+        page = "README.md" if table.name == "headline" else "docs/when_pmh_helps.md"
         assert table.markdown() in (ROOT / page).read_text(encoding="utf-8"), table.name

@@ -29,15 +29,15 @@ def all_of(results: dict[str, Case]) -> Iterator[Table]:
         for regime in ("no_labels", "five_labels")
     )
     if without:
-        yield _by_data_set("No labels", without, _arms(without))
+        yield _by_data_set("no_labels", without, _arms(without))
     if without and all({TRUSTED, *CONTROLS, *_HEADLINE.values()} <= c["accuracy"].keys() for c in without.values()):
         yield _halves(without)
-        yield _by_data_set("PMH's share", without, _SHARES, "+")
-        yield _by_data_set("Rules without labels", without, _RULES)
+        yield _by_data_set("share_of_pmh", without, _SHARES, "+")
+        yield _by_data_set("rules", without, _RULES)
         yield _preflight(without)
         yield _headline(without)
     if five:
-        yield _by_data_set("Five labels a class", five, _arms(five))
+        yield _by_data_set("five_labels", five, _arms(five))
 
 
 def _of(arm: str) -> Measure:
@@ -119,7 +119,7 @@ def _halves(cases: dict[Pair, Case]) -> Table:
         for half, held_out in _HALVES.items()
         for arm in ("recommended", "own_scale", "erm")
     ]
-    return Table("The two halves", ["pairs", "model", *_data_sets(cases)], rows, text_columns=2)
+    return Table("halves", ["pairs", "model", *_data_sets(cases)], rows, text_columns=2)
 
 
 def _preflight(cases: dict[Pair, Case]) -> Table:
@@ -130,7 +130,7 @@ def _preflight(cases: dict[Pair, Case]) -> Table:
             said = [c for pair, c in cases.items() if pair.is_held_out == held_out and c["preflight"] == status]
             row.append(f"{sum(_gain('matched', 'erm')(case) >= _LEAST_GAIN for case in said)} of {len(said)}")
         rows.append(row)
-    return Table("The preflight", ["the preflight said", *(f"PMH gained, {half}" for half in _HALVES)], rows)
+    return Table("preflight", ["the preflight said", *(f"PMH gained, {half}" for half in _HALVES)], rows)
 
 
 def _headline(cases: dict[Pair, Case]) -> Table:
@@ -138,4 +138,4 @@ def _headline(cases: dict[Pair, Case]) -> Table:
         [words, *_shown(_overall(cases, _of(arm), held_out) for held_out in (None, True))]
         for words, arm in _HEADLINE.items()
     ]
-    return Table("For the README", ["mean accuracy, %", "all pairs", "held-out pairs"], rows)
+    return Table("headline", ["mean accuracy, %", "all pairs", "held-out pairs"], rows)
