@@ -1,0 +1,119 @@
+"""Files that earlier versions wrote, with ``write.py``. The oracle is what those versions went on to compute."""
+
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from pmh_lightning import adapters
+from pmh_lightning.cli import main
+from pmh_lightning.diagnosis import Diagnosis
+from pmh_lightning.nuisance import Nuisance, Subspace
+from pmh_lightning.nuisance.files import as_plain
+from pmh_lightning.study import StudyResult
+from tests.stored import programs
+
+FIRST, RELEASE = (Path(__file__).parent / commit for commit in ("4ccee1c", "1c2436e"))
+
+
+def content_of(path):
+    return json.loads(path.read_bytes())
+
+
+@pytest.mark.parametrize("version", [FIRST, RELEASE], ids=lambda path: path.name)
+def test_a_subspace_keeps_its_directions_and_sizes(version):
+    found, expected = Subspace.load(version / "subspace.safetensors"), programs.subspace()
+    torch.testing.assert_close((found.basis, found.sigma, found.eigengap), (expected.basis, expected.sigma, 2.5))
+
+
+def test_a_composed_nuisance_keeps_every_part():
+    found = Nuisance.load(RELEASE / "composed.safetensors")
+    assert repr(found) == repr(programs.composed())
+    estimate, pixels = found.nuisances["a"].parts
+    torch.testing.assert_close(estimate.basis.abs(), torch.full((1, 6), 6**-0.5))
+    assert estimate.evidence.samples == 40
+    assert as_plain(pixels)["clamp"] == [0, 1]
+    torch.testing.assert_close(found.nuisances["b"].nuisance.nuisance.basis, programs.subspace().basis)
+
+
+@pytest.mark.parametrize(
+    "checkpoint",
+    sorted([*FIRST.glob("runs/*.ckpt"), *RELEASE.glob("runs/*.ckpt")]),
+    ids=lambda p: f"{p.parts[-3]}-{p.stem}",
+)
+def test_a_resumed_run_ends_at_the_weights_that_its_version_reached(checkpoint):
+    found = programs.train(checkpoint.stem, ckpt_path=checkpoint)
+    torch.testing.assert_close(dict(found), load_file(checkpoint.with_suffix(".safetensors")), atol=2e-5, rtol=0)
+
+
+def assert_has_the_releases_runs(folder, name):
+    found = {(run.arm, run.seed): run.metrics for run in StudyResult.load(folder).runs}
+    expected = content_of(RELEASE / f"{name}_study_of_two_seeds.json")["runs"]
+    assert found.keys() == {(run["arm"], run["seed"]) for run in expected}
+    for run in expected:
+        metrics = {name: found[run["arm"], run["seed"]][name] for name in run["metrics"]}
+        assert metrics == pytest.approx(run["metrics"], rel=1e-3, abs=1e-6), (run["arm"], run["seed"])
+
+
+def test_a_seed_added_to_a_study_from_python_gives_the_releases_result():
+    programs.python_study(shutil.copytree(RELEASE / "python_study", "study"), 2)
+    assert_has_the_releases_runs("study", "python")
+
+
+def test_a_seed_added_to_a_study_from_the_command_gives_the_releases_result():
+    main(programs.study_command(shutil.copytree(RELEASE / "command_study", "study"), 2))
+    assert_has_the_releases_runs("study", "command")
+
+
+def test_the_export_of_a_study_trains_its_run_again():
+    main(["export", shutil.copytree(RELEASE / "command_study", "study"), "--out", "model", "--arm", "matched"])
+    main(["fit", "model/config.yaml", "--trainer.default_root_dir", "again"])
+    found, expected = (
+        torch.load(path, weights_only=True)["state_dict"]
+        for path in (next(Path("again").rglob("*.ckpt")), "study/runs/matched-0/last.ckpt")
+    )
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
+
+
+def test_a_diagnosis_keeps_every_measurement_and_is_reported_again():
+    found, stored = Diagnosis.load(RELEASE / "diagnosis"), content_of(RELEASE / "diagnosis/diagnosis.json")
+    assert found.models == ["matched", "signal"]
+    for measurement, row in zip(found.measurements, stored["measurements"], strict=True):
+        assert asdict(measurement).items() >= row.items()
+    main(["report", shutil.copytree(RELEASE / "diagnosis", "diagnosis")])
+    assert "signal" in Path("diagnosis/report.html").read_text(encoding="utf-8")
+
+
+def test_an_audit_is_made_again_with_the_same_findings():
+    def measured(folder):
+        findings = content_of(folder / "audit.json")["findings"]
+        return {(each["task"], each["study"], each["mark"], each["ours"]) for each in findings if each["ours"]}
+
+    main(["audit", shutil.copytree(RELEASE / "audit", "audit")])
+    assert measured(Path("audit")) >= measured(RELEASE / "audit") != set()
+
+
+def test_an_adapter_gives_the_same_output():
+    found = adapters.Adapter.load(RELEASE / "adapter.safetensors")(programs.normal(6, 4, 5))
+    torch.testing.assert_close(found, load_file(RELEASE / "adapter_output.safetensors")["output"])
+
+
+def test_a_comparison_of_adapters_keeps_its_runs_and_its_verdict():
+    found, stored = adapters.Comparison.load(RELEASE / "adapters.json"), content_of(RELEASE / "adapters.json")
+    for name in ("runs", "trials", "setup", "meets_target"):
+        assert getattr(found, name) == stored[name]
+    assert "markov_wasserstein" in str(found)
+
+
+def test_cached_features_are_not_computed_again():
+    encoder, sizes = programs.frozen_encoder(), []
+    expected = programs.cached_features(None, encoder)
+    encoder.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
+    found = programs.cached_features(shutil.copytree(RELEASE / "cache", "cache"), encoder)
+    torch.testing.assert_close((found.clean, found.augmented), (expected.clean, expected.augmented))
+    assert len(list(Path("cache").rglob("*"))) == len(list(RELEASE.glob("cache/**/*")))
+    assert max(sizes) < len(found.clean)
