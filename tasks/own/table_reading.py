@@ -185,16 +185,24 @@ def _guessed_task(label: Column, safeguards: bool) -> Task:
                 "Name the column that does, or give --data.task classification."
             )
         return "classification"
-    values = np.unique(label.numbers[np.isfinite(label.numbers)])
-    numbers_classes = len(values) > 0 and values[0] in (0, 1) and (np.diff(values) == 1).all()
+    values, counts = np.unique(label.numbers[np.isfinite(label.numbers)], return_counts=True)
     is_quantity = len(values) > _FEWEST_CLASSES_TO_DOUBT and (
-        (values % 1 != 0).any() or len(values) > rows / 5 or (safeguards and not numbers_classes)
+        (values % 1 != 0).any() or len(values) > rows / 5 or (safeguards and _thins_out(values, counts))
     )
     if is_quantity:
         note(f"{label.name!r} is read as a quantity. If its values are classes, give --data.task classification.")
     elif len(values) > 2:
         note(f"{label.name!r} is read as classes. If it is a quantity, give --data.task regression.")
     return "regression" if is_quantity else "classification"
+
+
+def _thins_out(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether whole numbers grow rare at the top, as ages and counts do and the codes of classes seldom do.
+
+    Classes that are numbered from 0 or 1 are often in the order of their size, so those never count.
+    """
+    numbers_classes = values[0] in (0, 1) and (np.diff(values) == 1).all()
+    return not numbers_classes and bool((counts[-3:] < 5).all())
 
 
 def _note_equal_numbers(classes: list[str]) -> None:

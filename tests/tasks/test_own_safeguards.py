@@ -55,7 +55,8 @@ def test_labels_that_differ_in_letter_case_are_joined_with_a_note_or_kept_apart(
     ("label", "options", "is_quantity"),
     [
         (RANDOM.normal(size=ROWS), {}, True),
-        (np.arange(ROWS) % 22 + 18, {}, True),  # ages
+        (np.r_[np.arange(ROWS - 3) % 19 + 18, 41, 47, 62], {}, True),  # ages
+        (np.arange(ROWS) % 22 + 101, {}, False),  # the codes of classes
         (np.arange(ROWS) % 5 + 3, {}, False),
         (np.arange(ROWS) % 5 + 3, {"task": "regression"}, True),
     ],
