@@ -1,6 +1,7 @@
 """That the benchmark runs and measures what it says. Its targets are not tests."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
