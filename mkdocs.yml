@@ -42,32 +42,32 @@ plugins:
 
 nav:
   - Home: index.md
-  - Decide:
-      - When PMH helps: when_pmh_helps.md
-      - When not to use PMH: when_not.md
-      - Which nuisance fits: choosing.md
-  - Train:
-      - The callback: callback.md
-      - Nuisances: nuisances.md
-      - Estimating a nuisance: estimate.md
-      - Tuning and logged values: tuning.md
-      - Several GPUs: multi_gpu.md
-      - Sharded models: sharding.md
-      - Plain PyTorch and Fabric: plain_pytorch.md
-      - Adapters: adapters.md
-      - Linear models in scikit-learn: classical.md
-      - Moving from matching-pmh: from_matching_pmh.md
-  - Judge:
-      - Studies and the command line: study.md
-      - Your own data: own_data.md
-      - How tables are read: tables.md
-      - Exporting and predicting: deploying.md
-      - A task of your own: own_task.md
-      - Baselines: baselines.md
-      - Diagnosing a model: diagnose.md
-      - Metrics: metrics.md
-  - Results:
-      - Tasks and results: tasks.md
+  - Tutorials:
+      - tutorials/second_instrument.md
+      - tutorials/images.md
+      - tutorials/text.md
+      - tutorials/several_gpus.md
+  - How-to guides:
+      - nuisances.md
+      - estimate.md
+      - tuning.md
+      - study.md
+      - own_data.md
+      - own_task.md
+      - deploying.md
+      - diagnose.md
+      - adapters.md
+      - classical.md
+      - multi_gpu.md
+      - plain_pytorch.md
+      - from_matching_pmh.md
+  - Explanation:
+      - when_pmh_helps.md
+      - when_not.md
+      - callback.md
+      - performance.md
+      - architecture.md
+      - tasks.md
       - Each task:
           - tasks/chestxray.md
           - tasks/cifar10.md
@@ -88,12 +88,14 @@ nav:
           - tasks/sst2.md
           - tasks/stl10.md
           - tasks/images.md
-      - The thirteen settings: settings.md
-      - The audit: audit.md
-      - Performance: performance.md
+      - settings.md
+      - audit.md
   - Reference:
-      - What is supported: support.md
-      - Architecture: architecture.md
+      - glossary.md
+      - baselines.md
+      - metrics.md
+      - tables.md
+      - support.md
       - API:
           - reference/callbacks.md
           - reference/nuisance.md

@@ -1,6 +1,8 @@
 """Every fenced block of the README and the manual. A page's blocks run in order, in one folder and one namespace."""
 
 import json
+import re
+import runpy
 import shutil
 import sys
 from contextlib import chdir
@@ -17,10 +19,10 @@ from pmh_lightning.nuisance import Transform
 from pmh_lightning.study import study
 from tests.docs import my_project
 from tests.docs.commands import check, commands_in
-from tests.docs.pages import PAGES, ROOT, Block, blocks_of
+from tests.docs.pages import PAGES, ROOT, TUTORIALS, Block, blocks_of
 from tests.support import Net, assert_same_training, fit, loader, weights, wobble
 
-_WITH_BLOCKS = [page for page in PAGES if blocks_of(page)]
+_WITH_BLOCKS = [page for page in PAGES if blocks_of(page) and page.parent != TUTORIALS]  # those have their own tests
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -112,9 +114,16 @@ def test_a_block_that_is_wrong_or_of_an_unknown_kind_fails(language, text):
 
 
 def test_the_readmes_snippet_trains_a_module():
-    run_python(python_of("README.md")[0], names := {"model": Net(), "data": loader()})
+    run_python(python_of("README.md")[0], names := my_project.names())
     assert names["trainer"].callback_metrics["pmh/penalty"] > 0
-    assert (weights(names["model"]) != weights(Net())).any()
+    assert (weights(names["model"]) != weights(my_project.MyModule())).any()
+
+
+def test_the_readmes_picture_is_drawn_with_less_drift_under_pmh():
+    figure = runpy.run_path(str(ROOT / "docs/picture.py"))["draw"]("drift.png", epochs=2)
+    plain, _, pmh = (float(re.search(r"drift ([\d.]+)", axes.get_xlabel())[1]) for axes in figure.axes[1:])
+    assert 0 < pmh < plain
+    assert Path("drift.png").stat().st_size < 100_000
 
 
 @pytest.mark.parametrize("loop", [1, 2], ids=["pytorch", "fabric"])
