@@ -56,13 +56,13 @@ def draw_features(axes, model, clean, relit, labels):
 def draw(path, epochs=30):
     clean, labels = digit_splits()[2].tensors
     relit = clean + illumination().sample(clean, torch.Generator().manual_seed(0))
-    figure, (inputs, *panels) = plt.subplots(1, 4, figsize=(9.6, 2.7), layout="constrained")
+    figure, (inputs, *panels) = plt.subplots(1, 4, figsize=(9.6, 2.3), layout="constrained")
     draw_inputs(inputs, clean, relit, labels)
     for axes, (arm, title) in zip(panels, ARMS.items(), strict=True):
-        draw_features(axes, trained(arm, epochs), clean, relit, labels)
-        axes.set(title=title)
         axes.sharex(panels[0])
         axes.sharey(panels[0])
+        axes.set(title=title)
+        draw_features(axes, trained(arm, epochs), clean, relit, labels)
     figure.savefig(path, dpi=100)
     return figure
 
