@@ -1,4 +1,8 @@
-"""Penalise how far an encoder's features move under label-preserving nuisance, with one Lightning callback."""
+"""Perturbation Manifold Harmonisation (PMH) for PyTorch Lightning.
+
+PMH penalises how far an encoder's features move under a nuisance, which is a change of the input that keeps the label.
+``PMHCallback`` adds that penalty to the training of any LightningModule.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -12,7 +16,7 @@ __all__ = ["GeometryMonitor", "PMHCallback", "estimate", "load_model"]
 
 
 def __getattr__(name: str) -> Any:
-    """On first use: Lightning takes seconds to import, with every optional package that torchmetrics finds."""
+    """Import a public name on first use, because Lightning and torchmetrics take seconds to import."""
     if name in ("callbacks", "errors", "estimate", "metrics", "nuisance", "penalty"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in __all__:

@@ -1,4 +1,4 @@
-"""What the package raises and warns with."""
+"""The errors and warnings of the package."""
 
 import difflib
 import math
@@ -11,15 +11,42 @@ _MOST_CHOICES_SHOWN = 20
 
 
 class PMHError(ValueError):
-    """A problem that the user can mend. The message names the cause and the fix."""
+    """The error for a problem that the user can mend. Its message names the cause and the fix.
+
+    Example:
+        >>> from pmh_lightning.nuisance import Isotropic
+        >>> try:
+        ...     Isotropic(sigma=-1)
+        ... except PMHError as error:
+        ...     print(error)
+        `sigma`: got -1, but it must be a finite number of 0 or more.
+    """
 
 
 class PMHWarning(UserWarning):
-    """Training goes on, but the penalty may not be doing what the user expects."""
+    """The warning that training goes on, but that the penalty may not be doing what you expect.
+
+    Example:
+        To stop at the first such warning, turn it into an error.
+
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", PMHWarning)  # and call trainer.fit in this block
+    """
 
 
 class DataWarning(UserWarning):
-    """Data was read, but some of it was filled in or left out. A study prints these once, and reports them."""
+    """The warning that data was read, but that some of it was filled in or left out.
+
+    A study prints each of these once, and repeats them in its report.
+
+    Example:
+        To refuse such data, turn the warning into an error.
+
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", DataWarning)  # and read the data in this block
+    """
 
 
 def choices_hint(given: object, choices: Iterable[str]) -> str:
@@ -39,7 +66,7 @@ def choices_hint(given: object, choices: Iterable[str]) -> str:
 
 def require_choice(argument: str, given: str, choices: Iterable[str]) -> None:
     if given not in (names := list(choices)):
-        raise PMHError(f"{argument}: {given!r} is not known. {choices_hint(given, names)}")
+        raise PMHError(f"`{argument}`: {given!r} is not known. {choices_hint(given, names)}")
 
 
 def require_number(argument: str, given: object, *, positive: bool = False, at_most: float = math.inf) -> None:
@@ -51,9 +78,9 @@ def require_number(argument: str, given: object, *, positive: bool = False, at_m
     valid = "above 0" if positive else "of 0 or more"
     if math.isfinite(at_most):
         valid += f" and at most {at_most:g}"
-    raise PMHError(f"{argument}: got {given!r}, but it must be a finite number {valid}.")
+    raise PMHError(f"`{argument}`: got {given!r}, but it must be a finite number {valid}.")
 
 
 def require_count(argument: str, given: object, least: int = 1) -> None:
     if isinstance(given, bool) or not isinstance(given, int) or given < least:
-        raise PMHError(f"{argument}: got {given!r}, but it must be a whole number of {least} or more.")
+        raise PMHError(f"`{argument}`: got {given!r}, but it must be a whole number of {least} or more.")

@@ -54,7 +54,7 @@ def test_an_ordering_needs_every_step():
     ("reduction", "note", "of_orderings"),
     [
         ({"changed": ["trainer.max_epochs"]}, "changed trainer.max_epochs", "holds (reduced)"),
-        ({"train_rows": 27_000}, "27,000 of 45,000 training rows", "holds (reduced)"),
+        ({"train_rows": 27_000}, "27,000 of 45,000 training samples", "holds (reduced)"),
         ({"seeds": 2}, "2 of 3 seeds", "not run"),
         ({"task": None}, "no study of this task", "not run"),
         ({"name": None}, "our default recipe", "not run"),

@@ -86,7 +86,7 @@ def test_the_columns_of_paired_tables_are_found_by_name():
         (MatchedRidge(), (X, X), "shows no difference"),
         (MatchedRidge(), (X[:, :2], X[:, 2:4]), "it has 2 columns, and `X` has 5"),
         (MatchedRidge(), (X, X[:3]), "the sides have the shapes"),
-        (MatchedRidge(weight=-1), PAIRS, "weight: got -1"),
+        (MatchedRidge(weight=-1), PAIRS, "`weight`: got -1"),
         (NuisanceProjection(5), PAIRS, "at most 4 directions"),
     ],
 )

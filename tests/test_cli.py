@@ -80,7 +80,7 @@ ISOTROPIC = "--pmh.nuisance pmh_lightning.nuisance.Isotropic --pmh.nuisance.sigm
     [
         ("digit", "Did you mean 'digits'. Valid choices: .*'digits'"),
         ("digits --pmh.layers backbon", "Did you mean 'backbone'. Valid choices: 'backbone', 'head'"),
-        (f"digits {ISOTROPIC} -0.1", "sigma: got -0.1, but it must be a finite number of 0 or more"),
+        (f"digits {ISOTROPIC} -0.1", "`sigma`: got -0.1, but it must be a finite number of 0 or more"),
         (
             "digits --pmh.nuisance pmh_lightning.nuisance.Subspace.load --pmh.nuisance.path small",
             r"\(1, 1, 8, 8\) or \(1, 64\)",
@@ -88,7 +88,7 @@ ISOTROPIC = "--pmh.nuisance pmh_lightning.nuisance.Isotropic --pmh.nuisance.sigm
         ("digits --pmh.scheme pair", "mixed.*paired"),
         ("digits --pmh.wieght 1", "wieght"),
         ("digits --trainer.accelerator abacus", "abacus"),
-        ("digits --data.batch_size 0", "batch_size: got 0"),
+        ("digits --data.batch_size 0", "`batch_size`: got 0"),
         ("digits --trainer.limit_train_batches 0.001", "limit_train_batches"),
         ("cifar10 --data.root nowhere --model.width 4", "nowhere does not exist.*cifar-10-batches-bin"),
     ],

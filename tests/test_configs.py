@@ -51,18 +51,22 @@ def test_null_reaches_a_nested_setting_from_the_command_line(capsys):
 @pytest.mark.parametrize(
     ("right", "wrong", "message"),
     [
-        ("sigma", "sigam", "pmh.nuisance: there is no setting 'sigam'. Did you mean 'sigma'?"),
+        ("sigma", "sigam", "`pmh.nuisance`: there is no setting 'sigam'. Did you mean 'sigma'?"),
         ("trainer", "Traner", "there is no setting 'Traner'. Did you mean 'trainer'?"),
         ("max_steps", "max_step", "there is no setting 'trainer.max_step'. Did you mean 'max_steps'?"),
-        ("  init_args:\n    learning", "  learning", "model: give a class_path, and that class's arguments under"),
-        ("2.5", "2,5", "pmh.weight: it must be a number, such as 0.5 or 1e-3, or null where that is allowed; got 2,5"),
-        ("max_steps: 1", "max_steps: 1e3", "trainer.max_steps: it must be a whole number"),
-        ("weight: 2.5", "scheme: Mixed", "pmh.scheme: it must be one of 'mixed', 'paired'; got Mixed"),
+        ("  init_args:\n    learning", "  learning", "`model`: give a `class_path`, and that class's arguments under"),
+        (
+            "2.5",
+            "2,5",
+            "`pmh.weight`: it must be a number, such as 0.5 or 1e-3, or null where that is allowed; got 2,5",
+        ),
+        ("max_steps: 1", "max_steps: 1e3", "`trainer.max_steps`: it must be a whole number"),
+        ("weight: 2.5", "scheme: Mixed", "`pmh.scheme`: it must be one of 'mixed', 'paired'; got Mixed"),
         ("weight: 2.5", "weight:2.5", "run.yaml, line 11: could not find expected ':'"),
         ("  weight", "\tweight", "run.yaml, line 11"),
         ("trainer:", "pmh:", "run.yaml has 'pmh' twice, on lines 6 and 12"),
         ("1e-3", "-1", "Invalid learning rate"),
-        ("max_steps: 1", "accumulate_grad_batches: 0", "trainer.accumulate_grad_batches: got 0"),
+        ("max_steps: 1", "accumulate_grad_batches: 0", "`trainer.accumulate_grad_batches`: got 0"),
         ("model:", "# café\nmodel:", "run.yaml is not UTF-8 text"),
     ],
 )

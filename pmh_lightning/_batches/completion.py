@@ -25,7 +25,7 @@ def with_view(batch: Any, key: str | int | Mapping[str, str]) -> Any:
     entries = children_of(batch)
     for name in [*key, *key.values()] if isinstance(key, Mapping) else [key]:
         if name not in entries:
-            raise PMHError(f"key: a training batch has no entry {name!r}. {choices_hint(name, map(str, entries))}")
+            raise PMHError(f"`key`: a training batch has no entry {name!r}. {choices_hint(name, map(str, entries))}")
     if isinstance(key, Mapping):
         changed = {name: entries[view] for name, view in key.items()}
     elif isinstance(entries[key], Mapping) and entries[key].keys() <= entries.keys():
@@ -35,7 +35,7 @@ def with_view(batch: Any, key: str | int | Mapping[str, str]) -> Any:
     else:
         inputs = find_inputs({name: entry for name, entry in entries.items() if name != key})
         if inputs is None:
-            raise PMHError(f"key: say which entry {key!r} is the second view of, as in key={{'text': {key!r}}}.")
+            raise PMHError(f"`key`: say which entry {key!r} is the second view of, as in `key={{'text': {key!r}}}`.")
         changed = {inputs[0].partition(".")[0]: entries[key]}
     return rebuilt(batch, {**entries, **changed})
 

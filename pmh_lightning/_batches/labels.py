@@ -27,7 +27,7 @@ def find_labels(batch: Any, given: Labels | None = None, argument: str = "labels
     tensors = dict(tensors_in(batch))
     if given is not None:
         if str(given) not in tensors:
-            raise PMHError(f"{argument}: the batch holds no tensor {given!r}. {choices_hint(given, tensors)}")
+            raise PMHError(f"`{argument}`: the batch holds no tensor {given!r}. {choices_hint(given, tensors)}")
         return tensors[str(given)]
     named = next((tensor for path, tensor in tensors.items() if last_name(path) in _NAMES), None)
     return named if named is not None or isinstance(batch, Mapping) else tensors.get(str(count_inputs(batch)))

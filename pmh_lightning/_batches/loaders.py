@@ -20,7 +20,7 @@ _USUAL_BATCH_SIZE = 32
 
 @dataclass(frozen=True)
 class Indexed:
-    """Rows that can be fetched in any order, and how to make a batch of them."""
+    """Samples that can be fetched in any order, and how to make a batch of them."""
 
     dataset: Any
     collate: Any = collate
@@ -58,7 +58,7 @@ class Indexed:
 
 
 def _sampled_part(dataset: Any, sampler: Any) -> Any:
-    """A sampler may split one data set into training and test rows, and the others must not be read."""
+    """A sampler may split one data set into training and test samples, and the others must not be read."""
     sampler = unwrapped_sampler(sampler)
     indices = sampler if isinstance(sampler, Tensor) else getattr(sampler, "indices", sampler)
     return Subset(dataset, list(map(int, indices))) if isinstance(indices, Sequence | np.ndarray | Tensor) else dataset
@@ -82,7 +82,7 @@ def training_rows(trainer: Trainer) -> Indexed | None:
 
 
 def first_loader(loaders: Any) -> Any:
-    """Of several, the first holds the clean rows."""
+    """Of several, the first holds the clean samples."""
     if isinstance(loaders, Mapping):
         return next(iter(loaders.values()))
     return loaders[0] if isinstance(loaders, list) and loaders and isinstance(loaders[0], DataLoader) else loaders
@@ -98,5 +98,5 @@ def named_source(trainer: Trainer, argument: str, given: Rows) -> Rows:
             return found() if callable(found) else found
     names = {name for owner in owners for name in dir(owner) if name.endswith(("dataloader", "_set", "dataset"))}
     raise PMHError(
-        f"{argument}: neither the DataModule nor the module has {given!r}. {choices_hint(given, sorted(names))}"
+        f"`{argument}`: neither the DataModule nor the module has {given!r}. {choices_hint(given, sorted(names))}"
     )

@@ -11,21 +11,21 @@ from pmh_lightning.errors import PMHError
 
 
 def first_features(value: Any, place: object) -> tuple[str, Tensor]:
-    """The first floating-point tensor that has rows, which passes over the loss in a ``ModelOutput``."""
+    """The first floating-point tensor that has samples, which passes over the loss in a ``ModelOutput``."""
     for path, tensor in tensors_in(value):
         if tensor.is_floating_point() and tensor.ndim > 0 and tensor.layout == torch.strided:
             return path, tensor
-    raise PMHError(f"There is no floating-point tensor in {place}. Name another submodule.")
+    raise PMHError(f"There is no floating-point tensor in {place}. Choose a submodule that returns one.")
 
 
 def by_position(x: Tensor, dim: Sequence[int]) -> Tensor:
-    """A batch as ``(rows, positions, *features)``."""
+    """A batch as ``(batch, positions, *features)``."""
     dims, last = features_and_last(x, dim)
     return x.movedim(dims, last).reshape(len(x), -1, *(x.shape[d] for d in dims))
 
 
 def pooled(x: Tensor, dim: Sequence[int], present: Tensor | None = None) -> Tensor:
-    """The mean over positions, or over those where the mask ``present``, of shape ``(rows, positions)``, is true."""
+    """The mean over positions, or over those where the mask ``present``, of shape ``(batch, positions)``, is true."""
     positions = by_position(x, dim)
     if present is None or present.shape != positions.shape[:2]:
         return positions.mean(dim=1)
@@ -42,7 +42,7 @@ def features_and_last(x: Tensor, dim: Sequence[int]) -> tuple[list[int], list[in
     dims = [d % x.ndim for d in dim if -x.ndim < d < x.ndim and d != 0]
     if not dims or len(set(dims)) != len(dim):
         raise PMHError(
-            f"dim: got {list(dim)} for batches of shape {tuple(x.shape)}. Name the dimension that holds one position's "
-            "features, which is not the first: -1 for tokens, 1 for channels."
+            f"`dim`: got {list(dim)} for batches of shape {tuple(x.shape)}. Name the dimension that holds one "
+            "position's features, which is not the first: -1 for tokens, 1 for channels."
         )
     return dims, list(range(x.ndim - len(dims), x.ndim))

@@ -23,7 +23,7 @@ from pmh_lightning._batches.nested import is_graph
 from pmh_lightning._core.randomness import forked
 from pmh_lightning.errors import PMHError
 
-#: A tensor or an array ``(rows, ...)``, a pair ``(x, y)`` of them, a ``.npy`` or ``.npz`` file, a Dataset, or batches.
+#: A tensor or an array ``(batch, ...)``, a pair ``(x, y)`` of them, a ``.npy`` or ``.npz`` file, a Dataset, or batches.
 Rows = Any
 
 
@@ -44,7 +44,7 @@ def items(name: str, source: Rows) -> Iterator[Any]:
     if isinstance(source, Dataset):
         source = DataLoader(source, _ROWS_AT_ONCE, collate_fn=collate)
     if not isinstance(source, Iterable):
-        raise PMHError(f"{name}: got {type(source).__name__}. Give a tensor, a file, a Dataset or a DataLoader.")
+        raise PMHError(f"`{name}`: got {type(source).__name__}. Give a tensor, a file, a Dataset or a DataLoader.")
     with forked(torch.device("cpu")) if isinstance(source, DataLoader) else nullcontext():
         batches = iter(source)
         first = next(batches, None)  # a sampler draws its order only now
@@ -62,7 +62,7 @@ def collate(rows: list[Any]) -> Any:
 
 
 def as_columns(name: str, source: Rows) -> tuple[Any, ...] | None:
-    """Inputs and any labels, if the source holds all its rows at once."""
+    """Inputs and any labels, if the source holds all its samples at once."""
     if isinstance(source, str | Path):
         source = _load(name, Path(source).expanduser())
     if isinstance(source, Tensor | np.ndarray):
@@ -73,9 +73,12 @@ def as_columns(name: str, source: Rows) -> tuple[Any, ...] | None:
     ):
         return None
     if source[0].ndim < 2:
-        raise PMHError(f"{name}: got shape {tuple(source[0].shape)}, but it must be (rows, ...). One row is x[None].")
+        raise PMHError(
+            f"`{name}`: got shape {tuple(source[0].shape)}, but it must be (samples, ...). For one sample, pass "
+            "`x[None]`."
+        )
     if len({len(column) for column in source}) > 1:
-        raise PMHError(f"{name}: its parts have {[len(c) for c in source]} rows. Give one label for each row.")
+        raise PMHError(f"`{name}`: its parts have {[len(c) for c in source]} samples. Give one label for each sample.")
     return source
 
 
@@ -83,19 +86,21 @@ def to_tensor(name: str, rows: Any) -> Tensor:
     try:
         return rows if isinstance(rows, Tensor) else torch.from_numpy(np.array(rows))
     except TypeError as error:
-        raise PMHError(f"{name}: it holds values of type {rows.dtype}. Give numbers, for classes too.") from error
+        raise PMHError(f"`{name}`: it holds values of type {rows.dtype}. Give numbers, for classes too.") from error
 
 
 def require_order(name: str, source: Rows) -> None:
     samplers = getattr(source, "sampler", None), getattr(getattr(source, "batch_sampler", None), "sampler", None)
     shuffling = RandomSampler | SubsetRandomSampler | WeightedRandomSampler
     if any(isinstance(sampler, shuffling) or getattr(sampler, "shuffle", False) for sampler in samplers):
-        raise PMHError(f"{name}: this DataLoader shuffles, so its rows cannot be paired. Use shuffle=False.")
+        raise PMHError(f"`{name}`: this DataLoader shuffles, so its samples cannot be paired. Use `shuffle=False`.")
 
 
 def require_rereadable(name: str, source: Rows) -> None:
     if isinstance(source, Iterator):
-        raise PMHError(f"{name}: it is read more than once, which an iterator cannot be. Give a DataLoader or a list.")
+        raise PMHError(
+            f"`{name}`: it is read more than once, which an iterator cannot be. Give a DataLoader or a list."
+        )
 
 
 def _tokens(name: str, encoding: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -106,7 +111,8 @@ def _tokens(name: str, encoding: Mapping[str, Any]) -> dict[str, Tensor]:
         tensors = {}
     if len({x.shape[:1] for x in tensors.values()}) != 1 or any(x.ndim == 0 for x in tensors.values()):
         raise PMHError(
-            f"{name}: a mapping must hold tensors with one row for each sample. Call a tokeniser with padding=True."
+            f"`{name}`: a mapping must hold tensors with one entry for each sample. Call a tokeniser with "
+            "`padding=True`."
         )
     return tensors
 
@@ -126,4 +132,6 @@ def _load(name: str, path: Path) -> Any:
         return (arrays["x"], arrays["y"]) if "y" in arrays else arrays["x"]
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         problem = f"cannot be read ({type(error).__name__})" if path.exists() else "does not exist"
-        raise PMHError(f"{name}: {path} {problem}. Give a .npy file, or a .npz file of x and any labels y.") from error
+        raise PMHError(
+            f"`{name}`: {path} {problem}. Give a .npy file, or a .npz file of x and any labels y."
+        ) from error

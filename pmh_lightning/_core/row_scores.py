@@ -1,4 +1,4 @@
-"""A score row by row, from which follows how far it depends on the choice of test rows."""
+"""A score sample by sample, from which follows how far it depends on the choice of test samples."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _MOST_CLASSES_FOR_AUC = 100
-#: Classes are uneven if the commonest has this many times the rows of the rarest.
+#: Classes are uneven if the commonest has this many times the samples of the rarest.
 _UNEVEN = 1.5
 
 
 @dataclass(frozen=True)
 class Answers:
-    """What a model said of some rows, and their labels. ``probabilities`` are kept where there are few classes."""
+    """What a model said of some samples, and their labels. ``probabilities`` are kept where there are few classes."""
 
     predicted: Tensor
     labels: Tensor
@@ -23,7 +23,7 @@ class Answers:
 
     @staticmethod
     def of(outputs: Tensor, labels: Tensor) -> "Answers | None":
-        """None unless each row has one label, and logits or one number."""
+        """None unless each sample has one label, and logits or one number."""
         rows = len(labels) if labels.ndim else 0
         if not rows or labels.numel() != rows or outputs.ndim not in (1, 2) or len(outputs) != rows:
             return None
@@ -44,13 +44,13 @@ class Answers:
         )
 
     def row_scores(self) -> Iterator[Tensor]:
-        """For each usual score, accuracy or RMSE first, a number for each row. Their mean is the score."""
+        """For each usual score, accuracy or RMSE first, a number for each sample. Their mean is the score."""
         if not self.labels.is_floating_point():
             yield (is_right := (self.predicted == self.labels).double())
             yield from (1 - is_right, 100 * is_right)
             return
         errors = self.predicted - self.labels
-        # The RMSE is no mean over rows, so each row gets its first-order effect on it.
+        # The RMSE is no mean over samples, so each sample gets its first-order effect on it.
         rmse = errors.square().mean().sqrt()
         yield rmse + (errors.square() - rmse**2) / (2 * rmse).clamp_min(1e-300)
         yield from (errors.square(), errors.abs())
@@ -70,9 +70,9 @@ class Answers:
 
 
 def behind(score: float, by_loader: Sequence[Answers | None]) -> Tensor | None:
-    """The row scores whose mean is ``score``, or None if it is not a usual one.
+    """The sample scores whose mean is ``score``, or None if it is not a usual one.
 
-    Several loaders must hold the same rows under different shifts, and each row gets its mean over them.
+    Several loaders must hold the same samples under different shifts, and each sample gets its mean over them.
     """
     answers = [found for found in by_loader if found is not None]
     if not answers or len(answers) < len(by_loader) or any(not a.labels.equal(answers[0].labels) for a in answers):

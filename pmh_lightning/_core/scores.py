@@ -26,9 +26,13 @@ def score_name(given: str | None, logged: Mapping[str, float], step: str) -> str
     if given is not None and given in logged:
         return given
     if not logged:
-        raise PMHError(f"score: {step} logs nothing. Log the task's score there with self.log.")
-    problem = f"{step} logs several values, so name one" if given is None else f"{step} does not log {given!r}"
-    raise PMHError(f"score: {problem}. {choices_hint(given or '', names)}")
+        raise PMHError(f"`score`: `{step}` logs nothing. Log the task's score there with `self.log`.")
+    problem = (
+        f"`{step}` logs several values, so pass the name of one"
+        if given is None
+        else f"`{step}` does not log {given!r}"
+    )
+    raise PMHError(f"`score`: {problem}. {choices_hint(given or '', names)}")
 
 
 def by_shift(score: str, logged: Mapping[str, float]) -> dict[str, float]:
@@ -44,5 +48,5 @@ def direction_of(score: str) -> bool:
     """Whether higher is better."""
     words = set(re.split(r"[^a-z0-9]+", score.lower()))
     if bool(words & _HIGHER_IS_BETTER) == bool(words & _LOWER_IS_BETTER):
-        raise PMHError(f"higher_is_better: the name {score!r} does not say which way is better. Pass True or False.")
+        raise PMHError(f"`higher_is_better`: the name {score!r} does not say which way is better. Pass True or False.")
     return bool(words & _HIGHER_IS_BETTER)

@@ -23,7 +23,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Several processes may write one path at once, and any may be killed."""
+    """Write a file that is whole or absent, even if several processes write it at once and any is killed."""
     write_together({path: content})
 
 
@@ -48,7 +48,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], format: int = 1) ->
 
 
 def side_tensors(path: Path) -> dict[str, Tensor]:
-    """Those of a file that the work can do without: none if it is absent or damaged."""
+    """The tensors of a file that the work can do without. There are none if it is absent or damaged."""
     try:
         return safetensors.torch.load(path.read_bytes()) if path.exists() else {}
     except safetensors.SafetensorError:
@@ -63,7 +63,9 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except filelock.Timeout:
-        raise PMHError(f"out: another command is writing to {folder}. Wait for it, or choose another folder.") from None
+        raise PMHError(
+            f"`out`: another command is writing to {folder}. Wait for it, or choose another folder."
+        ) from None
     try:
         yield
     finally:
@@ -93,7 +95,7 @@ def read_json(
 
 
 def format_of(path: str | Path, metadata: Mapping[str, str], what: str, kind: str, newest: int, advice: str) -> int:
-    """Of a safetensors file, which must be of this ``kind``."""
+    """The format number of a safetensors file, which must be of this ``kind``."""
     if metadata.get("kind") != kind:
         raise PMHError(f"{path} holds tensors, but no {what}. {advice}")
     if (found := int(metadata["format"])) > newest:
@@ -106,7 +108,7 @@ def made(folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise PMHError(f"out: {folder} cannot be written to ({error.strerror}). Choose another folder.") from error
+        raise PMHError(f"`out`: {folder} cannot be written to ({error.strerror}). Choose another folder.") from error
     return folder
 
 
@@ -116,7 +118,7 @@ def require_own(folder: Path, marker: str, others: Iterable[str], whose: str) ->
     if (folder / marker).exists():
         read_json(folder / marker, sys.maxsize, f"{whose} result", dict)
     elif taken:
-        raise PMHError(f"out: {folder} holds {' and '.join(taken)}, which is not {whose}. Choose another folder.")
+        raise PMHError(f"`out`: {folder} holds {' and '.join(taken)}, which is not {whose}. Choose another folder.")
 
 
 def _too_new(path: str | Path, found: int) -> PMHError:
@@ -124,7 +126,7 @@ def _too_new(path: str | Path, found: int) -> PMHError:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no infinity."""
+    """Replace the numbers that are not finite, since JSON has no infinity."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):

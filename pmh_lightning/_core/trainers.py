@@ -35,13 +35,13 @@ def trainer_for(module: LightningModule, options: Mapping[str, Any]) -> Trainer:
     try:
         trainer = namespace_of(module).Trainer(**options)
     except (ValueError, TypeError, MisconfigurationException) as error:
-        raise PMHError(f"trainer: {error}") from error
+        raise PMHError(f"`trainer`: {error}") from error
     load_only_given_checkpoints(trainer)
     return trainer
 
 
 def evaluator_for(module: LightningModule, options: Mapping[str, Any], callbacks: list[Any]) -> Trainer:
-    """It writes nothing, shows every rank every row, and leaves gradients possible."""
+    """It writes nothing, shows every rank every sample, and leaves gradients possible."""
     logger = namespace_of(module).loggers.logger.DummyLogger()  # some modules write to theirs
     own = {"enable_checkpointing": False, "use_distributed_sampler": False, "inference_mode": False, "logger": logger}
     return trainer_for(module, {**options, **QUIET, **own, "callbacks": callbacks})
@@ -53,7 +53,7 @@ def versions() -> dict[str, str]:
 
 @contextmanager
 def lightning_hushed() -> Iterator[None]:
-    """Each of many Trainers would print its banner and advice."""
+    """Silence Lightning, since each of many Trainers would print its banner and advice."""
 
     def keep(record: logging.LogRecord) -> bool:
         return record.levelno > logging.INFO

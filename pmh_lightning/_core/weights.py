@@ -18,10 +18,10 @@ def weights_for(model: nn.Module, path: Path, argument: str) -> dict[str, Tensor
         )
         weights = {uncompiled_name(name): value for name, value in dict(content.get("state_dict", content)).items()}
     except Exception as error:  # a file of another kind can fail in any way
-        problem = f"holds no weights that load with weights_only=True ({type(error).__name__})"
+        problem = f"holds no weights that load with `weights_only=True` ({type(error).__name__})"
         raise PMHError(
-            f"{argument}: {path} {problem if path.exists() else 'does not exist'}. "
-            "Give a .ckpt, .pt or .safetensors file."
+            f"`{argument}`: {path} {problem if path.exists() else 'does not exist'}. Give a .ckpt, .pt or "
+            ".safetensors file."
         ) from None
     own = {uncompiled_name(name): value for name, value in model.state_dict().items()}
     first = next(iter(own), "")
@@ -38,5 +38,5 @@ def weights_for(model: nn.Module, path: Path, argument: str) -> dict[str, Tensor
         if getattr(weights.get(name), "shape", 0) != getattr(own.get(name), "shape", 0)
     ]
     raise PMHError(
-        f"{argument}: {path} does not fit the model, first at {misfits[:1]}. Build the model as it was trained."
+        f"`{argument}`: {path} does not fit the model, first at {misfits[:1]}. Build the model as it was trained."
     )

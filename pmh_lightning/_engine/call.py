@@ -54,7 +54,7 @@ class Call:
         return self.map(lambda path, tensor: tensor.clone() if tensor.is_floating_point() else tensor)
 
     def cut(self, paths: Collection[str], rows: Tensor | None) -> "Call":
-        """A copy of the call on ``rows`` of the tensors at ``paths``, or on all rows."""
+        """A copy of the call on ``rows`` of the tensors at ``paths``, or on all samples."""
         return self.copy() if rows is None else self.map(lambda path, x: x[rows] if path in paths else x)
 
     def _named_args(self) -> list[tuple[str, Any]]:

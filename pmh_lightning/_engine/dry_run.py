@@ -35,7 +35,10 @@ class DryRun:
         self.trainer, self.module, self.batch = trainer, trainer.lightning_module, batch
         self._interceptor, self._step = interceptor, self.module.training_step
         if not DryRun.is_possible(trainer):
-            raise PMHError("This needs to run training_step on batches of its own, so the step must take a batch.")
+            raise PMHError(
+                "This callback needs to run `training_step` on batches of its own, so the step must take a batch and "
+                "not `dataloader_iter`."
+            )
         self._index = (batch_idx,) if is_param_in_hook_signature(self._step, "batch_idx", min_args=2) else ()
         self._step = inside_root(trainer, self._step)
         self._template: Any = None
@@ -90,7 +93,7 @@ class DryRun:
     def read(self, batch: Any, layer: str | None = None) -> tuple[Tensor, Tensor | None]:
         """The tensor that δ would be added to and, if the encoder takes a padding mask, where it has tokens."""
         if (reading := self.try_to_read(batch, layer)) is None:
-            raise PMHError("training_step did not reach the place where δ is added. It must do so for every batch.")
+            raise PMHError("`training_step` did not reach the place where δ is added. It must do so for every batch.")
         return reading
 
     def try_to_read(self, batch: Any, layer: str | None = None) -> tuple[Tensor, Tensor | None] | None:
@@ -179,6 +182,7 @@ class DryRun:
 
 def _refuse_backward(*args: Any, **kwargs: Any) -> NoReturn:
     raise PMHError(
-        "This needs to run training_step on batches of its own, but the step calls manual_backward on the way, and so "
-        "would update the weights. Estimate beforehand, with the functions of pmh_lightning.estimate."
+        "This callback needs to run `training_step` on batches of its own, but the step calls `manual_backward` on "
+        "the way, and so would update the weights. Estimate beforehand, with the functions of "
+        "`pmh_lightning.estimate`."
     )

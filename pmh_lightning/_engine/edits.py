@@ -18,7 +18,7 @@ from pmh_lightning.errors import PMHError
 
 
 class Offset:
-    """Adds ``draw(x)`` to ``rows`` of x, or to all rows. If another callback repeats the pass, it gets the same δ."""
+    """Adds ``draw(x)`` to ``rows`` of x, or to all of it. If another callback repeats the pass, it gets the same δ."""
 
     def __init__(self, draw: Callable[[Tensor], Tensor], rows: Tensor | None = None) -> None:
         self._draw, self._rows = draw, rows
@@ -65,8 +65,8 @@ def edited(sites: Sites, call: Call, edits: Iterable[Edit], *, is_repeated: bool
                 continue
             if (x := call.tensors().get(site.name)) is None:
                 raise PMHError(
-                    f"inject: this call of the encoder lacks {site}, which its first call had. "
-                    "Name a submodule that every call runs as `inject`."
+                    f"`inject`: this call of the encoder lacks {site}, which its first call had. Pass a submodule "
+                    "that every call runs as `inject`."
                 )
             given, call = call, call.with_tensor(site.name, changed := edit.applied(x, is_repeated))
             # The encoder may store its results in the dict that it is given, for the step to read.

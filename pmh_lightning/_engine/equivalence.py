@@ -26,7 +26,7 @@ _LOSS, _GRADIENT = "the loss", "the gradient of "
 _MOST_NAMED, _MOST_ENTRIES = 3, 4096
 _ADVICE = (
     "Most often the model keeps something where it cannot be put back after a second pass, such as in an array or in "
-    "another library. Keep it in a tensor or an attribute, or name a part without such effects as `encoder`."
+    "another library. Keep it in a tensor or an attribute, or pass a part without such effects as `encoder`."
 )
 
 
@@ -46,7 +46,7 @@ def require_same_step(dry_run: DryRun, wrapper: StepWrapper) -> bool:
         if not dry_run.has_plan:  # the client refused the plan, or its nuisance failed on the first batch
             raise
         raise PMHError(
-            f"Even with δ = 0, training_step fails under the callback, and it does not fail without it "
+            "Even with δ = 0, `training_step` fails under the callback, and it does not fail without it "
             f"({type(error).__name__}: {error}). {_ADVICE}"
         ) from error
     if differing := _differences(plain, ours):

@@ -87,13 +87,13 @@ class Interceptor:
             raise _frozen(self._passed_over[0])
         if self._selection.encoder_is_named:
             raise PMHError(
-                f"encoder: {step} does not call {self._selection.candidates[0]} with a tensor. "
-                "Name the submodule or method that it does call, or leave `encoder` out."
+                f"`encoder`: `{step}` does not call {self._selection.candidates[0]} with a tensor. Pass the submodule "
+                "or method that it does call, or leave `encoder` out."
             )
         held = "all of `layers` and `inject`" if self._selection.layers or self._selection.inject else "parameters"
         raise PMHError(
-            f"{step} passes tensors to no submodule that holds {held}, so there is no encoder to run a second time. "
-            "Name a method that runs them as `encoder`, or call them from one module's forward."
+            f"`{step}` passes tensors to no submodule that holds {held}, so there is no encoder to run a second time. "
+            "Pass a method that runs them as `encoder`, or call them from one module's `forward`."
         )
 
     @contextmanager
@@ -115,8 +115,8 @@ class Interceptor:
                 if not (is_forbidden_graph_break(error) and "Interceptor._intercept" in str(error)):
                     raise
                 raise PMHError(
-                    "The step is compiled with fullgraph=True, but the encoder's call must break the graph. "
-                    "Leave fullgraph out, or compile the encoder alone with it."
+                    "The step is compiled with `fullgraph=True`, but the encoder's call must break the graph. Leave "
+                    "`fullgraph` out, or compile the encoder alone with it."
                 ) from error
 
     # Dynamo skips this frame and compiles `_run`, so the user's pass stays compiled and our own work is not traced.
@@ -185,7 +185,7 @@ def _can_learn(encoder: Encoder, first_input: Tensor) -> bool:
 
 
 def _is_student(encoder: Encoder, shape: torch.Size, teacher: Encoder, teachers_shape: torch.Size) -> bool:
-    """It is if it takes the same kind of input, perhaps cropped otherwise, or if it is the teacher or built like it."""
+    """Whether this is a teacher's student: it takes the same kind of input, or is the teacher or built like it."""
     are_alike_images = len(shape) == len(teachers_shape) > 2 and shape[0] == teachers_shape[0] <= 4
     own, teachers = ([p.shape for p in each.module.parameters()] for each in (encoder, teacher))
     return shape == teachers_shape or are_alike_images or own == teachers
@@ -205,7 +205,7 @@ def _end(stack: ExitStack, error: BaseException | None) -> None:
 
 def _frozen(encoder: Encoder) -> PMHError:
     return PMHError(
-        f"The penalty has no gradient path: the encoder, {encoder}, is frozen or runs under no_grad. Unfreeze some of "
-        "it; or run it and the head in one module's forward, and name the head as `layers`; or, to perturb its "
-        "features instead, name the head as `encoder`. If it is unfrozen later, set `warmup` to last until then."
+        f"The penalty has no gradient path: the encoder, {encoder}, is frozen or runs under `torch.no_grad`. Unfreeze "
+        "some of it. Or run it and the head in one module's `forward`, and pass the head as `layers`. Or, to perturb "
+        "its features instead, pass the head as `encoder`. If it is unfrozen later, set `warmup` to last until then."
     )

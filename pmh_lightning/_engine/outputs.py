@@ -43,7 +43,7 @@ class Predictions:
 
     @contextmanager
     def caught(self, dry_run: DryRun) -> Iterator[Callable[[], Tensor]]:
-        """In the user's own pass. Yields a function that gives them afterwards."""
+        """Catch the predictions in the user's own pass. Yields a function that gives them afterwards."""
         name, own_pass, found = self.name_in(dry_run), running.now, []
 
         def keep(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +56,7 @@ class Predictions:
             yield partial(self._first, found)
 
     def from_dry_run(self, dry_run: DryRun, edits: Iterable[Edit] = ()) -> Tensor:
-        """From a pass of their own, with ``edits`` applied, which ends as soon as they are made."""
+        """The predictions from a pass of their own, with ``edits`` applied, which ends as soon as they are made."""
         name, found = self.name_in(dry_run), []
 
         def keep(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -71,7 +71,10 @@ class Predictions:
 
     def _first(self, found: list[Tensor]) -> Tensor:
         if not found:
-            raise PMHError(f"output: training_step does not call {self._name!r} with gradient. Name the model's head.")
+            raise PMHError(
+                f"`output`: `training_step` does not call {self._name!r} with gradient. Pass the name of the model's "
+                "head as `output`."
+            )
         return found[0] if found[0].element_size() > 2 else found[0].float()
 
     def name_in(self, dry_run: DryRun) -> str:
@@ -91,7 +94,10 @@ class Predictions:
                     hooks.enter_context(Patch(module, "forward", partial(note, name)))
             dry_run.run(dry_run.batch)
         if not called:
-            raise PMHError("output: no layer with a weight matrix runs in training_step. Name the model's head.")
+            raise PMHError(
+                "`output`: no layer with a weight matrix runs in `training_step`. Pass the name of the model's head "
+                "as `output`."
+            )
         self._name = called[-1]
         rank_zero_info(f"The predictions are taken to be the output of {self._name!r}.")
         return self._name

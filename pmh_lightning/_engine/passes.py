@@ -150,13 +150,13 @@ class _Reader:
         for tap, was_read in zip(self._plan.taps, self._was_read, strict=True):
             if not was_read and not (self._plan.is_random and not tap.reads_input):
                 raise PMHError(
-                    f"layers: {tap.name!r} did not run in this call of the encoder, though it did in the first. "
+                    f"`layers`: {tap.name!r} did not run in this call of the encoder, though it did in the first. "
                     "Name layers that every call runs."
                 )
         return [tap for tap, was_read in zip(self._plan.taps, self._was_read, strict=True) if was_read]
 
     def features(self) -> list[Tensor]:
-        """They are handed over, so that the reader does not keep their graph alive."""
+        """Hand over the features and forget them, so that the reader does not keep their graph alive."""
         self.taps()
         features, self._features = self._features, []
         return [layer for layer in features if layer is not None]
@@ -173,7 +173,7 @@ class _Reader:
     def _keep(self, index: int, value: Any) -> None:
         if running.now is not self._pass:
             return
-        # A copy, as an in-place ReLU may follow. Cutting rows here would save a tensor for the backward pass, which
+        # A copy, as an in-place ReLU may follow. Cutting samples here would save a tensor for the backward pass, which
         # the recomputation of a checkpointed block would then miss.
         features = first_features(value, self._plan.taps[index])[1].clone()
         self._features[index] = with_weights_for_backward(features, self._plan.units)

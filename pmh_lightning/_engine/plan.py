@@ -94,7 +94,7 @@ class Plan:
     needs_autograd: bool = False
     #: The forward hooks that only watch, and so are left out of a second pass, each as its table and its key.
     observers: tuple[tuple[dict[int, Any], int], ...] = ()
-    #: The inputs that hold one entry a row. There are none if the encoder must see whole batches.
+    #: The inputs that hold one entry a sample. There are none if the encoder must see whole batches.
     row_inputs: tuple[str, ...] = ()
     why_whole: str | None = None
     #: What the engine has worked out under this plan, and keeps for the next step. A changed plan starts with none.
@@ -122,7 +122,7 @@ class Plan:
         return replace(self, row_inputs=(), why_whole=reason)
 
     def with_randomness(self) -> "Plan":
-        """Random numbers are drawn again for the same shapes only."""
+        """The plan for a model that draws random numbers, which repeat only for a batch of the same shape."""
         return replace(self, is_random=True).on_whole_batches("it draws random numbers, as dropout does")
 
     def with_written(self, names: Iterable[str]) -> "Plan":

@@ -29,9 +29,9 @@ def side_pass(
 
 
 def as_function(plan: Plan, call: Call, tap: Tap, most_rows: int) -> tuple[Callable[[Tensor], Tensor], Tensor, int]:
-    """The layer as a function of the tensor that δ is added to, that tensor, and how many rows of features there are.
+    """The layer as a function of the tensor that δ is added to, that tensor, and the number of feature vectors.
 
-    Where rows of features are not rows of that tensor, as with graphs, the function treats the batch as one row.
+    If feature vectors do not match that tensor's samples, as with graphs, the function treats the batch as one sample.
     """
     if plan.row_inputs:
         first = call.tensors()[plan.row_inputs[0]]

@@ -66,7 +66,7 @@ class Column:
 
 
 def decimal_mark(columns: Iterable[pd.Series], usual: Decimal) -> Decimal | None:
-    """One for a whole file, since a column of values like 1,234 could be read either way. None if nothing shows it."""
+    """The decimal mark of a whole file, since 1,234 could be read either way. None if nothing shows it."""
     texts = [column for column in columns if column.dtype.kind not in "iuf"]
     if not any(_plain_numbers(column) is None and _has_comma(column) for column in texts):
         return "." if usual == "." or any(_shown(column, ".", ",") for column in texts) else None

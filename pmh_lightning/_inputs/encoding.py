@@ -83,7 +83,7 @@ class TableEncoding:
         return [(own, table.require("columns", own.name)) for own in self.columns]
 
     def encode(self, table: DataTable) -> Tensor:
-        """As float32, of shape ``(rows, inputs)``."""
+        """As float32, of shape ``(batch, inputs)``."""
         inputs = np.empty((sum(column.width for column in self.columns), len(table)), dtype=np.float32)
         start = 0
         for own, column in self.matched(table):

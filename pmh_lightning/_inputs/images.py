@@ -55,7 +55,7 @@ def square(image: Image.Image, size: int) -> Tensor:
 
 
 def images_in(root: Path) -> list[Path]:
-    """At any depth, in the order of their names."""
+    """The images in a folder at any depth, in the order of their names."""
     if not root.is_dir():
         raise PMHError(f"{root} is not a folder. Give a folder of images.")
     images: list[Path] = []
@@ -71,7 +71,7 @@ def images_in(root: Path) -> list[Path]:
             f"{root} holds no JPEG, PNG, BMP, WebP, TIFF or GIF images" + (f", only {kinds}." if others else ".")
         )
     if others:
-        note(f"Left out of {root.name}, as they are not images that can be read: {kinds}.")
+        note(f"Some files of {root.name} are left out, as they are not images that can be read: {kinds}.")
     return images
 
 

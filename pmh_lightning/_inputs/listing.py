@@ -12,6 +12,6 @@ def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def files_in(folder: Path) -> Iterator[Path]:
-    """At any depth."""
+    """The files in a folder, at any depth."""
     for entry in visible_entries(folder):
         yield from files_in(Path(entry)) if entry.is_dir() else [Path(entry)]

@@ -43,7 +43,7 @@ class DataTable:
         if mark is None and (unclear := first_unclear(given, "," if usual == "." else ".")):
             raise PMHError(
                 f"{origin}, row {unclear[0]}: {unclear[1]!r} could hold decimals or thousands. Say which mark stands "
-                f"before decimals, as {option} , or {option} ."
+                f"before decimals, with `{option} ,` or `{option} .`"
             )
         columns = {name: Column.of(name, column, mark or usual) for name, column in zip(names, given, strict=True)}
         return DataTable(str(origin), cells.index, columns, mark or usual)
@@ -60,7 +60,7 @@ class DataTable:
 
     def require(self, argument: str, name: str) -> Column:
         if (found := self.find(name)) is None:
-            raise PMHError(f"{argument}: {self.origin} has no column {name!r}. {choices_hint(name, self.columns)}")
+            raise PMHError(f"`{argument}`: {self.origin} has no column {name!r}. {choices_hint(name, self.columns)}")
         return found
 
     def numbers_of(self, column: Column, advice: str = "") -> np.ndarray:

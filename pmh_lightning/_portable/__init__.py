@@ -1,6 +1,6 @@
 """Models that are stored without pickle, as a description and tensors, and that can be written as ONNX graphs.
 
-A whole model maps encoded inputs to logits of shape ``(rows, classes)``, or to a quantity of shape ``(rows, 1)``.
+A whole model maps encoded inputs to logits of shape ``(batch, classes)``, or to a quantity of shape ``(batch, 1)``.
 """
 
 from pmh_lightning._portable.conversion import from_sklearn

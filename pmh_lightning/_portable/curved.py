@@ -28,7 +28,7 @@ class UnitLength(Stage):
 
 
 class Similarities(Stage):
-    """``exp(sharpness * (cosine - 1))`` between a row and each of ``centres``, all of unit length."""
+    """``exp(sharpness * (cosine - 1))`` between a sample and each of ``centres``, all of unit length."""
 
     centres: Tensor
     sharpness: float

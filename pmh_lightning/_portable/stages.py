@@ -37,7 +37,7 @@ class Stage(nn.Module):
 
 
 class Constant(Stage):
-    """The same ``output``, of shape ``(outputs,)``, for every row."""
+    """The same ``output``, of shape ``(outputs,)``, for every sample."""
 
     output: Tensor
 
@@ -62,7 +62,7 @@ class Affine(Stage):
 
 
 class Rescale(Stage):
-    """``x * scale + shift``, where both are broadcast over a row."""
+    """``x * scale + shift``, where both are broadcast over a sample."""
 
     scale: Tensor
     shift: Tensor
@@ -80,7 +80,7 @@ class ReLU(Stage):
 
 
 class Projector(Stage):
-    """Removes from each row its part in the span of ``basis``, whose rows are orthonormal."""
+    """Removes from each sample its part in the span of ``basis``, whose rows are orthonormal."""
 
     basis: Tensor
 
@@ -119,7 +119,7 @@ class Ensemble(Stage):
         super().__init__(members=list(members), weights=given, of_classes=of_classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs = torch.stack([member(x) for member in self.members], dim=2)  # (rows, outputs, members)
+        outputs = torch.stack([member(x) for member in self.members], dim=2)  # (batch, outputs, members)
         shares = self.weights / self.weights.sum()
         if not self.of_classes:
             return (outputs * shares).sum(dim=2)

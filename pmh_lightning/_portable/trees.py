@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pmh_lightning._portable.stages import Stage
 
-#: How many pairs of a row and a tree are followed at once. So few stay in the processor's cache.
+#: How many pairs of a sample and a tree are followed at once. So few stay in the processor's cache.
 _MOST_PATHS = 2**16
 
 

@@ -1,4 +1,4 @@
-"""Invariance after training: a small network on top of a frozen encoder."""
+"""Invariance after training, from a small network that is fitted on top of a frozen encoder."""
 
 from pmh_lightning.adapters.adapter import Adapter
 from pmh_lightning.adapters.comparison import compare

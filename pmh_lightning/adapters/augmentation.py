@@ -24,7 +24,7 @@ Seed = tuple[int | str, ...]
 
 
 def as_nuisance(given: Nuisance | Callable[[Tensor], Tensor]) -> Nuisance:
-    """A function is called once a row, since most transforms draw their parameters once a call."""
+    """A function is called once a sample, since most transforms draw their parameters once a call."""
     nuisance: Any = Transform(given, per_row=True) if callable(given) else given
     require_nuisance("nuisance", nuisance)
     return nuisance
@@ -83,8 +83,8 @@ class PlacedNuisance:
         are_ids = x.dtype in (torch.int32, torch.int64)
         if part.layer is None and not are_ids and (part.tokens is not None or not x.is_floating_point()):
             raise PMHError(
-                f"data: this nuisance needs floating-point inputs or token ids for an nn.Embedding, and got {x.dtype}. "
-                "Convert images to floats, as in images / 255; AtTokens needs token ids."
+                "`data`: this nuisance needs floating-point inputs or token ids for an nn.Embedding, and got "
+                f"{x.dtype}. Convert images to floats, as in `images / 255`. AtTokens needs token ids."
             )
         return find_sites(encoder, self._call, [part.layer])[part.layer]
 

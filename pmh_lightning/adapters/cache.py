@@ -29,7 +29,7 @@ class FeatureCache:
     def fetch(self, key: str, witness: Tensor, compute: Callable[[], Tensor]) -> Tensor:
         """The stored features, or else those of ``compute``, which are stored.
 
-        ``witness`` is what the encoder gives now for a few rows. A file that was written with another is stale: the
+        ``witness`` is what the encoder gives now for a few samples. A file that was written with another is stale: the
         encoder's code has changed, which no digest of its weights shows.
         """
         if self._folder is None:

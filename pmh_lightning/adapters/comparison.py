@@ -38,20 +38,36 @@ def compare(
     trainer: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> Comparison:
-    """Fit each method on several seeds, and score it by a linear probe that is trained on clean features.
+    """Fit each kind of adapter on several seeds, and score it by a linear classifier of the adapted features.
 
-    Each seed leaves out another tenth of the training rows, so that the methods without randomness vary too.
+    That classifier, the probe, is trained on clean features alone. Each seed leaves out another tenth of the training
+    samples, so that the methods without randomness vary too.
 
     Args:
-        train: What adapters and probes are fitted to.
-        val: Chooses, on the first seed, among three values of one setting for each method.
-        test: What is reported.
-        methods: As in ``fit``. The features without an adapter are always scored.
-        seeds: How many.
-        settings: As in ``fit``. A ``width`` applies to the methods that can change it.
-        head: The existing classifier. By default, the probe that is trained without an adapter.
-        trainer: As in ``fit``.
+        train: The labelled features that adapters and probes are fitted to.
+        val: The labelled features that choose, on the first seed, among three values of one setting for each method.
+        test: The labelled features that the scores are reported on.
+        methods: The names of the methods to compare, out of those that ``fit`` takes. By default all are compared. The
+            features without an adapter are always scored, under the name ``"none"``.
+        seeds: The number of seeds.
+        settings: The settings that the methods start from. A ``width`` applies only to the methods that can change it.
+        head: The existing classifier of the encoder's features. By default it is the probe that is trained without an
+            adapter.
+        trainer: Arguments for Lightning's Trainer, such as ``{"devices": 2}``. By default one device is used.
         progress: Whether to show a progress bar.
+
+    Returns:
+        The scores of each method on each seed, and each method's adapter from the first seed.
+
+    Raises:
+        PMHError: If a method is unknown, if the features differ in width, or if any lack labels of two classes.
+
+    Example:
+        >>> clean = torch.randn(90, 4)
+        >>> features = Features(clean, (clean + torch.randn(90, 1))[None], (clean[:, 0] > clean[:, 1]).long())
+        >>> splits = features[:30], features[30:60], features[60:]
+        >>> list(compare(*splits, methods=["linear"], seeds=1, progress=False).means("augmented"))
+        ['none', 'linear']
     """
     settings, methods = settings or Settings(), [methods] if isinstance(methods, str) else list(dict.fromkeys(methods))
     require_comparison(methods, seeds, settings)
@@ -85,7 +101,7 @@ def compare(
 def require_comparison(methods: Sequence[str], seeds: int, settings: Settings) -> None:
     require_count("seeds", seeds)
     if not methods:
-        raise PMHError(f"methods: the list is empty. Name some of {', '.join(METHODS)}.")
+        raise PMHError(f"`methods`: the list is empty. Name some of {', '.join(METHODS)}.")
     for method in methods:
         require_fit(method, _for(method, settings))
 
@@ -136,11 +152,11 @@ def _require_labelled(**parts: Features) -> None:
         require_features(name, features)
         if features.labels is None or len(features.labels[features.labels >= 0].unique()) < 2:
             raise PMHError(
-                f"{name}: a comparison scores a linear probe, which needs labels of two classes or more. "
-                "Give batches (x, y) with classes y, or fit one adapter, which needs none."
+                f"`{name}`: a comparison scores a linear classifier, which needs labels of two classes or more. Give "
+                "batches (x, y) with classes y, or fit one adapter, which needs none."
             )
     if len(widths := {features.clean.shape[1] for features in parts.values()}) > 1:
-        raise PMHError(f"train, val and test have features of widths {sorted(widths)}. Use one encoder for all.")
+        raise PMHError(f"`train`, `val` and `test` have features of widths {sorted(widths)}. Use one encoder for all.")
 
 
 def _setup(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def digest(tensors: Iterable[tuple[str, Tensor]], text: str = "") -> str:
-    """Of every byte, with each tensor's name, shape and type."""
+    """A hash of every byte of the tensors, and of each one's name, shape and type."""
     hashed = hashlib.sha256(text.encode())
     for name, tensor in tensors:
         hashed.update(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode())

@@ -31,12 +31,23 @@ class Prepare(nn.Module):
 
 
 def pretrained(name: str, size: int = 224) -> nn.Module:
-    """An image encoder that takes pixels from 0 to 1, and resizes and normalises them itself.
+    """Load a frozen image encoder that takes pixels from 0 to 1, and resizes and normalises them itself.
 
     Args:
-        name: A Hugging Face model or a folder that holds one, such as ``facebook/dinov2-small``; or ``timm/`` and
-            timm's name, such as ``timm/resnet18.a1_in1k``.
+        name: The name of a Hugging Face model, such as ``facebook/dinov2-small``, or a folder that holds one. For a
+            timm model, write ``timm/`` before its name, as in ``timm/resnet18.a1_in1k``.
         size: The side, in pixels, that images are resized to.
+
+    Returns:
+        A module in eval mode, from images of shape ``(batch, 3, height, width)`` to features of shape ``(batch,
+        features)``.
+
+    Raises:
+        PMHError: If the model cannot be loaded, or does not take images of this size.
+
+    Example:
+        >>> pretrained("facebook/dinov2-small")(torch.rand(2, 3, 96, 96)).shape  # doctest: +SKIP
+        torch.Size([2, 384])
     """
     require_number("size", size, positive=True)
     try:
@@ -44,7 +55,7 @@ def pretrained(name: str, size: int = 224) -> nn.Module:
     except (OSError, RuntimeError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise PMHError(
-            f"encoder: {name!r} could not be loaded as an image model ({reason}). Give a Hugging Face name such as "
+            f"`encoder`: {name!r} could not be loaded as an image model ({reason}). Give a Hugging Face name such as "
             "facebook/dinov2-small, a folder that holds such a model, or timm/NAME."
         ) from error
     layers = OrderedDict(prepare=Prepare(size, mean, std), network=Pooled(network))
@@ -52,7 +63,9 @@ def pretrained(name: str, size: int = 224) -> nn.Module:
     try:
         encoder(torch.zeros(1, 3, size, size))
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:
-        raise PMHError(f"size: {name!r} does not take images of {size} pixels ({error}). Give its own size.") from error
+        raise PMHError(
+            f"`size`: {name!r} does not take images of {size} pixels ({error}). Give the size that it was trained at."
+        ) from error
     return encoder
 
 

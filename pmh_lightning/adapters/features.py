@@ -31,12 +31,22 @@ _WITNESS_ROWS = 2
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """What an encoder made of some rows.
+    """An encoder's features of some samples, both clean and augmented. ``extract`` makes them.
+
+    Index them with a slice or a tensor of indices to take some of the samples.
 
     Attributes:
-        clean: ``(rows, width)``.
-        augmented: ``(draws, rows, width)``.
-        labels: Each row's class, or None. A negative one marks a row without a class. No adapter trains on them.
+        clean: The features of the clean inputs, of shape ``(samples, width)``.
+        augmented: The features under each draw of the nuisance, of shape ``(draws, samples, width)``.
+        labels: Each sample's class, or None. A negative class marks a sample without one. Labels serve only to score
+            adapters, and not to train them.
+
+    Raises:
+        PMHError: If the shapes do not fit each other, or if a feature is not finite.
+
+    Example:
+        >>> Features(torch.zeros(10, 4), torch.ones(3, 10, 4))[:6]
+        Features(rows=6, width=4, draws=3, labelled=False)
     """
 
     clean: Tensor
@@ -47,11 +57,11 @@ class Features:
         clean, augmented = tuple(self.clean.shape), tuple(self.augmented.shape)
         if len(clean) != 2 or augmented[1:] != clean or 0 in augmented:
             raise PMHError(
-                f"Features: clean has shape {clean} and augmented {augmented}, but they must be (rows, width) and "
-                "(draws, rows, width). For one draw, pass augmented[None]."
+                f"Features: `clean` has shape {clean} and `augmented` has {augmented}, but they must be (samples, "
+                "width) and (draws, samples, width). For one draw, pass `augmented[None]`."
             )
         if self.labels is not None and self.labels.shape != clean[:1]:
-            raise PMHError(f"Features: labels has shape {tuple(self.labels.shape)}. Give one class for each row.")
+            raise PMHError(f"Features: `labels` has shape {tuple(self.labels.shape)}. Give one class for each sample.")
         if not (self.clean.isfinite().all() and self.augmented.isfinite().all()):
             raise PMHError("Features: they hold NaN or infinity. Check the data, and the encoder's precision.")
         for name in ("clean", "augmented"):
@@ -70,7 +80,9 @@ class Features:
 
 def require_features(argument: str, given: object) -> None:
     if not isinstance(given, Features):
-        raise PMHError(f"{argument}: got {type(given).__name__}. Give what extract(encoder, data, nuisance) returns.")
+        raise PMHError(
+            f"`{argument}`: got {type(given).__name__}. Give what `extract(encoder, data, nuisance)` returns."
+        )
 
 
 def extract(
@@ -83,17 +95,29 @@ def extract(
     seed: int = 0,
     progress: bool | str = True,
 ) -> Features:
-    """The encoder's features of each row, clean and under ``draws`` augmentations.
+    """Run a frozen encoder over some data, clean and under a nuisance, and collect its features.
 
     Args:
-        encoder: Any module. It runs where its weights are, in eval mode, and is left as it was.
-        data: A tensor, a pair ``(x, y)``, a Dataset or a DataLoader. Of a batch that is a tuple, the first item is the
-            input. One that is a mapping gives the encoder's keyword arguments, less the labels.
-        nuisance: A nuisance, or a function such as a torchvision transform, which is called once a row.
-        draws: How many times each row is augmented.
-        cache: The folder where features are kept between calls, or None.
-        seed: Of the augmentations, and of whatever is random in the data.
-        progress: Whether to show a progress bar, or its title.
+        encoder: Any module. It runs in eval mode on the device of its weights, and is left as it was. Sequences and
+            feature maps in its output are averaged over their positions.
+        data: A tensor, a pair ``(x, y)``, a Dataset or a DataLoader. If a batch is a tuple, its first item is the
+            input. If it is a mapping, its items other than the labels are the encoder's keyword arguments.
+        nuisance: A nuisance, or a function such as a torchvision transform, which is called once for each sample.
+        draws: The number of times that each sample is augmented.
+        cache: The folder where features are kept between calls, or None to keep nothing.
+        seed: The seed of the augmentations, and of whatever is random in the data.
+        progress: Whether to show a progress bar. A string shows one with that title.
+
+    Returns:
+        The features on the CPU, with the samples' classes if the data has them.
+
+    Raises:
+        PMHError: If the data is empty, if the nuisance does not suit it, or if the encoder gives no finite features.
+
+    Example:
+        >>> from pmh_lightning.nuisance import Isotropic
+        >>> extract(nn.Linear(3, 8), torch.randn(10, 3), Isotropic(0.1), cache=None, progress=False)
+        Features(rows=10, width=8, draws=3, labelled=False)
     """
     nuisance, pooled = as_nuisance(nuisance), Pooled(encoder)
     require_count("draws", draws)
@@ -116,7 +140,7 @@ def extract(
             labels.append(classes if classes is not None and len(classes) == len(found[0]) else None)
             rows += len(found[0])
     if not views:
-        raise PMHError("data: it has no rows. Give at least one.")
+        raise PMHError("`data`: it has no samples. Give at least one.")
     joined, known = torch.cat(views, dim=1), [classes for classes in labels if classes is not None]
     return Features(joined[0], joined[1:], torch.cat(known) if len(known) == len(labels) else None)
 
@@ -138,7 +162,7 @@ class _CachedEncoder:
         with hooks:
             features = self._pooled(placed_for(self._pooled, inputs)).float().cpu()
         if not features.isfinite().all():
-            raise PMHError("encoder: it gave NaN or infinity. Check the data, the nuisance's size and the precision.")
+            raise PMHError("`encoder`: it gave NaN or infinity. Check the data, the nuisance's size and the precision.")
         return features
 
 
@@ -157,7 +181,7 @@ def _batches(data: Rows, progress: bool | str) -> Iterator[Any]:
 def _inputs_and_classes(batch: Any) -> tuple[Any, Tensor | None]:
     inputs, labels = inputs_and_labels(batch)
     if next(tensors_in(inputs), None) is None:
-        raise PMHError(f"data: a batch's input is a {type(inputs).__name__} without tensors. Convert it to tensors.")
+        raise PMHError(f"`data`: a batch's input is a {type(inputs).__name__} without tensors. Convert it to tensors.")
     are_classes = labels is not None and labels.ndim == 1 and not labels.is_floating_point()
     return inputs, labels.long().cpu() if labels is not None and are_classes else None
 

@@ -14,8 +14,8 @@ _RIDGE = 1e-6
 def linear_adapter(features: Features, weight: float, rank: int | None) -> Adapter:
     """Minimises E‖Az + b − z‖² + weight · Tr(AΣAᵀ), where Σ is the second moment of F(t(x)) − F(x).
 
-    With C the covariance of the clean features z, the minimum is at A = C(C + weight · Σ)⁻¹ and b = (I − A) E z.
-    C is Ledoit and Wolf's estimate: the plain one lets A grow without limit where a few rows happen not to vary.
+    With C the covariance of the clean features z, the minimum is at A = C(C + weight · Σ)⁻¹ and b = (I − A) E z. C is
+    Ledoit and Wolf's estimate: the plain one lets A grow without limit where a few samples happen not to vary.
     """
     clean = features.clean.double()
     mean, width = clean.mean(dim=0), clean.shape[1]

@@ -1,7 +1,7 @@
 """What an adapter minimises.
 
-``clean`` is F(x), of shape ``(rows, width)``. ``adapted`` is E(F(t(x))), of shape ``(views, rows, width out)``, for the
-identity and for each augmentation t.
+``clean`` is F(x), of shape ``(batch, width)``. ``adapted`` is E(F(t(x))), of shape ``(views, batch, width out)``, for
+the identity and for each augmentation t.
 """
 
 import torch
@@ -12,7 +12,7 @@ from pmh_lightning.adapters import sliced
 
 
 def markov_wasserstein(clean: Tensor, adapted: Tensor) -> Tensor:
-    """The mean of ‖E(F(t(x))) − F(x)‖²: the squared 2-Wasserstein distance from a row's views to one point."""
+    """The mean of ‖E(F(t(x))) − F(x)‖²: the squared 2-Wasserstein distance from a sample's views to one point."""
     return (adapted - clean).square().sum(dim=-1).mean()
 
 
@@ -22,7 +22,7 @@ def wasserstein_correlation(clean: Tensor, adapted: Tensor, projections: int, se
 
 
 def simclr(adapted: Tensor, temperature: float) -> Tensor:
-    """NT-Xent, averaged over every ordered pair of a row's views."""
+    """NT-Xent, averaged over every ordered pair of a sample's views."""
     views, rows = adapted.shape[:2]
     unit = F.normalize(adapted.flatten(0, 1), dim=1)
     itself = torch.eye(len(unit), dtype=torch.bool, device=unit.device)

@@ -22,16 +22,20 @@ _DIRECTIONS = 256
 
 @dataclass(frozen=True)
 class Damage:
-    """The first three are 0 for an adapter that leaves clean features alone.
+    """What an adapter does to clean features, and how far augmented ones still lie from them. ``damage`` makes it.
+
+    The first three attributes are 0 for an adapter that leaves clean features alone.
 
     Attributes:
-        distortion: The relative error of the distances between rows, once they are brought to the best common scale.
-        rigid_residual: What is left after the best rotation, reflection and shift, relative to the features' spread.
-        sliced_wasserstein: Between the features before and after, relative to their spread. None if the width changes.
+        distortion: The relative error of the distances between samples, once they are brought to the best common scale.
+        rigid_residual: The change that is left after the best rotation, reflection and shift, relative to the features'
+            spread.
+        sliced_wasserstein: The sliced Wasserstein distance between the features before and after, relative to their
+            spread. It is None if the width changes.
         scale: The factor by which distances have grown.
-        drift: How far augmented features still lie from their clean ones, relative to the adapted features' spread.
-        head_clean: The accuracy of the existing head on adapted clean features. None without a head.
-        head_augmented: The same, on adapted augmented features.
+        drift: The distance of augmented features from their clean ones, relative to the adapted features' spread.
+        head_clean: The accuracy of the existing head on adapted clean features, or None without a head.
+        head_augmented: The accuracy of the existing head on adapted augmented features, or None without a head.
     """
 
     distortion: float
@@ -45,20 +49,36 @@ class Damage:
 
 @torch.no_grad()
 def damage(adapter: nn.Module, features: Features, head: Head | None = None) -> Damage:
-    """Measure an adapter on features that it was not fitted to. ``nn.Identity()`` gives the figures without one.
+    """Measure how much an adapter distorts clean features, and how much drift it leaves.
 
     Args:
-        adapter: From ``fit``.
-        features: From ``extract``.
-        head: The classifier that was trained on the encoder's own features. It is not retrained.
+        adapter: The adapter, as ``fit`` returns it. Pass ``nn.Identity()`` for the figures without one.
+        features: Features from ``extract`` that the adapter was not fitted to.
+        head: The classifier that was trained on the encoder's own features. It is scored, and not retrained.
+
+    Returns:
+        The measures of distortion and drift, with the head's accuracies if there is a head.
+
+    Raises:
+        PMHError: If all samples have the same features, or if ``head`` is given and there are no labels or the adapter
+            changes the width.
+
+    Example:
+        >>> clean = torch.randn(16, 4)
+        >>> round(damage(nn.Identity(), Features(clean, clean[None] + 1)).distortion, 6)
+        0.0
     """
     require_features("features", features)
     if not (spread := _spread(features.clean)):
-        raise PMHError("features: all rows are alike, so there is no geometry to measure. Give more.")
+        raise PMHError(
+            "`features`: all samples are alike, so there is no geometry to measure. Give samples that differ."
+        )
     before, after = features.clean, adapted(adapter, features)
     keeps_width = before.shape == after.clean.shape
     if head is not None and not keeps_width:
-        raise PMHError("head: the adapter changes the features' width, so the existing head cannot read them.")
+        raise PMHError(
+            "`head`: the adapter changes the features' width, so the existing head cannot read them. Leave `head` out."
+        )
     generator = generator_for("cpu", "damage")
     paired = torch.randperm(len(before), generator=generator)[:_MOST_ROWS_PAIRED]
     distortion, scale = distance_distortion(before[paired], after.clean[paired])
@@ -82,20 +102,20 @@ def adapted(adapter: nn.Module, features: Features) -> Features:
 
 @torch.no_grad()
 def accuracies(head: Head, features: Features) -> tuple[float, float]:
-    """On the clean rows and on the augmented ones, of those that have a class."""
+    """On the clean samples and on the augmented ones, of those that have a class."""
     if features.labels is None or not (features.labels >= 0).any():
-        raise PMHError("head: its accuracy needs labels. Extract the features from batches (x, y) with classes y.")
+        raise PMHError("`head`: its accuracy needs labels. Extract the features from batches (x, y) with classes y.")
     known, correct = features.labels >= 0, []
     for view in (features.clean, *features.augmented):
         scores = _run(head, view[known])
         if scores.ndim != 2 or scores.shape[1] < 2:
-            raise PMHError(f"head: it gave shape {tuple(scores.shape)}, but it must give (rows, classes).")
+            raise PMHError(f"`head`: it gave shape {tuple(scores.shape)}, but it must give the shape (batch, classes).")
         correct.append((scores.argmax(dim=1) == features.labels[known]).double())
     return float(correct[0].mean()), float(torch.stack(correct[1:]).mean())
 
 
 def distance_distortion(before: Tensor, after: Tensor) -> tuple[float, float]:
-    """min over s of ‖s·d′ − d‖ / ‖d‖, for the distances d and d′ between all pairs of rows; and ‖d′‖ / ‖d‖."""
+    """min over s of ‖s·d′ − d‖ / ‖d‖, for the distances d and d′ between all pairs of samples; and ‖d′‖ / ‖d‖."""
     old, new = (torch.cdist(centred, centred).fill_diagonal_(0).flatten() for centred in map(_centred, (before, after)))
     best = old @ new / (new @ new).clamp_min(torch.finfo(new.dtype).tiny)
     return float((best * new - old).norm() / old.norm()), float(new.norm() / old.norm())

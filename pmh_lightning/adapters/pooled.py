@@ -1,4 +1,4 @@
-"""Any encoder as a module that gives one vector a row."""
+"""Any encoder as a module that gives one vector a sample."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,12 +14,12 @@ _OUTPUTS = ("image_embeds", "text_embeds", "pooler_output", "last_hidden_state",
 
 
 class Pooled(nn.Module):
-    """Gives ``(rows, features)``: the mean over a feature map's positions, or over the tokens that are not padding."""
+    """Gives ``(batch, features)``: the mean over a feature map's positions, or over the tokens that are not padding."""
 
     def __init__(self, encoder: nn.Module) -> None:
         super().__init__()
         if not isinstance(encoder, nn.Module):
-            raise PMHError(f"encoder: got {type(encoder).__name__}. Give an nn.Module, such as pretrained(name).")
+            raise PMHError(f"`encoder`: got {type(encoder).__name__}. Give an nn.Module, such as `pretrained(name)`.")
         self.encoder = encoder
 
     def forward(self, inputs: Any) -> Tensor:
@@ -32,5 +32,7 @@ def _features_in(output: Any) -> Tensor:
         found = next((output[name] for name in _OUTPUTS if output.get(name) is not None), None)
     if not isinstance(found, Tensor) or found.ndim < 2:
         what = f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else f"a {type(output).__name__}"
-        raise PMHError(f"encoder: it gave {what}. Wrap it in a module that returns a tensor (rows, features).")
+        raise PMHError(
+            f"`encoder`: it gave {what}. Wrap it in a module that returns a tensor of shape (batch, features)."
+        )
     return found

@@ -13,7 +13,7 @@ _INVERSE_PENALTIES = (0.001, 0.01, 0.1, 1.0)
 
 
 def linear_probe(train: Features, inverse_penalty: float) -> Head:
-    """Logistic regression on the clean rows that have a class.
+    """Logistic regression on the clean samples that have a class.
 
     All coordinates are divided by one number, so a rigid motion or a scaling of the features leaves its answers alone.
     """
@@ -27,7 +27,7 @@ def linear_probe(train: Features, inverse_penalty: float) -> Head:
 
 
 def best_inverse_penalty(train: Features, val: Features) -> float:
-    """By the likelihood of the clean validation rows without an adapter. Their accuracy would often tie."""
+    """By the likelihood of the clean validation samples without an adapter. Their accuracy would often tie."""
     assert train.labels is not None
     assert val.labels is not None
     known = (val.labels >= 0) & torch.isin(val.labels, train.labels)

@@ -25,14 +25,23 @@ _TABLES = (_PERCENTAGES, ("distortion", "rigid_residual", "sliced_wasserstein", 
 
 @dataclass
 class Comparison:
-    """Adapters × seeds, scored on test data. Printing it gives the tables.
+    """The result of ``compare``: the scores of each kind of adapter on test data, seed by seed.
+
+    Print it for the tables.
 
     Attributes:
-        runs: For each method and seed, its ``metrics``: the linear probe's ``clean`` and ``augmented`` accuracy, the
-            share of the augmentation's cost that is ``won_back``, and the fields of ``Damage``.
-        trials: For each method and each setting that was tried, the validation accuracies and whether it was chosen.
+        runs: A dict for each method and seed. Its ``metrics`` hold the linear probe's ``clean`` and ``augmented``
+            accuracy, the share of the accuracy lost to the augmentation that is ``won_back``, and the fields of
+            ``Damage``.
+        trials: A dict for each method and each setting that was tried, with the validation accuracies and whether it
+            was chosen.
         setup: The sizes of the data, and the settings that all methods share.
-        adapters: Each method's adapter from the first seed. They are not in the file.
+        adapters: Each method's adapter from the first seed. ``save`` does not write them.
+
+    Example:
+        >>> runs = [{"method": "linear", "seed": seed, "metrics": {"clean": 0.9}} for seed in (0, 1)]
+        >>> Comparison(runs, trials=[], setup={}).values("clean")
+        {'linear': {0: 0.9, 1: 0.9}}
     """
 
     runs: list[dict[str, Any]]
@@ -41,7 +50,14 @@ class Comparison:
     adapters: dict[str, Adapter] = field(default_factory=dict, compare=False, repr=False)
 
     def values(self, metric: str) -> dict[str, dict[int, float]]:
-        """By method and seed."""
+        """Collect one metric from every run.
+
+        Args:
+            metric: The metric's name, such as ``"clean"``, ``"augmented"`` or ``"drift"``.
+
+        Returns:
+            The values by method, and then by seed. Runs without the metric are left out.
+        """
         found: dict[str, dict[int, float]] = {run["method"]: {} for run in self.runs}
         for run in self.runs:
             if run["metrics"].get(metric) is not None:
@@ -49,14 +65,21 @@ class Comparison:
         return found
 
     def means(self, metric: str) -> dict[str, Interval | None]:
-        """By method, over seeds, with a 95% interval."""
+        """Average one metric over the seeds.
+
+        Args:
+            metric: The metric's name, such as ``"clean"``, ``"augmented"`` or ``"drift"``.
+
+        Returns:
+            Each method's mean with its 95% interval, or None for a method without the metric.
+        """
         return {method: interval(list(by_seed.values())) for method, by_seed in self.values(metric).items()}
 
     @property
     def meets_target(self) -> dict[str, bool | None]:
-        """Whether a method's mean wins back two thirds of the cost, for at most a point of clean accuracy.
+        """Whether each method wins back two thirds of the lost accuracy, for at most a point of clean accuracy.
 
-        None where the augmentation costs less than a point.
+        The values are None if the augmentation costs less than a point, since there is then nothing to win back.
         """
         clean, verdicts = self.values("clean"), {}
         for method, won in self.means("won_back").items():
@@ -66,27 +89,47 @@ class Comparison:
         return verdicts
 
     def save(self, path: str | Path) -> None:
-        """Write a versioned JSON file."""
+        """Write the comparison, without its adapters, to a JSON file.
+
+        Args:
+            path: The file to write.
+        """
         content = {"format": _FORMAT, "setup": self.setup, "meets_target": self.meets_target}
         content |= {"runs": self.runs, "trials": self.trials}
         write_json(Path(path).expanduser(), content)
 
     @staticmethod
     def load(path: str | Path) -> "Comparison":
-        """Read a file that ``save`` wrote."""
+        """Read a comparison from a file that ``save`` wrote.
+
+        Args:
+            path: The file to read.
+
+        Returns:
+            The comparison, without its adapters.
+
+        Raises:
+            PMHError: If the file cannot be read or holds no comparison.
+        """
 
         def build(content: dict[str, Any]) -> Comparison:
             return Comparison(content["runs"], content["trials"], content["setup"])
 
         return read_json(
-            Path(path).expanduser(), _FORMAT, "a comparison of adapters", build, "Give one that save wrote."
+            Path(path).expanduser(),
+            _FORMAT,
+            "a comparison of adapters",
+            build,
+            "Give a file that `Comparison.save` wrote.",
         )
 
     def __str__(self) -> str:
         console = Console(width=120, color_system=None, markup=False, highlight=False)
         with console.capture() as captured:
             console.print(*map(self._table, _TABLES))
-            console.print("Means over seeds on test data, with 95% intervals. A probe is retrained; the head is not.")
+            console.print(
+                "Means over seeds on test data, with 95% intervals. The probe is retrained, but not the head."
+            )
             console.print(self._verdict())
         return "\n".join(line.rstrip() for line in captured.get().splitlines())
 

@@ -9,19 +9,27 @@ METHODS: tuple[str, ...] = get_args(Method)
 
 @dataclass(frozen=True)
 class Settings:
-    """How an adapter is made.
+    """The settings that an adapter is fitted with.
 
     Args:
-        hidden: Units in the hidden layer.
-        width: Features that come out. By default, as many as go in. Not for linear or markov_wasserstein.
-        epochs: Passes over the features.
-        batch_size: Rows in a step, in each process. Each comes with all its augmentations.
-        learning_rate: AdamW's, at the peak of its schedule.
-        weight_decay: AdamW's, on the hidden layer.
-        projections: For wasserstein_correlation: random directions in each step.
-        temperature: For simclr.
-        weight: For linear: of the drift, against the error on clean features.
-        rank: For linear: how many directions of the drift are penalised. By default, all.
+        hidden: The number of units in the hidden layer. The ``linear`` method has none.
+        width: The number of features that come out. By default it is as many as go in, and ``linear`` and
+            ``markov_wasserstein`` cannot change it.
+        epochs: The number of passes over the features.
+        batch_size: The number of samples in a training step, in each process. Each comes with all its augmentations.
+        learning_rate: The learning rate of AdamW at the peak of its schedule.
+        weight_decay: The weight decay of AdamW, which acts on the hidden layer alone.
+        projections: The number of random directions in each training step of ``wasserstein_correlation``.
+        temperature: The temperature of the contrastive loss of ``simclr``.
+        weight: The weight of the drift against the error on clean features, for the ``linear`` method.
+        rank: The number of directions of the drift that the ``linear`` method penalises. By default it penalises all.
+
+    Raises:
+        PMHError: If an argument is out of range.
+
+    Example:
+        >>> Settings(epochs=10).batch_size
+        128
     """
 
     hidden: int = 512

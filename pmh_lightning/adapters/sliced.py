@@ -15,9 +15,9 @@ def random_directions(count: int, width: int, generator: Generator) -> Tensor:
 
 
 def sliced_wasserstein(x: Tensor, y: Tensor, directions: Tensor) -> Tensor:
-    """The root mean, over ``directions``, of the squared 2-Wasserstein distance between the projections of two samples.
+    """The root mean, over ``directions``, of the squared 2-Wasserstein distance between the projections of two sets.
 
-    Both are ``(rows, width)``.
+    Both are ``(batch, width)``.
 
     >>> sliced_wasserstein(torch.tensor([[0.0], [1.0]]), torch.tensor([[3.0], [2.0]]), torch.ones(1, 1))
     tensor(2.)

@@ -38,15 +38,29 @@ def fit(
     seed: int = 0,
     trainer: Mapping[str, Any] | None = None,
 ) -> Adapter:
-    """An adapter, on the CPU, that sends augmented features to where the clean ones lie. It reads no labels.
+    """Fit an adapter that sends augmented features to where the clean ones lie. It needs no labels.
 
     Args:
-        features: From ``extract``.
-        method: ``markov_wasserstein``, ``wasserstein_correlation``, the closed-form ``linear``, or one of the
-            baselines ``simclr`` and ``hsic``.
-        settings: By default, ``Settings()``.
-        seed: Of the first weights, the order of the rows and the random directions.
-        trainer: Arguments for Lightning's Trainer, such as ``{"devices": 2}``. By default it uses one device.
+        features: The clean and augmented features, from ``extract``.
+        method: The way it is fitted. ``"markov_wasserstein"`` pulls every view of a sample to its clean features.
+            ``"wasserstein_correlation"`` makes the output depend on the clean features, and can also lower the width.
+            ``"linear"`` is a closed form that needs no training. ``"simclr"`` and ``"hsic"`` are baselines.
+        settings: The size of the adapter and the settings of its training. By default they are ``Settings()``.
+        seed: The seed of the first weights, the order of the samples and the random directions.
+        trainer: Arguments for Lightning's Trainer, such as ``{"devices": 2}``. By default one device is used.
+
+    Returns:
+        The adapter, on the CPU and in eval mode.
+
+    Raises:
+        PMHError: If the method is unknown or cannot give the width, if the nuisance does not move the features, or if
+            training diverges.
+
+    Example:
+        >>> clean = torch.randn(64, 4)
+        >>> features = Features(clean, (clean + torch.randn(64, 1))[None])  # the nuisance is a random offset
+        >>> fit(features, "linear")(clean).shape
+        torch.Size([64, 4])
     """
     require_features("features", features)
     settings = settings or Settings()
@@ -54,11 +68,11 @@ def fit(
     mean = features.clean.mean(dim=0)
     scale = (features.clean - mean).square().mean().sqrt()
     if scale == 0:
-        raise PMHError("features: all rows are alike, so there is no geometry to keep. Give more, and varied, data.")
+        raise PMHError("`features`: all samples are alike, so there is no geometry to keep. Give samples that differ.")
     if (features.augmented - features.clean).square().mean().sqrt() < _LEAST_DRIFT * scale:
         raise PMHError(
-            "features: the nuisance does not move them, so an adapter would learn nothing. "
-            "Check that it changes the inputs; the encoder may also be invariant to it already."
+            "`features`: the nuisance does not move them, so an adapter would learn nothing. Check that it changes "
+            "the inputs; the encoder may also be invariant to it already."
         )
     with forked(torch.device("cpu"), derive_seed("adapter weights", seed)):
         if method == "linear":
@@ -69,7 +83,7 @@ def fit(
             make_trainer(trainer, settings.epochs).fit(module, _loader(views, settings.batch_size, seed))
     adapter = module.adapter.cpu().float()
     if not all(weights.isfinite().all() for weights in adapter.parameters()):
-        raise PMHError(f"learning_rate: training with {method} diverged at {settings.learning_rate:g}. Lower it.")
+        raise PMHError(f"`learning_rate`: training with {method} diverged at {settings.learning_rate:g}. Lower it.")
     return _on_raw_features(adapter, mean, scale).eval()
 
 
@@ -78,7 +92,7 @@ def make_trainer(options: Mapping[str, Any] | None, epochs: int = 1) -> Trainer:
         with lightning_hushed():
             trainer = Trainer(**{**_TRAINER, "max_epochs": epochs, **(options or {})})
     except TypeError as error:
-        raise PMHError(f"trainer: {error}. Give a dict of arguments for Lightning's Trainer.") from error
+        raise PMHError(f"`trainer`: {error}. Give a dict of arguments for Lightning's Trainer.") from error
     load_only_given_checkpoints(trainer)
     return trainer
 
@@ -86,11 +100,15 @@ def make_trainer(options: Mapping[str, Any] | None, epochs: int = 1) -> Trainer:
 def require_fit(method: str, settings: Settings, width: int | None = None) -> None:
     require_choice("method", method, METHODS)
     if not isinstance(settings, Settings):
-        raise PMHError(f"settings: got {type(settings).__name__}. Give Settings(...), as in Settings(epochs=10).")
+        raise PMHError(f"`settings`: got {type(settings).__name__}. Give a Settings, as in `Settings(epochs=10)`.")
     if settings.width is not None and method in KEEP_COORDINATES:
-        raise PMHError(f"width: {method} keeps the encoder's width. Leave it out, or use wasserstein_correlation.")
+        raise PMHError(
+            f"`width`: {method} keeps the encoder's width. Leave it out, or use the method 'wasserstein_correlation'."
+        )
     if settings.width is not None and width is not None and settings.width > width:
-        raise PMHError(f"width: got {settings.width}, but the encoder gives only {width} features. Give at most that.")
+        raise PMHError(
+            f"`width`: got {settings.width}, but the encoder gives only {width} features. Give at most that."
+        )
 
 
 class _Training(LightningModule):

@@ -93,7 +93,7 @@ def _reduction(task: PublishedTask, claim: Claim, result: StudyResult, seeds: in
     if changed:
         reasons.append(f"changed {changed[0]}" + (f" and {len(changed) - 1} more" if changed[1:] else ""))
     if (result.train_rows or 0) < task.train_rows:
-        reasons.append(f"{result.train_rows or 0:,} of {task.train_rows:,} training rows")
+        reasons.append(f"{result.train_rows or 0:,} of {task.train_rows:,} training samples")
     if task.folds and (folds := min(seeds, result.folds or 1)) < task.folds:
         reasons.append(f"{folds} of {task.folds} folds")
     if seeds < FEWEST_SEEDS:

@@ -21,17 +21,32 @@ from pmh_lightning.nuisance.base import require_nuisance
 
 
 class GeometryMonitor(EvaluationCallback):
-    """Logs ``tdi``, ``drift`` and ``layout_tdi`` under ``val/`` and ``test/``, for any module, with or without PMH.
+    """A callback that logs how far a module's features move under a nuisance, with or without PMH.
+
+    It logs three metrics under ``val/`` and ``test/``. ``drift`` is the distance that the normalised features move
+    under ``nuisance``. ``tdi``, the Trajectory Deviation Index, is their relative squared movement under faint
+    isotropic noise. ``layout_tdi`` is the distance within classes over that between them. For each, lower is better.
 
     Args:
-        nuisance: What drift is measured under. By default, ``Isotropic(sigma=0.1)``.
-        encoder: As for ``PMHCallback``, but found from ``validation_step`` or ``test_step``.
-        layers: As for ``PMHCallback``. ``layout_tdi`` is of the last one.
-        inject: As for ``PMHCallback``.
-        tdi_sigma: The size of the isotropic noise that TDI is measured under.
-        labels: Where a batch holds the classes for ``layout_tdi``: a dotted path, or a function of the batch. By
-            default they are looked for, and ``layout_tdi`` is left out if there are none. False always leaves it out.
-        seed: Of the noise, which is the same in every epoch.
+        nuisance: The nuisance that drift is measured under. By default it is ``Isotropic(sigma=0.1)``.
+        encoder: The dotted name of the submodule or method that makes the features. By default it is the first
+            submodule with parameters that ``validation_step`` or ``test_step`` calls.
+        layers: The dotted names or globs of the submodules whose outputs are the features. By default the features are
+            what enters the task head. ``layout_tdi`` is measured on the last one.
+        inject: The place where the input is changed: the name of a submodule, for its output, or ``"input:NAME"`` for
+            one of the encoder's inputs. By default it is the first floating-point input, or the embedding of token ids.
+        tdi_sigma: The standard deviation of the isotropic noise that TDI is measured under.
+        labels: The place where a batch holds the classes for ``layout_tdi``, as a dotted path or a function of the
+            batch. By default they are looked for, and ``layout_tdi`` is left out if there are none. False always leaves
+            it out.
+        seed: The seed of the noise, which is the same in every epoch.
+
+    Raises:
+        PMHError: If ``nuisance`` is not a nuisance, or if ``tdi_sigma`` is not positive.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> trainer = Trainer(callbacks=[GeometryMonitor(Isotropic(sigma=0.2))])
     """
 
     #: Whether each rank sees its own share of the data, rather than all of it.
@@ -71,7 +86,7 @@ class GeometryMonitor(EvaluationCallback):
             for name, metric in metrics.items():
                 key = f"{'test' if trainer.testing else 'val'}/{name}" + (f"_{position + 1}" if position else "")
                 key += f"/{list(_loaders(trainer))[index]}" if len(self._metrics) > 1 else ""
-                mark_updated(metric)  # every rank must join the sync, rows or none, and needs no warning
+                mark_updated(metric)  # every rank must join the sync, samples or none, and needs no warning
                 value = metric.compute()
                 if name != "layout_tdi" or not value.isnan():
                     # The value is the same on every rank; the mean only keeps Lightning from advising a sync.
@@ -89,7 +104,7 @@ class GeometryMonitor(EvaluationCallback):
 
     def _approve(self, plan: Plan, observations: Observations) -> str:
         rank_zero_info(f"GeometryMonitor: {plan}; drift is under {self.nuisance!r}.")
-        return "every row is measured"
+        return "every sample is measured"
 
     def _handler(self, trainer: Trainer, batch: Any, batch_idx: int, dataloader_idx: int) -> Handler | None:
         if dataloader_idx >= len(self._metrics):
@@ -137,9 +152,9 @@ class _Measurement:
             self._metrics["layout_tdi"].update(features, labels)
         elif self._monitor._labels is not True:
             raise PMHError(
-                f"labels: layout_tdi needs one integer class and one vector for each row, but the labels are "
-                f"{labels.dtype} {tuple(labels.shape)} and φ is {tuple(features.shape)}. "
-                "Pass labels=False to do without."
+                "`labels`: `layout_tdi` needs one integer class and one vector for each sample, but the labels are "
+                f"{labels.dtype} {tuple(labels.shape)} and the features have shape {tuple(features.shape)}. Pass "
+                "`labels=False` to leave that metric out."
             )
 
     def _distinct(self, layers: list[Tensor]) -> list[Tensor]:
@@ -156,7 +171,7 @@ def _loaders(trainer: Trainer) -> Mapping[str, Any]:
 
 
 def _repeated_row(trainer: Trainer, index: int, batch_idx: int) -> int | None:
-    """The batch's size if its last row is one that DistributedSampler repeats to even out the ranks."""
+    """The batch's size if its last sample is one that DistributedSampler repeats to even out the ranks."""
     loader = list(_loaders(trainer).values())[index]
     sampler, batch_size = getattr(loader, "sampler", None), getattr(loader, "batch_size", None)
     if not isinstance(sampler, DistributedSampler) or not batch_size:

@@ -1,4 +1,4 @@
-"""The Matching Principle for linear models, as scikit-learn estimators."""
+"""Linear models that ignore a nuisance, as scikit-learn estimators."""
 
 from pmh_lightning.classical.logistic import MatchedLogisticRegression
 from pmh_lightning.classical.projection import NuisanceProjection

@@ -19,31 +19,37 @@ _NOISE_FLOOR = 1e-3
 
 @dataclass(frozen=True)
 class Differences:
-    """``rows`` has shape ``(differences, columns)``. Only those of pairs ``are_samples``, and can be held out."""
+    """``rows`` has shape ``(differences, columns)``. Only differences of pairs ``are_samples``, and can be held out."""
 
     rows: np.ndarray
     are_samples: bool
 
     @staticmethod
     def of(estimator: Any, pairs: Pairs | None, nuisance: Subspace | None) -> "Differences":
-        """For an ``estimator`` that has seen its training rows."""
+        """Read the differences from ``pairs`` or ``nuisance``, for an ``estimator`` that has seen its training data."""
         if pairs is not None and nuisance is not None:
-            raise PMHError("fit: give `pairs` or `nuisance`, and not both.")
+            raise PMHError("`fit` got both `pairs` and `nuisance`. Give one of them, and not both.")
         if pairs is not None:
             found = Differences(_of_pairs(estimator, pairs), are_samples=True)
         elif nuisance is not None:
             found = Differences(_of_subspace(nuisance), are_samples=False)
         else:
-            message = f"{type(estimator).__name__}.fit got neither `pairs` nor `nuisance`, so it is matched to nothing."
+            message = (
+                f"{type(estimator).__name__}.fit got neither `pairs` nor `nuisance`, so it is matched to nothing. "
+                "Pass one of them to describe the shift."
+            )
             warnings.warn(message, PMHWarning, stacklevel=3)
             return Differences(np.zeros((0, estimator.n_features_in_)), are_samples=False)
         argument = "pairs" if found.are_samples else "nuisance"
         if (width := found.rows.shape[1]) != estimator.n_features_in_:
             raise PMHError(
-                f"{argument}: it has {width} columns, and `X` has {estimator.n_features_in_}. Give the same."
+                f"`{argument}`: it has {width} columns, and `X` has {estimator.n_features_in_}. Give both the same "
+                "columns."
             )
         if not found.rows.any():
-            raise PMHError(f"{argument}: it shows no difference between the sides. Give each side's own measurements.")
+            raise PMHError(
+                f"`{argument}`: it shows no difference between the sides. Give each side's own measurements."
+            )
         return found
 
     def ridge_scales(self, noise_power: float) -> np.ndarray:
@@ -71,21 +77,29 @@ def require_settings(alpha: float | None, weight: float | None, noise_power: flo
 
 def _of_pairs(estimator: Any, pairs: Pairs) -> np.ndarray:
     if not isinstance(pairs, tuple | list) or len(pairs) != 2:
-        raise PMHError("pairs: give two arrays, of the same samples as the source and as the deployment measure them.")
+        raise PMHError(
+            "`pairs`: give two arrays that hold the same samples, as the source and as the deployment measure them."
+        )
     names, sides = getattr(estimator, "feature_names_in_", None), []
     for side in pairs:
         if names is not None and (own := getattr(side, "columns", None)) is not None:
             if missing := [name for name in names if name not in own]:
-                raise PMHError(f"pairs: a side lacks the column {missing[0]!r}. Give both the columns of `X`.")
+                raise PMHError(f"`pairs`: a side lacks the column {missing[0]!r}. Give both the columns of `X`.")
             side = side[names]  # type: ignore[index]
         sides.append(check_array(side, dtype=np.float64, input_name="pairs"))
     if sides[0].shape != sides[1].shape:
-        raise PMHError(f"pairs: the sides have the shapes {sides[0].shape} and {sides[1].shape}. Give the same rows.")
+        raise PMHError(
+            f"`pairs`: the sides have the shapes {sides[0].shape} and {sides[1].shape}. Give both the same samples "
+            "and columns."
+        )
     return sides[1] - sides[0]
 
 
 def _of_subspace(nuisance: Subspace) -> np.ndarray:
     if not isinstance(nuisance, Subspace):
-        raise PMHError(f"nuisance: got {type(nuisance).__name__}. Give a Subspace, such as from_domains estimates.")
+        raise PMHError(
+            f"`nuisance`: got {type(nuisance).__name__}. Give a Subspace, such as the result of "
+            "`estimate.from_domains`."
+        )
     rows = nuisance.basis.flatten(1) * nuisance.sigma.reshape(-1, 1)
     return rows.detach().cpu().double().numpy() * np.sqrt(len(rows))

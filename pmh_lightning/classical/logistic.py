@@ -20,21 +20,22 @@ _MOST_ITERATIONS = 2000
 
 
 class MatchedLogisticRegression(ClassifierMixin, BaseEstimator):
-    """Logistic regression whose logits also hold still under a nuisance.
+    """Logistic regression whose logits also hold still under a nuisance, such as a change of instrument.
 
-    It minimises the summed cross-entropy plus half of ``MatchedRidge``'s penalty on each class's weights. Settings
-    that are None are chosen one after the other, by the cross-entropy on held-out rows that are moved by held-out
+    It minimises the summed cross-entropy plus half of ``MatchedRidge``'s penalty on each class's weights. Settings that
+    are None are chosen one after the other, by the cross-entropy on held-out samples that are moved by held-out
     differences, in three folds.
 
     Args:
         alpha: The strength of the ridge, which is ``1 / C`` in scikit-learn's ``LogisticRegression``.
         weight: The strength of the matched penalty. At 0 there is none.
-        noise_power: As for ``MatchedRidge``.
+        noise_power: How much harder the ridge shrinks the weight of a column that is noisy across the pairs. It runs
+            from 0, where all columns are treated alike, to 3.
 
     Attributes:
         classes_: The classes, in the order of the probabilities.
         coef_: The weights, of shape ``(classes, columns)``, or ``(1, columns)`` for two classes.
-        intercept_: The constant of each row of ``coef_``.
+        intercept_: The constant that is added to each logit.
         alpha_: The ``alpha`` that was given or chosen.
         weight_: The ``weight`` that was given or chosen.
         noise_power_: The ``noise_power`` that was given or chosen.
@@ -54,7 +55,21 @@ class MatchedLogisticRegression(ClassifierMixin, BaseEstimator):
         self.alpha, self.weight, self.noise_power = alpha, weight, noise_power
 
     def fit(self, X: ArrayLike, y: ArrayLike, *, pairs: Pairs | None = None, nuisance: Subspace | None = None) -> Self:
-        """Fit to the source's rows ``X`` and their classes ``y``. The rest is as in ``MatchedRidge.fit``."""
+        """Fit the classifier to labelled source samples, against the nuisance that ``pairs`` or ``nuisance`` gives.
+
+        Args:
+            X: The samples, of shape ``(samples, columns)``. The columns should share a scale.
+            y: The class of each sample, of shape ``(samples,)``.
+            pairs: Two arrays with the columns of ``X``. They hold the same samples, as the source and as the deployment
+                measure them.
+            nuisance: A subspace to use in place of ``pairs``, such as the result of ``estimate.from_domains``.
+
+        Returns:
+            The fitted estimator.
+
+        Raises:
+            PMHError: If a setting is out of range, or if the pairs do not fit ``X`` or show no difference.
+        """
         require_settings(self.alpha, self.weight, self.noise_power)
         x, labels = validate_data(self, X, y, dtype=np.float64)
         check_classification_targets(labels)
@@ -65,16 +80,38 @@ class MatchedLogisticRegression(ClassifierMixin, BaseEstimator):
         return self
 
     def decision_function(self, X: ArrayLike) -> np.ndarray:
-        """The logits, of shape ``(rows, classes)``. Of two classes, only the second one's, of shape ``(rows,)``."""
+        """Compute the logits of each sample.
+
+        Args:
+            X: The samples, of shape ``(samples, columns)``.
+
+        Returns:
+            An array of shape ``(samples, classes)``. With two classes it holds the second class's logit alone, and has
+            shape ``(samples,)``.
+        """
         logits = self._logits(X)
         return logits[:, 1] if len(self.classes_) == 2 else logits
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
-        """The probability of each of ``classes_``, of shape ``(rows, classes)``."""
+        """Compute the probability of each class.
+
+        Args:
+            X: The samples, of shape ``(samples, columns)``.
+
+        Returns:
+            An array of shape ``(samples, classes)``, in the order of ``classes_``.
+        """
         return softmax(self._logits(X), axis=1)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """The likeliest class of each row."""
+        """Predict the likeliest class of each sample.
+
+        Args:
+            X: The samples, of shape ``(samples, columns)``.
+
+        Returns:
+            An array of shape ``(samples,)`` that holds members of ``classes_``.
+        """
         numbers = self._logits(X).argmax(axis=1)
         return self.classes_[numbers]
 

@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from pmh_lightning.classical.differences import Differences, Pairs, require_settings, some_rows
 from pmh_lightning.nuisance import Subspace
 
-#: As shares of the centred rows' sum of squares.
+#: As shares of the centred samples' sum of squares.
 _ALPHAS = np.logspace(-9, 0, 37)
 _WEIGHTS = (0.1, 1.0, 10.0, 100.0)
 _NOISE_POWERS = (0.0, 0.5, 1.0)
@@ -18,24 +18,25 @@ _MOST_ROWS_TO_CHOOSE_ON, _MOST_PAIRS_TO_CHOOSE_ON = 2000, 1000
 
 
 class MatchedRidge(RegressorMixin, BaseEstimator):
-    """Ridge regression whose predictions also hold still under a nuisance.
+    """Ridge regression whose predictions also hold still under a nuisance, such as a change of instrument.
 
-    For ``n`` rows it minimises ``‖y − Xw − b‖² + alpha · Σⱼ gⱼwⱼ² + weight · n · wᵀΣw`` in closed form, where Σ is the
-    mean of δδᵀ over the pairs' differences δ. A few pairs cannot span each column's own noise, so the ridge can
+    For ``n`` samples it minimises ``‖y − Xw − b‖² + alpha · Σⱼ gⱼwⱼ² + weight · n · wᵀΣw`` in closed form, where Σ is
+    the mean of δδᵀ over the pairs' differences δ. A few pairs cannot span each column's own noise, so the ridge can
     follow that noise: ``gⱼ`` is ``(vⱼ + mean(v) / 1000) ** noise_power`` over its median, where ``vⱼ`` is δ's variance
     in column j.
 
-    Settings that are None are chosen by the exact leave-one-out error on the rows, plus the squared change in the
+    Settings that are None are chosen by the exact leave-one-out error on the samples, plus the squared change in the
     prediction across a left-out pair. No label of the deployment is needed.
 
     Args:
         alpha: The strength of the ridge, as in scikit-learn's ``Ridge``.
         weight: The strength of the matched penalty. At 0 there is none, and as it grows Σ's range is projected out.
-        noise_power: How much harder the ridge pulls on a noisy column, from 0, where all are alike, to 3.
+        noise_power: How much harder the ridge shrinks the weight of a column that is noisy across the pairs. It runs
+            from 0, where all columns are treated alike, to 3.
 
     Attributes:
         coef_: The weights ``w``, of shape ``(columns,)``.
-        intercept_: The constant ``b``.
+        intercept_: The constant term ``b``.
         alpha_: The ``alpha`` that was given or chosen.
         weight_: The ``weight`` that was given or chosen.
         noise_power_: The ``noise_power`` that was given or chosen.
@@ -57,13 +58,14 @@ class MatchedRidge(RegressorMixin, BaseEstimator):
         self.alpha, self.weight, self.noise_power = alpha, weight, noise_power
 
     def fit(self, X: ArrayLike, y: ArrayLike, *, pairs: Pairs | None = None, nuisance: Subspace | None = None) -> Self:
-        """Fit to the source's rows, against the nuisance that ``pairs`` show or that ``nuisance`` is.
+        """Fit the model to labelled samples of the source, against the nuisance that ``pairs`` or ``nuisance`` gives.
 
         Args:
-            X: The rows, of shape ``(rows, columns)``. As for any ridge, the columns should share a scale.
-            y: The quantity, of shape ``(rows,)``.
-            pairs: Two arrays like ``X``: the same samples as the source and as the deployment measure them.
-            nuisance: In place of pairs, a subspace such as ``estimate.from_domains`` gives.
+            X: The samples, of shape ``(samples, columns)``. The columns should share a scale.
+            y: The quantity to predict, of shape ``(samples,)``.
+            pairs: Two arrays with the columns of ``X``. They hold the same samples, as the source and as the deployment
+                measure them.
+            nuisance: A subspace to use in place of ``pairs``, such as the result of ``estimate.from_domains``.
 
         Returns:
             The fitted estimator.
@@ -81,7 +83,14 @@ class MatchedRidge(RegressorMixin, BaseEstimator):
         return self
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """The quantity for each row of ``X``, whichever side measured it."""
+        """Predict the quantity for samples from either the source or the deployment.
+
+        Args:
+            X: The samples, of shape ``(samples, columns)``.
+
+        Returns:
+            An array of shape ``(samples,)``.
+        """
         check_is_fitted(self)
         return validate_data(self, X, dtype=np.float64, reset=False) @ self.coef_ + self.intercept_
 
@@ -104,7 +113,7 @@ class MatchedRidge(RegressorMixin, BaseEstimator):
 def _stacked(
     x: np.ndarray, y: np.ndarray, differences: Differences, weight: float, noise_power: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The same problem as a plain ridge, in which each difference is a further row whose target is 0.
+    """The same problem as a plain ridge, in which each difference is a further sample whose target is 0.
 
     Its weights are to be divided by the scales that come last.
     """
@@ -116,13 +125,13 @@ def _stacked(
 def _held_out_errors(
     x: np.ndarray, y: np.ndarray, differences: Differences, weight: float, noise_power: float, alpha: float | None
 ) -> Iterator[tuple[float, float]]:
-    """For ``alpha`` or each usual one, the mean squared error on a left-out row plus that on a left-out difference."""
+    """For ``alpha`` or each usual one, the mean squared error on a left-out sample plus that on a left-out pair."""
     n, (rows, goals, scales) = len(x), _stacked(x, y, differences, weight, noise_power)
     u, singular, vt = np.linalg.svd(rows, full_matrices=False)
     along, squares, moves = u.T @ goals, u**2, differences.rows / scales @ vt.T
     for one in _ALPHAS * ((rows[:n] ** 2).sum() or 1.0) if alpha is None else [alpha]:
         kept = singular**2 / (singular**2 + one)
-        slack = np.maximum(1 - squares @ kept - (np.arange(len(rows)) < n) / n, 1e-12)  # 1 − each row's leverage
+        slack = np.maximum(1 - squares @ kept - (np.arange(len(rows)) < n) / n, 1e-12)  # 1 − each sample's leverage
         misses = (goals[:n] - u[:n] @ (kept * along)) / slack[:n]
         drifts = moves @ (singular / (singular**2 + one) * along) / (slack[n:] if differences.are_samples else 1)
         yield float(one), float(np.mean(misses**2) + np.sum(drifts**2) / max(len(drifts), 1))

@@ -17,7 +17,7 @@ _COMMANDS = {
     "test": ("base", "score a checkpoint on the test data"),
     "predict": ("predict", "write an exported model's predictions of a table or of images, or run a task's checkpoint"),
     "preflight": ("preflight", "say, before training, whether PMH can work with a task's nuisance or a saved estimate"),
-    "study": ("study", "train every arm on several seeds, and say whether PMH helped"),
+    "study": ("study", "train PMH and its alternatives on several seeds, and say whether PMH helped"),
     "export": ("export", "write a study's recommended model"),
     "diagnose": ("diagnose", "find where trained checkpoints are fragile, with no training"),
     "report": (
@@ -32,7 +32,19 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """A mistake in the arguments, the config or the data ends the command with one message and no traceback."""
+    """Run the ``pmh`` command.
+
+    Args:
+        argv: The arguments after ``pmh``. By default they are those of the process.
+
+    Raises:
+        SystemExit: With status 2 after a mistake in the arguments, the config or the data, which is printed as one
+            message with no traceback. A stop by a signal gives 128 plus its number.
+
+    Example:
+        >>> main(["tasks"])  # doctest: +ELLIPSIS
+        chestxray ...
+    """
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
         command = _command_parser().parse_args(arguments[:1]).command

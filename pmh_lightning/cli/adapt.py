@@ -34,7 +34,7 @@ def run(command: str, arguments: list[str]) -> None:
     given = parser.parse_args(with_config(arguments, adapts=True))
     require_count("draws", given.draws)
     if given.seeds is not None and not given.study:
-        raise PMHError("seeds: only a study has several. Add --study, or leave --seeds out.")
+        raise PMHError("`seeds`: only a study has several. Add `--study`, or leave `--seeds` out.")
     methods = _names(given.methods) or (list(METHODS) if given.study else ["markov_wasserstein"])
     names = _chosen_nuisances(list(given.nuisances), _names(given.only))
     out = made(Path(given.out).expanduser())
@@ -63,7 +63,7 @@ def _require_own(folder: Path, methods: list[str]) -> None:
         if path.exists():
             adapters.Adapter.load(path)
     if (path := folder / "config.yaml").exists() and not re.search(rb"(?m)^out: ", path.read_bytes()):
-        raise PMHError(f"out: {path} is not one that pmh adapt wrote. Choose another folder.")
+        raise PMHError(f"`out`: {path} is not one that `pmh adapt` wrote. Choose another folder.")
 
 
 class _AdaptParser(Parser):
@@ -75,25 +75,43 @@ class _AdaptParser(Parser):
 def _parser() -> Parser:
     parser = _AdaptParser(prog="pmh adapt", description="Fits an adapter on a frozen encoder, for each nuisance.")
     add = parser.add_argument
-    add("--config", action="config", help="A config file.")
-    add("--out", type=str, required=True, help="The folder for the adapters.")
-    add("--encoder", type=nn.Module, required=True, help="The frozen encoder.")
-    add("--data", type=LightningDataModule, required=True, help="Its inputs. Only a study or a head needs labels.")
-    add("--nuisances", type=dict[str, Nuisance], required=True, help="By name. Each gets adapters of its own.")
-    add("--only", type=str, nargs="+", help="Which of the nuisances. By default, all.")
+    add("--config", action="config", help="The YAML config file to read the options from.")
+    add(
+        "--out", type=str, required=True, help="The folder to write the adapters into, with a folder for each nuisance."
+    )
+    add("--encoder", type=nn.Module, required=True, help="The frozen encoder whose features are adapted.")
+    add(
+        "--data",
+        type=LightningDataModule,
+        required=True,
+        help="The DataModule that gives the encoder's inputs. Only `--study` and `--head` need labels.",
+    )
+    add(
+        "--nuisances",
+        type=dict[str, Nuisance],
+        required=True,
+        help="The nuisances, by name. Each gets adapters of its own.",
+    )
+    add("--only", type=str, nargs="+", help="The names of the nuisances to fit adapters for. By default all are used.")
     add("--head", type=nn.Module | None, help="The existing classifier of the encoder's features.")
-    add("--draws", type=int, default=3, help="How many times each training row is augmented.")
-    add("--cache", type=str | None, default=DEFAULT_CACHE, help="The folder where features are kept, or null.")
+    add("--draws", type=int, default=3, help="The number of times that each training sample is augmented.")
+    add(
+        "--cache",
+        type=str | None,
+        default=DEFAULT_CACHE,
+        help="The folder where features are kept between runs, or null to keep none.",
+    )
     add(
         "--methods",
         type=str,
         nargs="+",
-        help=f"Of {', '.join(METHODS)}. By default markov_wasserstein; in a study, all.",
+        help=f"The methods to fit, out of {', '.join(METHODS)}. By default it fits markov_wasserstein, or all of them "
+        "with `--study`.",
     )
     add("--study", action="store_true", help="Tune the methods on validation data, and compare them on test data.")
-    add("--seeds", type=int | None, help=f"How many seeds a study has. By default, {SEEDS}.")
+    add("--seeds", type=int | None, help=f"The number of seeds, with `--study`. By default it is {SEEDS}.")
     parser.add_class_arguments(adapters.Settings, "adapter")
-    add("--trainer", type=dict[str, Any], default={}, help="Arguments of Lightning's Trainer, such as devices.")
+    add("--trainer", type=dict[str, Any], default={}, help="Arguments for Lightning's Trainer, such as `devices`.")
     return parser
 
 
@@ -112,7 +130,9 @@ def _fit(config: Any, name: str, methods: list[str], folder: Path) -> None:
 def _study(config: Any, name: str, methods: list[str], folder: Path) -> None:
     for split in _SPLITS:
         if not is_overridden(f"{split}_dataloader", config.data):
-            raise PMHError(f"data: a study needs a {split}_dataloader, which {type(config.data).__name__} lacks.")
+            raise PMHError(
+                f"`data`: a study needs a `{split}_dataloader`, which {type(config.data).__name__} lacks. Add one."
+            )
     config.data.setup("test")
     train, val, test = (_features(config, name, split) for split in _SPLITS)
     options = {"seeds": config.seeds, "settings": config.adapter, "head": config.head, "trainer": config.trainer}
@@ -162,7 +182,7 @@ def _names(given: list[str] | None) -> list[str]:
 
 def _chosen_nuisances(names: list[str], only: list[str]) -> list[str]:
     if not names or not all(re.fullmatch(r"\w[\w.-]*", name) for name in names):
-        raise PMHError("nuisances: give one or more by name. A name becomes a folder's: use letters, digits, _ or -.")
+        raise PMHError("`nuisances`: give one or more by name. A name becomes a folder's: use letters, digits, _ or -.")
     as_typed = {name.lower().replace("-", "_"): name for name in names}
     for name in only:
         require_choice("only", name, as_typed)
@@ -173,7 +193,7 @@ def _table(measured: Mapping[str, adapters.Damage]) -> Table:
     table = Table("measure", *measured, box=box.SIMPLE_HEAD, pad_edge=False)
     columns = [asdict(found) for found in measured.values()]
     if worse := [method for method, found in measured.items() if found.drift > measured["none"].drift]:
-        table.caption = f"The drift rose under {', '.join(worse)}. Give more rows or draws."
+        table.caption = f"The drift rose under {', '.join(worse)}. Give more samples, or raise `--draws`."
     for name, without in columns[0].items():
         if without is not None:
             table.add_row(name.replace("_", " "), *("–" if c[name] is None else f"{c[name]:.3f}" for c in columns))

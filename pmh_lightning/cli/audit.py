@@ -24,7 +24,7 @@ def audit_folder(folder: Path) -> None:
     console.width = console.width if console.is_terminal else 160
     if not (files := sorted(folder.rglob(FILE_NAME))):
         raise PMHError(
-            f"{folder} holds no {FILE_NAME}, at any depth. Give a folder that pmh study or pmh reproduce wrote."
+            f"{folder} holds no {FILE_NAME}, at any depth. Give a folder that `pmh study` or `pmh reproduce` wrote."
         )
     claims, studies = published(), {}
     for file in files:

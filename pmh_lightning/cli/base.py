@@ -29,20 +29,25 @@ from pmh_lightning.study.tuning import Tuning
 
 @dataclass
 class StudySection:
-    """How ``pmh study`` judges this task.
+    """The options of ``pmh study`` that say how the task is judged.
 
     Args:
-        shift: The deployment shift. By default, the data's own shifts, or else the nuisance that is trained against.
-        over_shifts: Whether the mean or the worst score over the data's own shifts is the shifted score.
+        shift: The deployment shift that the models are scored under. By default it is the data's own shifts, or else
+            the nuisance that is trained against.
+        over_shifts: Whether the shifted score is the mean or the worst score over the data's own shifts.
         score: The name under which the module logs the task's score.
-        higher_is_better: Of the score. By default it follows from a usual name, such as accuracy or loss.
-        baselines: Other methods to train as arms, by name.
-        margin: The smallest gain in the score that counts, in the score's units. By default 0.01 or, for a
+        higher_is_better: Whether a higher score is a better one. By default it follows from a usual name, such as
+            accuracy or loss.
+        baselines: Other methods to train beside PMH, by the name of their arm.
+        margin: The smallest gain in the score that counts, in the score's units. By default it is 0.01 or, for a
             table's quantity, a hundredth of its standard deviation.
-        drift_margin: The smallest fall in drift that counts, as a share of the augment arm's drift.
-        split: The data that is scored. Choose settings on val, with its score's name.
-        agreement: Whether predict_dataloader holds rows from deployment, on which to report how predictions agree.
-        tune: A search for each arm's settings on validation data. To switch it on, give any key, such as trials.
+        drift_margin: The smallest fall in drift that counts, as a share of the ``augment`` arm's drift.
+        split: The data that is scored. To choose settings without looking at the test data, give ``val``, and the
+            validation score's name as ``score``.
+        agreement: Whether ``predict_dataloader`` holds samples from the deployment, on which to report how predictions
+            agree.
+        tune: A search for each arm's settings on validation data. To switch it on, give any of its keys, such as
+            ``trials``.
         folds: The number of folds of a small data set. Each seed then trains and tests on the next fold.
     """
 
@@ -64,7 +69,7 @@ def run(command: str, arguments: list[str]) -> None:
 
 
 def note_untrained() -> None:
-    print("pmh: no --ckpt_path was given, so the weights are those that the model starts with.", file=sys.stderr)
+    print("pmh: no `--ckpt_path` was given, so the weights are those that the model starts with.", file=sys.stderr)
 
 
 def hyperparameters(path: str | Path) -> dict[str, Any]:
@@ -74,8 +79,8 @@ def hyperparameters(path: str | Path) -> dict[str, Any]:
         return checkpoint.get("hyper_parameters", {})
     except Exception as error:  # a file of another kind can fail in any way
         raise PMHError(
-            f"ckpt_path: {path} is not a Lightning checkpoint that loads with weights_only=True "
-            f"({type(error).__name__}). Give a .ckpt file that pmh fit wrote."
+            f"`ckpt_path`: {path} is not a Lightning checkpoint that loads with `weights_only=True` "
+            f"({type(error).__name__}). Give a .ckpt file that `pmh fit` wrote."
         ) from None
 
 
@@ -106,8 +111,14 @@ class TaskCLI(CLIInternals, LightningCLI):
         require_number("trainer.accumulate_grad_batches", config.trainer.accumulate_grad_batches, positive=True)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--pmh", type=PMHCallback | None, help="The arguments of PMHCallback; null to do without.")
-        parser.add_argument("--monitor", type=GeometryMonitor | None, help="The arguments of GeometryMonitor, or null.")
+        parser.add_argument(
+            "--pmh", type=PMHCallback | None, help="The arguments of PMHCallback, or null to train without PMH."
+        )
+        parser.add_argument(
+            "--monitor",
+            type=GeometryMonitor | None,
+            help="The arguments of GeometryMonitor, which logs how far the features move, or null to leave it out.",
+        )
         parser.add_argument("--start_from", type=str | None, help="A file of weights that training starts from.")
         parser.add_class_arguments(StudySection, "study")
 
@@ -118,7 +129,7 @@ class TaskCLI(CLIInternals, LightningCLI):
         callbacks = as_callbacks(self.setting(self.config_init, "trainer.callbacks")) + ours
         trainer = super().instantiate_trainer(**kwargs | {"callbacks": list(callbacks)})
         if self.subcommand != "fit" and trainer.world_size > 1:
-            # DDP's sampler repeats rows to give each rank as many, and would leave predictions out of order.
+            # DDP's sampler repeats samples to give each rank as many, and would leave predictions out of order.
             if self._needs_every_rank(trainer):
                 show_every_rank_every_row(trainer)
             elif trainer.is_global_zero:
@@ -130,7 +141,7 @@ class TaskCLI(CLIInternals, LightningCLI):
         return trainer
 
     def _needs_every_rank(self, trainer: Trainer) -> bool:
-        """The model is sharded, or the data's own samplers share out the rows that are scored."""
+        """The model is sharded, or the data's own samplers share out the samples that are scored."""
         is_sharded = isinstance(trainer.strategy, DeepSpeedStrategy) or not isinstance(trainer.strategy, DDPStrategy)
         has_own_samplers = not self.setting(self.config, "trainer.use_distributed_sampler")
         return is_sharded or (has_own_samplers and self.subcommand != "predict")
@@ -161,7 +172,7 @@ class TaskCLI(CLIInternals, LightningCLI):
         self.trainer.fit(ckpt_path=checkpoint_to_resume(self.trainer, ckpt_path, self._arguments), **kwargs)
 
     def after_fit(self) -> None:
-        """Saves a run that was too short to validate, and scores the deployment's validation rows if it has any."""
+        """Saves a run that was too short to validate, and scores the deployment's validation samples if it has any."""
         saver = None if self.trainer.fast_dev_run else self.trainer.checkpoint_callback  # type: ignore[attr-defined]
         if isinstance(saver, ModelCheckpoint) and saver.save_top_k and saver.dirpath and not saver.best_model_path:
             self.trainer.save_checkpoint(Path(saver.dirpath, "last.ckpt"))

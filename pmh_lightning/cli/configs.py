@@ -37,14 +37,14 @@ def _with_recipe(arguments: list[str]) -> list[str]:
         return others
     recipes, task = authors_configs(), "".join(others[:1]).lower()
     if task not in recipes:
-        raise PMHError(f"--recipe authors: the authors have no recipe for {task!r}. {choices_hint(task, recipes)}")
+        raise PMHError(f"`--recipe authors`: the authors have no recipe for {task!r}. {choices_hint(task, recipes)}")
     return [others[0], "--config", recipes[task], *others[1:]]
 
 
 def _with_task(arguments: list[str], adapts: bool) -> list[str]:
     tasks = built_in_configs()
     if not arguments:
-        raise PMHError(f"name a task or a config file. {choices_hint('', tasks)}")
+        raise PMHError(f"no task was given. Name a task or a config file. {choices_hint('', tasks)}")
     if arguments[0] in ("--config", "-c") and arguments[1:] and Path(arguments[1]).expanduser().is_file():
         _sections(Path(arguments[1]).expanduser())
         return arguments if adapts else as_it_began("", arguments[1], arguments[2:])
@@ -56,9 +56,11 @@ def _with_task(arguments: list[str], adapts: bool) -> list[str]:
         raise PMHError(f"{name!r} is neither a task nor a config file. {choices_hint(name, tasks)}")
     sections = _sections(path) & {"encoder", "model"}
     if sections == {"encoder"} and not adapts:
-        raise PMHError(f"{name} has a frozen encoder, and no model to train. Run: pmh adapt {name} --out DIR")
+        raise PMHError(f"{name} has a frozen encoder, and no model to train. Run `pmh adapt {name} --out DIR`.")
     if sections == {"model"} and adapts:
-        raise PMHError(f"{name} trains a model, and has no frozen encoder. Run pmh fit on it, or try pmh adapt stl10.")
+        raise PMHError(
+            f"{name} trains a model, and has no frozen encoder. Run `pmh fit` on it, or try `pmh adapt stl10`."
+        )
     return ["--config", str(path), *rest] if adapts else as_it_began(name, str(path), rest)
 
 
@@ -80,7 +82,7 @@ def _sections(path: Path) -> set[str]:
         ) from None
     if not isinstance(root, yaml.MappingNode):
         state = "is empty" if root is None else "has no sections such as 'model:'"
-        raise PMHError(f"{path} {state}. For a config to start from, run: pmh fit digits --print_config")
+        raise PMHError(f"{path} {state}. For a config to start from, run `pmh fit digits --print_config`.")
     _require_distinct_keys(path, root)
     return {key.value for key, _ in root.value}
 
@@ -98,7 +100,8 @@ def _require_distinct_keys(path: Path, node: yaml.Node) -> None:
     for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
         if (name := str(key.value)) in lines and name != "<<":
             raise PMHError(
-                f"{path} has {name!r} twice, on lines {lines[name]} and {key.start_mark.line + 1}. Join them."
+                f"{path} has {name!r} twice, on lines {lines[name]} and {key.start_mark.line + 1}. Join the two into "
+                "one."
             )
         lines[name] = key.start_mark.line + 1
         _require_distinct_keys(path, value)

@@ -14,12 +14,23 @@ from pmh_lightning.diagnosis.checkpoints import named
 from pmh_lightning.nuisance import InPixels
 
 _OPTIONS: dict[str, tuple[Any, str]] = {
-    "layers": (str, "The layers to measure. By default, a few stages."),
-    "mean": (float, "What images were normalised with. By default, that of the config's nuisance."),
-    "std": (float, "Likewise."),
-    "noise": (float, "The levels of σ."),
-    "corruptions": (str, "Any of noise, blur, brightness, contrast, jpeg, occlusion and rotation. By default, all."),
-    "radii": (float, "Of FGSM and PGD."),
+    "layers": (str, "The names of the layers to measure. By default they are a few stages of the encoder."),
+    "mean": (float, "The mean that the images were normalised with. By default it is that of the config's nuisance."),
+    "std": (float, "The standard deviation that the images were normalised with. By default it is the nuisance's."),
+    "noise": (
+        float,
+        "The standard deviations of Gaussian noise to test. By default there are four that suit the inputs.",
+    ),
+    "corruptions": (
+        str,
+        "The corruptions of images to test, out of noise, blur, brightness, contrast, jpeg, occlusion and rotation. "
+        "By default all are tested.",
+    ),
+    "radii": (
+        float,
+        "The largest change of any input value that the FGSM and PGD attacks may make. By default there are three "
+        "radii that suit the inputs.",
+    ),
 }
 
 
@@ -32,10 +43,21 @@ class _DiagnoseCLI(FactoryCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
-        parser.add_argument("--out", type=str, required=True, help="The diagnosis's folder.")
-        parser.add_argument("--ckpt_path", type=str, nargs="+", help="One checkpoint, or several to set side by side.")
-        parser.add_argument("--rows", type=int | None, default=1000, help="How many test rows are drawn; null is all.")
-        parser.add_argument("--attack_steps", type=int, default=10, help="PGD's.")
+        parser.add_argument(
+            "--out", type=str, required=True, help="The folder to write the report and the measurements into."
+        )
+        parser.add_argument(
+            "--ckpt_path", type=str, nargs="+", help="The checkpoint to examine, or several to set side by side."
+        )
+        parser.add_argument(
+            "--rows",
+            type=int | None,
+            default=1000,
+            help="The number of test samples that are drawn, or null for all of them.",
+        )
+        parser.add_argument(
+            "--attack_steps", type=int, default=10, help="The number of gradient steps in each PGD attack."
+        )
         for name, (kind, purpose) in _OPTIONS.items():
             parser.add_argument(f"--{name}", type=kind, nargs="*", help=purpose)
 

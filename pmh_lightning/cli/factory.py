@@ -22,7 +22,7 @@ class FactoryCLI(TaskCLI):
 
     def _task(self) -> dict[str, Any]:
         if self.config.pmh is None:
-            raise PMHError(f"pmh: {self._prog} needs a pmh section in its config, with at least a nuisance.")
+            raise PMHError(f"`pmh`: `{self._prog}` needs a `pmh` section in its config, with at least a `nuisance`.")
         callback = self._make("pmh")
         pmh = {
             name: value
@@ -44,7 +44,7 @@ class FactoryCLI(TaskCLI):
 
     def _data(self, fold: int | None = None) -> Any:
         if fold is not None and "fold" not in self.config.data.get("init_args", {}):
-            raise PMHError(f"study.folds: {self.config.data.class_path} takes no `fold`. Leave `study.folds` out.")
+            raise PMHError(f"`study.folds`: {self.config.data.class_path} takes no `fold`. Leave `study.folds` out.")
         return self._make("data", **{} if fold is None else {"fold": fold})
 
     def _make(self, section: str, **arguments: Any) -> Any:

@@ -56,7 +56,7 @@ def _is_for_want_of_room(error: BaseException | None) -> bool:
 
 
 def _is_about_settings(error: BaseException) -> bool:
-    """What Lightning or an optimiser itself raises is. What passes through them needs its traceback."""
+    """Whether Lightning or an optimiser itself raised it. An error that passes through them needs its traceback."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     origin = frames[-1].f_globals.get("__name__", "") if frames else ""
     if type(error).__name__ == "MisconfigurationException":  # by name, so that pmh --help need not import Lightning

@@ -29,7 +29,9 @@ def with_own_data(arguments: list[str], tasks: Container[str]) -> list[str]:
         if not path.exists():
             raise PMHError(f"the {name}, {path}, does not exist. Give two image folders, or two tables.")
     if source.is_dir() != deployment.is_dir():
-        raise PMHError(f"one of {source} and {deployment} is a folder and one is a file. Give two of a kind.")
+        raise PMHError(
+            f"one of {source} and {deployment} is a folder and one is a file. Give two image folders, or two tables."
+        )
     paired, rest = _with_pairs(arguments[2:], source.is_dir())
     options = [_SHORT_OPTIONS.get(name, name) + sign + value for name, sign, value in (a.partition("=") for a in rest)]
     paths = [f"--data.source={source.absolute()}", f"--data.deployment={deployment.absolute()}"]
@@ -43,11 +45,13 @@ def _with_pairs(arguments: list[str], of_folders: bool) -> tuple[list[str], list
     at = arguments.index("--pairs")
     given = [Path(name).expanduser() for name in arguments[at + 1 : at + 3] if not name.startswith("-")]
     kind = "folders" if of_folders else "tables"
-    advice = f"Give two {kind} of the same samples, as the source and as the deployment measure them: --pairs A B"
+    advice = (
+        f"Give two {kind} of the same samples, as the source and as the deployment measure them, as in `--pairs A B`."
+    )
     if len(given) != 2:
-        raise PMHError(f"pairs: got {len(given)} paths. {advice}")
+        raise PMHError(f"`pairs`: got {len(given)} paths. {advice}")
     for path in given:
         if not path.exists() or path.is_dir() != of_folders:
-            raise PMHError(f"pairs: {path} {'is of another kind' if path.exists() else 'does not exist'}. {advice}")
+            raise PMHError(f"`pairs`: {path} {'is of another kind' if path.exists() else 'does not exist'}. {advice}")
     paths = json.dumps([str(path.absolute()) for path in given], ensure_ascii=False)
     return [f"--data.pairs={paths}", *_FROM_PAIRS], arguments[:at] + arguments[at + 3 :]

@@ -23,7 +23,7 @@ _BOILERPLATE = (
 _UNKNOWN = re.compile(
     r"(?:Subcommand '\w+' does not accept o|Group '(.+)' does not accept o|O)ption '(.+?)'( is not .*)?$"
 )
-_LAYOUT = "give a class_path, and that class's arguments under init_args"
+_LAYOUT = "give a `class_path`, and that class's arguments under `init_args`"
 _PLAINER = {
     r"Expected a <class 'float'>": "it must be a number, such as 0.5 or 1e-3, or null where that is allowed",
     r"Expected a <class 'int'>": "it must be a whole number, without a point or an exponent",
@@ -31,7 +31,7 @@ _PLAINER = {
     r"Expected a typing.Literal\[(.*?)\]": r"it must be one of \1",
     r"\. Got value: (.*)": r"; got \1",
     r"Expected an instantiatable class, but \S+ is abstract.*": _LAYOUT,
-    r"Not a valid subclass of \w+ Subclass types expect.*": "give it keys or, for a class, a class_path",
+    r"Not a valid subclass of \w+ Subclass types expect.*": "give it keys or, for a class, a `class_path`",
 }
 
 
@@ -74,7 +74,7 @@ def _in_one_line(message: str) -> str:
     lines = [line.strip(" -") for line in message.splitlines()]
     line = " ".join(dict.fromkeys(line for line in lines if not line.startswith(_BOILERPLATE)))
     if keys := re.match(r'(?:Parser key "[^"]+": *)+', line):
-        line = ".".join(re.findall(r'"([^"]+)"', keys[0])) + ": " + line[keys.end() :]
+        line = "`" + ".".join(re.findall(r'"([^"]+)"', keys[0])) + "`: " + line[keys.end() :]
     for pattern, plainer in _PLAINER.items():
         line = re.sub(pattern, plainer, line)
     return line

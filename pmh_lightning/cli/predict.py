@@ -25,9 +25,9 @@ def run(command: str, arguments: list[str]) -> None:
 
     model, out = load_model(given.model), Path(given.out).expanduser()
     if out.is_dir() or out.resolve() == Path(given.data).expanduser().resolve():
-        raise PMHError(f"out: {out} is {'a folder' if out.is_dir() else 'the data itself'}. Name a new CSV file.")
+        raise PMHError(f"`out`: {out} is {'a folder' if out.is_dir() else 'the data itself'}. Name a new CSV file.")
     if out.suffix.lower() in (".xlsx", ".xls", ".parquet", ".json", ".pt", ".npy", ".npz"):
-        raise PMHError(f"out: predictions are written as CSV, so name the file {out.with_suffix('.csv')}.")
+        raise PMHError(f"`out`: predictions are written as CSV, so name the file {out.with_suffix('.csv')}.")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)
         table = model.predict(given.data, id=given.id, decimal=given.decimal)
@@ -35,7 +35,7 @@ def run(command: str, arguments: list[str]) -> None:
         print(f"pmh: {warning.message}", file=sys.stderr)
     content = _as_csv(table)
     if out.exists() and not given.overwrite and out.read_bytes() != content:
-        raise PMHError(f"out: {out} exists already. Name another file, or give --overwrite.")
+        raise PMHError(f"`out`: {out} exists already. Name another file, or give `--overwrite`.")
     write_whole(out, content)
     print(f"Wrote {len(table):,} rows to {out}")
 
@@ -59,12 +59,16 @@ def _parser() -> argparse.ArgumentParser:
         description="Writes an exported model's prediction for each row of a table, or for each image in a folder.",
         epilog="To run a task's checkpoint instead: pmh predict TASK_OR_CONFIG --ckpt_path FILE",
     )
-    parser.add_argument("model", help="The folder that pmh export wrote.")
-    parser.add_argument("data", help="A table, a folder of images, or one image.")
+    parser.add_argument("model", help="The folder that `pmh export` wrote.")
+    parser.add_argument("data", help="The data to predict: a table, a folder of images, or one image.")
     parser.add_argument("--out", default="predictions.csv", help="The CSV file to write.")
-    parser.add_argument("--id", help="The column that names each row. By default, the one that did so in training.")
-    parser.add_argument("--decimal", choices=[".", ","], help="The mark before decimals, if the numbers leave it open.")
-    parser.add_argument("--overwrite", action="store_true", help="Replace the file, if it exists.")
+    parser.add_argument(
+        "--id", help="The column that names each row. By default it is the one that did so in training."
+    )
+    parser.add_argument(
+        "--decimal", choices=[".", ","], help="The decimal mark of the table's numbers, if they leave it in doubt."
+    )
+    parser.add_argument("--overwrite", action="store_true", help="Replace the CSV file if it exists.")
     return parser
 
 

@@ -14,7 +14,7 @@ from pmh_lightning.report.rendering import save_figure
 from pmh_lightning.study.running.runner import preflight_of_task
 
 _SPECTRUM = "spectrum.png"
-_PLOT_HELP = "Where the plot of the spectrum goes: a .png, .pdf or .svg file."
+_PLOT_HELP = "The .png, .pdf or .svg file to write the plot of the estimate's eigenvalues to."
 
 
 def run(command: str, arguments: list[str]) -> None:
@@ -37,9 +37,9 @@ class _PreflightCLI(FactoryCLI):
 
 def _preflight_of_file(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("pmh preflight")
-    parser.add_argument("estimate", help="A file that a nuisance's save wrote.")
-    parser.add_argument("--data", help="Training rows with their labels: a .npz file of x and y.")
-    parser.add_argument("--shifted", help="Deployment rows with their labels, likewise.")
+    parser.add_argument("estimate", help="The .safetensors file that the `save` method of a nuisance wrote.")
+    parser.add_argument("--data", help="A .npz file with training samples as x and their labels as y.")
+    parser.add_argument("--shifted", help="A .npz file with deployment samples as x and their labels as y.")
     parser.add_argument("--plot", default=_SPECTRUM, help=_PLOT_HELP)
     given = parser.parse_args(arguments)
     _show(preflight(Nuisance.load(given.estimate), given.data, shifted=given.shifted), given.plot)
@@ -52,5 +52,5 @@ def _show(outlook: Outlook, plot: str) -> None:
         try:
             save_figure(outlook.plot(), path := path.with_suffix(path.suffix or ".png"), dpi=150)
         except ValueError as error:
-            raise PMHError(f"plot: {error}") from None
+            raise PMHError(f"`plot`: {error}") from None
         print(f"Wrote {path}")

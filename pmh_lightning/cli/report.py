@@ -15,12 +15,22 @@ from pmh_lightning.study.showing import report as study_report
 
 
 def run(command: str, arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("pmh report", description="Writes report.html again, and its parts as files.")
-    parser.add_argument("folder", help="That of a study or of a diagnosis.")
-    parser.add_argument(
-        "--figures", type=str.lower, choices=get_args(FigureFormat), help="Save them, in FOLDER/figures."
+    parser = argparse.ArgumentParser(
+        "pmh report", description="Writes report.html again, and can save its figures and tables as files."
     )
-    parser.add_argument("--tables", type=str.lower, choices=get_args(TableFormat), help="Save them, in FOLDER/tables.")
+    parser.add_argument("folder", help="The folder of a study or of a diagnosis.")
+    parser.add_argument(
+        "--figures",
+        type=str.lower,
+        choices=get_args(FigureFormat),
+        help="Save the figures in this format, in FOLDER/figures.",
+    )
+    parser.add_argument(
+        "--tables",
+        type=str.lower,
+        choices=get_args(TableFormat),
+        help="Save the tables in this format, in FOLDER/tables.",
+    )
     given = parser.parse_args(arguments)
     folder = Path(given.folder).expanduser()
     if (folder / STUDY).exists():
@@ -29,7 +39,7 @@ def run(command: str, arguments: list[str]) -> None:
         page = diagnosis_report.page_of(Diagnosis.load(folder))
     else:
         raise PMHError(
-            f"{folder} holds neither {STUDY} nor {DIAGNOSIS}. Give the --out folder of a study or a diagnosis."
+            f"{folder} holds neither {STUDY} nor {DIAGNOSIS}. Give the `--out` folder of a study or a diagnosis."
         )
     page.write_html(folder / "report.html")
     for path in (folder / "report.html", *page.export(folder, given.figures, given.tables)):

@@ -17,12 +17,16 @@ def run(command: str, arguments: list[str]) -> None:
         "pmh reproduce",
         description="Runs every task whose data is present, with our default recipe and with the authors', and then "
         "the audit. The same command resumes.",
-        epilog="Any other option, such as --seeds 3 or --trainer.devices 4, goes to each pmh study.",
+        epilog="Any other option, such as `--seeds 3` or `--trainer.devices 4`, is passed on to each `pmh study`.",
         allow_abbrev=False,
     )
     parser.add_argument("--data", default="data", help="The folder that holds a folder for each data set.")
-    parser.add_argument("--out", required=True, help="Each task's study goes into a folder in this one.")
-    parser.add_argument("--tasks", nargs="+", help="By default, all that have published claims.")
+    parser.add_argument(
+        "--out", required=True, help="The folder to write into. Each task's study gets a folder inside it."
+    )
+    parser.add_argument(
+        "--tasks", nargs="+", help="The tasks to run. By default they are all that have published claims."
+    )
     given, for_study = parser.parse_known_args(arguments)
     tasks, data, out = published().tasks, Path(given.data).expanduser(), Path(given.out).expanduser()
     names = [name.lower() for text in given.tasks or tasks for name in text.split(",") if name]
@@ -31,7 +35,7 @@ def run(command: str, arguments: list[str]) -> None:
     present = {name: root for name in names if (root := _root(data, name, tasks[name]))}
     if not present:
         folders = ", ".join(dict.fromkeys(tasks[name].data for name in names))
-        raise PMHError(f"data: {data} holds none of the folders {folders}. For what each needs, run: pmh tasks")
+        raise PMHError(f"`data`: {data} holds none of the folders {folders}. For what each needs, run `pmh tasks`.")
     for name in [name for name in names if name not in present]:
         print(f"{name}: skipped, as there is no {data / tasks[name].data}.", flush=True)
     failed = []

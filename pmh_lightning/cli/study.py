@@ -24,12 +24,34 @@ class _StudyCLI(FactoryCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
-        parser.add_argument("--out", type=str, required=True, help="The study's folder.")
-        parser.add_argument("--seeds", type=int | None, help="How many seeds. By default 5, or one for each fold.")
-        parser.add_argument("--arms", type=str, nargs="+", help="Which arms. By default, all.")
-        parser.add_argument("--jobs", type=Jobs, default=1, help="How many runs go side by side, each on one device.")
         parser.add_argument(
-            "--slurm", type=dict[str, Any] | None, help="Submit array jobs, as in '{time: 60, gpus_per_node: 1}'."
+            "--out",
+            type=str,
+            required=True,
+            help="The folder to write the study into. Runs that it holds already are not repeated.",
+        )
+        parser.add_argument(
+            "--seeds",
+            type=int | None,
+            help="The number of seeds that each arm is trained on. By default it is 5, or one for each fold.",
+        )
+        parser.add_argument(
+            "--arms",
+            type=str,
+            nargs="+",
+            help="The arms to train, such as erm (plain training), augment and matched (PMH). By default all that "
+            "apply are trained.",
+        )
+        parser.add_argument(
+            "--jobs",
+            type=Jobs,
+            default=1,
+            help="The number of runs that go side by side, each on one device, or auto for one on each GPU.",
+        )
+        parser.add_argument(
+            "--slurm",
+            type=dict[str, Any] | None,
+            help="Submit the runs as SLURM array jobs with these parameters, as in '{time: 60, gpus_per_node: 1}'.",
         )
 
     def run_study(self) -> None:

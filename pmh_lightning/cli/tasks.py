@@ -18,4 +18,4 @@ def run(command: str, arguments: list[str]) -> None:
         if data.startswith(_DATA):
             print(f"{'':<{width}}{data.removeprefix('# ')}")
     print("\nRun one with: pmh study NAME --out DIR [--data.root DIR]")
-    print(f"--recipe authors gives the PMH authors' method for {', '.join(authors_configs())}.")
+    print(f"`--recipe authors` gives the PMH authors' method for {', '.join(authors_configs())}.")

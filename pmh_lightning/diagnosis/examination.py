@@ -82,7 +82,7 @@ class Examination:
     def _keep_probes(self, layer: str, geometries: Mapping[float, Geometry]) -> None:
         if (labels := _labels(self._clean, layer)) is None:
             return
-        # A whole loader that shuffles gives each test its rows in another order.
+        # A whole loader that shuffles gives each test its samples in another order.
         same = {sigma: g for sigma, g in geometries.items() if torch.equal(torch.cat(g.labels), labels)}
         found = probe_scores(
             torch.cat(self._clean.clean[layer]), labels, [torch.cat(g.moved[layer]) for g in same.values()]
@@ -119,7 +119,7 @@ class Examination:
         return self._keep_score(test, level, scores.joined(self._test(answers)), answers)
 
     def _keep_score(self, test: str, level: float, logged: Mapping[str, float], answers: AnswerKeeper) -> Tensor | None:
-        """Returns the score row by row, if it is a usual one."""
+        """Returns the score sample by sample, if it is a usual one."""
         if self._result.score is None:
             return None
         self._keep(test, level, None, "score", logged[self._result.score])
@@ -134,12 +134,12 @@ class Examination:
     def _keep(self, test: str, level: float, layer: str | None, measure: str, value: Any) -> None:
         if math.isfinite(value):
             self._result.measurements.append(Measurement(self._name, test, level, layer, measure, float(value)))
-        elif measure != "layout_tdi":  # which has no value where no class has two rows
+        elif measure != "layout_tdi":  # which has no value where no class has two samples
             self._result.notes.append(f"{self._name}: {measure} is not finite under {test}, and is left out.")
 
 
 def _labels(geometry: Geometry, layer: str) -> Tensor | None:
-    """If there is one for each row of the layer's features."""
+    """If there is one for each sample of the layer's features."""
     sizes = [[len(batch) for batch in batches] for batches in (geometry.labels, geometry.clean[layer])]
     are_alike = sizes[0] == sizes[1] and len({labels.shape[1:] for labels in geometry.labels}) == 1
     return torch.cat(geometry.labels) if are_alike else None

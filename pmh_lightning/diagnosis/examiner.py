@@ -89,7 +89,7 @@ class Examiner(EvaluationCallback):
         self._use(handler, first_call_only=True)
 
     def measure_jacobians(self, noise: Nuisance, notes: list[str]) -> dict[tuple[str, str], float]:
-        """By layer and measure, on the first rows of the first batch."""
+        """By layer and measure, on the first samples of the first batch."""
         found: dict[tuple[str, str], float] = {}
 
         @contextmanager

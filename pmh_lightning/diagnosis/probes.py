@@ -13,7 +13,7 @@ _FOLDS = 2
 
 
 def probe_scores(clean: Tensor, labels: Tensor, tested: Sequence[Tensor]) -> list[float] | None:
-    """Accuracy or R² on each of ``tested``, by probes that are fitted to the clean features of the other rows."""
+    """Accuracy or R² on each of ``tested``, by probes that are fitted to the clean features of the other samples."""
     from sklearn.linear_model import LogisticRegression, RidgeCV  # slow to import
     from sklearn.metrics import accuracy_score, r2_score
     from sklearn.model_selection import KFold

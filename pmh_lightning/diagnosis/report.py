@@ -145,8 +145,9 @@ def _by_layer(result: Diagnosis) -> Iterator[Section]:
             }
             plots.append(Plot(name, f"By layer: {label}", figures.curves(series, layers, "", label)))
     note = (
-        "Drift is how far a layer's normalised features move, from 0 to 2. CKA is 1 if they keep their arrangement. A "
-        "probe is fitted to the clean features of half the rows and scored on the others, by accuracy or R²."
+        "Drift is how far a layer's normalised features move, from 0 to 2. CKA, the centred kernel alignment, is 1 if "
+        "they keep their arrangement. A probe is a linear model that is fitted to the clean features of half the "
+        "samples and scored on the others, by accuracy or R²."
     )
     if plots:
         yield Section("Layer by layer", plots=plots, notes=[note])
@@ -170,7 +171,8 @@ def _geometry(result: Diagnosis) -> Iterator[Section]:
             )
         )
     note = (
-        "Layout TDI is of clean data. The others are of the first 32 rows, and the last two at the middle noise level."
+        "Layout TDI is the spread within a class over the distance between classes, on clean data. The other measures "
+        "use the first 32 samples, and the last two use the middle noise level."
     )
     if rows:
         yield Section(
@@ -183,8 +185,8 @@ def _geometry(result: Diagnosis) -> Iterator[Section]:
 
 def _method(result: Diagnosis) -> str:
     units = "pixels from 0 to 1" if result.settings["in_pixels"] else "the encoder's input"
-    spread = " ± and the bands are 95% intervals over the choice of rows." * bool(result.find(measure="score_error"))
-    return f"Measured once, on {result.settings['rows']:,} rows.{spread} σ and radii are in the units of {units}."
+    spread = " ± and the bands are 95% intervals over the choice of samples." * bool(result.find(measure="score_error"))
+    return f"Measured once, on {result.settings['rows']:,} samples.{spread} σ and radii are in the units of {units}."
 
 
 def _middle_noise(result: Diagnosis) -> float:

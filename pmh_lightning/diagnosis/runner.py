@@ -48,30 +48,62 @@ def diagnose(
     trainer: Mapping[str, Any] | None = None,
     seed: int = 0,
 ) -> Diagnosis:
-    """Measure a trained model's score and geometry under noise, corruptions and attacks. The model is left as it was.
+    """Find where a trained model is fragile, by measuring it under noise, corruptions and adversarial attacks.
+
+    It measures the model's score and how far each layer's features move, and prints a summary. The model is left as it
+    was.
 
     Args:
-        model: Any module, or several by name. One with a ``test_step`` is scored by it, and attacked through its
-            ``training_step``. Any other is called with a batch's inputs.
-        data: A DataLoader, a Dataset, a pair ``(x, y)`` or a LightningDataModule. None is the module's own test data.
-        checkpoints: Files of weights to load into ``model`` in turn: one, a list, or a mapping from their names.
-        out: A folder for ``report.html``, ``diagnosis.json`` and ``diagnosis.csv``.
-        score: The name under which ``test_step`` logs it; or a Metric, or a function of predictions and labels. By
-            default, accuracy for classes and the mean squared error for values. False is for an encoder with no head.
-        higher_is_better: Of the score. By default it follows from a usual name, such as accuracy or loss.
-        loss: What the attacks raise, from predictions and labels. By default, cross-entropy or the squared error.
-        encoder: As for ``PMHCallback``.
-        layers: Those to measure, of which the last is φ. By default a few stages, what enters the head, and the head.
-        inject: As for ``PMHCallback``.
-        mean: What images were normalised with. Noise and radii are then in pixel units, as for images in [0, 1].
-        std: Likewise.
-        noise: The levels of σ. By default, four that suit the inputs.
-        corruptions: Any of noise, blur, brightness, contrast, jpeg, occlusion and rotation. By default all, for images.
-        radii: Of FGSM and PGD, in the maximum norm. By default, three that suit the inputs.
-        attack_steps: PGD's.
-        rows: How many rows are drawn from the data and held in memory. None reads all of it, for each test.
-        trainer: Arguments of the Trainer, such as ``precision``. It runs on one device.
-        seed: Of the rows that are drawn, and of the noise.
+        model: Any module, or a mapping from names to several. A LightningModule with a ``test_step`` is scored by it,
+            and attacked through its ``training_step``. Any other module is called with a batch's inputs.
+        data: A DataLoader, a Dataset, a pair ``(x, y)`` or a LightningDataModule. By default it is the module's own
+            test data.
+        checkpoints: Files of weights to load into ``model`` in turn, as one path, a list, or a mapping from names to
+            paths.
+        out: The folder to write ``report.html``, ``diagnosis.json`` and ``diagnosis.csv`` into. By default nothing is
+            written.
+        score: The name under which ``test_step`` logs the score, a torchmetrics Metric, or a function of predictions
+            and labels. By default it is accuracy for classes, and the mean squared error for values. Pass False for an
+            encoder with no head.
+        higher_is_better: Whether a higher score is a better one. By default it follows from a usual name, such as
+            accuracy or loss.
+        loss: The function of predictions and labels that the attacks raise. By default it is the cross-entropy or the
+            squared error.
+        encoder: The dotted name of the submodule or method that makes the features. By default it is found from what
+            the model calls.
+        layers: The dotted names or globs of the layers to measure, of which the last is taken as the features. By
+            default they are a few stages of the encoder, what enters the head, and the head.
+        inject: The place where the input is changed: the name of a submodule, for its output, or ``"input:NAME"`` for
+            one of the encoder's inputs. By default it is the first floating-point input, or the embedding of token ids.
+        mean: The mean that the images were normalised with, as one number or one for each channel. With it or ``std``,
+            noise and radii are in the units of pixels from 0 to 1.
+        std: The standard deviation that the images were normalised with, as one number or one for each channel.
+        noise: The standard deviations of Gaussian noise to test. By default there are four that suit the inputs.
+        corruptions: The corruptions to test, out of noise, blur, brightness, contrast, jpeg, occlusion and rotation. By
+            default all are tested, if the inputs are images.
+        radii: The largest change of any input value that the FGSM and PGD attacks may make. By default there are three
+            radii that suit the inputs.
+        attack_steps: The number of gradient steps in each PGD attack.
+        rows: The number of samples that are drawn from the data and held in memory. None reads all the data again for
+            each test.
+        trainer: Arguments for Lightning's Trainer, such as ``precision``. It runs on one device.
+        seed: The seed that draws the samples and the noise.
+
+    Returns:
+        Every measurement, by model, test, level and layer.
+
+    Raises:
+        PMHError: If an argument is invalid, if a checkpoint does not fit the model, if the data is empty, or if ``out``
+            holds files of the same names that no diagnosis wrote.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+        >>> data = torch.randn(16, 4), torch.arange(16) % 2
+        >>> result = diagnose(model, data, noise=[0.5], radii=[])  # doctest: +ELLIPSIS
+        <BLANKLINE>
+        ...
+        >>> result.value(test="noise", measure="drift") > 0
+        True
     """
     request = Request(noise, radii, attack_steps, corruptions, mean, std)
     if rows is not None:
@@ -85,7 +117,9 @@ def diagnose(
         for name, (network, path) in subjects.items():
             has_own_step = _has_test_step(network) and not callable(score) and score is not False and loss is None
             if isinstance(score, str) and not has_own_step:
-                raise PMHError("score: only a module with a test_step logs one by name. Give a function, or a Metric.")
+                raise PMHError(
+                    "`score`: only a module with a `test_step` logs a score by name. Give a function, or a Metric."
+                )
             module: Any = network if has_own_step else Wrapped(network, True if score is None else score, loss)  # type: ignore[arg-type]
             features = "" if layers is None and score is False else layers
             examiner = Examiner(network, (encoder, features, inject), adds_stages=layers is None, seed=seed)
@@ -113,11 +147,13 @@ def diagnose(
 def _subjects(model: Any, checkpoints: Checkpoints | None) -> dict[str, tuple[nn.Module, Path | None]]:
     models = model if isinstance(model, Mapping) else {type(model).__name__: model}
     if not models or not all(isinstance(network, nn.Module) for network in models.values()):
-        raise PMHError("model: give an nn.Module, or a mapping from names to them.")
+        raise PMHError("`model`: give an nn.Module, or a mapping from names to them.")
     if not checkpoints:
         return {str(name): (network, None) for name, network in models.items()}
     if isinstance(model, Mapping):
-        raise PMHError("checkpoints: they are loaded into one model. Give one, or load each model's weights yourself.")
+        raise PMHError(
+            "`checkpoints`: they are loaded into one model. Give one, or load each model's weights yourself."
+        )
     paths = named(checkpoints)
     for path in paths.values():
         weights_for(model, path, "checkpoints")  # so that the last file's fault does not end the work on the others

@@ -1,4 +1,4 @@
-"""Any data as one small test loader."""
+"""Reads any kind of data as one small test loader."""
 
 import itertools
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def as_dataset(data: Any, model: nn.Module) -> Any:
 
 
 class Sample:
-    """Up to ``rows`` rows from all over the data, read once, so that every test sees the same. None is all of it."""
+    """Up to ``rows`` samples from all over the data, read once so that every test sees the same. None takes all."""
 
     def __init__(self, rows: int | None, seed: int) -> None:
         self._rows, self._seed = rows, seed
@@ -45,7 +45,7 @@ class Sample:
             with forked(torch.device("cpu"), self._seed):
                 self._batches = self._read(loaders)
         if not self._batches:
-            raise PMHError("data: it holds no rows. Give a DataLoader, or a DataModule with test data.")
+            raise PMHError("`data`: it holds no samples. Give a DataLoader, or a DataModule with test data.")
         return self
 
     @contextmanager

@@ -56,7 +56,7 @@ class Request:
     def __post_init__(self) -> None:
         for name, levels in (("noise", self.noise), ("radii", self.radii), ("corruptions", self.corruptions)):
             if levels is not None and (isinstance(levels, str) or not isinstance(levels, Sequence)):
-                raise PMHError(f"{name}: got {levels!r}, but it must be a list, which may be empty.")
+                raise PMHError(f"`{name}`: got {levels!r}, but it must be a list, which may be empty.")
             for level in levels or ():
                 if name == "corruptions":
                     require_choice(name, str(level).lower(), CORRUPTIONS)
@@ -86,7 +86,7 @@ class Request:
         corruptions = [name.lower() for name in (CORRUPTIONS if self.corruptions is None else self.corruptions)]
         if corruptions and (obstacle := _obstacle_to_corruptions(x, is_image, are_pixels)):
             if self.corruptions:
-                raise PMHError(f"corruptions: {obstacle}")
+                raise PMHError(f"`corruptions`: {obstacle}")
             notes += [f"No corruptions were tried: {obstacle}"] * is_image
             corruptions = []
         return Tests(noise, radii, int(self.attack_steps), corruptions, units if are_pixels else InPixels(Isotropic(0)))
@@ -97,7 +97,8 @@ def _obstacle_to_corruptions(x: Tensor, is_image: bool, are_pixels: bool) -> str
         return f"they need images of one or three channels, and a batch has shape {tuple(x.shape)}."
     if not are_pixels:
         return (
-            f"the images run from {x.min():.3g} to {x.max():.3g}. Give the mean and std that they were normalised with."
+            f"the images run from {x.min():.3g} to {x.max():.3g}. Give the `mean` and `std` that they were normalised "
+            "with."
         )
     if importlib.util.find_spec("torchvision") is None:
         return missing_extra("torchvision")

@@ -72,7 +72,8 @@ def accuracy(outputs: Tensor, labels: Tensor) -> Tensor:
     logits = _as_logits(outputs)
     if labels.max() >= logits.shape[1]:
         raise PMHError(
-            f"score: there is a class {int(labels.max())}, but the model has {logits.shape[1]} outputs. Give a score."
+            f"`score`: there is a class {int(labels.max())}, but the model has {logits.shape[1]} outputs. Pass a "
+            "function of the predictions and labels as `score`."
         )
     return (logits.argmax(dim=1) == labels.flatten()).float().mean()
 
@@ -80,8 +81,9 @@ def accuracy(outputs: Tensor, labels: Tensor) -> Tensor:
 def mse(outputs: Tensor, labels: Tensor) -> Tensor:
     if outputs.numel() != labels.numel():
         raise PMHError(
-            f"score: outputs of shape {tuple(outputs.shape)} cannot be scored against labels of {tuple(labels.shape)}. "
-            "Give score and loss as functions of the two, or score=False for an encoder without a head."
+            f"`score`: outputs of shape {tuple(outputs.shape)} cannot be scored against labels of "
+            f"{tuple(labels.shape)}. Give `score` and `loss` as functions of the two, or `score=False` for an encoder "
+            "without a head."
         )
     return F.mse_loss(outputs.float(), labels.view_as(outputs).float())
 

@@ -26,25 +26,37 @@ def allocate(
     weight: float | None = None,
     features: FeatureFunction | None = None,
 ) -> Subspace:
-    """The same range and trace, with variance μᵢ on the eigendirection whose eigenvalue is λᵢ.
+    """Share a nuisance's energy among its directions in another way, and keep the directions and the total.
+
+    The direction with eigenvalue λᵢ gets the variance μᵢ.
 
     Args:
-        subspace: The nuisance.
-        allocation: ``"proportional"`` is μᵢ = λᵢ, ``"uniform"`` is the same for all, and ``"cube_root"`` is
-            μᵢ ∝ (vᵢ² λᵢ)^(1/3), where vᵢ is a linear predictor's component along the direction.
-        predictor: For ``"cube_root"``, the weights of the unpenalised predictor, of a row's shape or
-            ``(outputs, *row shape)``.
-        data: Or labelled rows, to fit one to.
-        weight: For ``"cube_root"``, the penalty's weight over the inputs' variance. Each μᵢ is then lowered by
-            1 / weight, and no further than to 0, which is the best allocation at that weight and not only in the limit.
-        features: As in ``from_pairs``, for ``data``.
+        subspace: The nuisance to start from. It is left unchanged.
+        allocation: The rule. ``"proportional"`` keeps μᵢ = λᵢ, ``"uniform"`` gives every direction the same variance,
+            and ``"cube_root"`` sets μᵢ ∝ (vᵢ² λᵢ)^(1/3), where vᵢ is a linear predictor's component along the
+            direction.
+        predictor: The weights of the unpenalised linear predictor, for ``"cube_root"``. They have the shape of one
+            sample, or ``(outputs, *input shape)``.
+        data: Labelled samples to fit that predictor to, in place of ``predictor``.
+        weight: The penalty's weight over the inputs' variance, for ``"cube_root"``. Each μᵢ is then lowered by 1 /
+            weight, but not below 0, which is the best allocation at that weight and not only in the limit.
+        features: A function of the inputs in ``data``, such as a ``LayerOutput``, if the nuisance was estimated from
+            its results.
 
-    >>> allocate(Subspace(torch.eye(2), [1.0, 7.0]), "uniform").sigma
-    tensor([5., 5.])
+    Returns:
+        A subspace with the same span and the same total variance.
+
+    Raises:
+        PMHError: If ``subspace`` is not a ``Subspace``, or if ``"cube_root"`` does not get exactly one of ``predictor``
+            and ``data``.
+
+    Example:
+        >>> allocate(Subspace(torch.eye(2), [1.0, 7.0]), "uniform").sigma
+        tensor([5., 5.])
     """
     require_choice("allocation", allocation, get_args(Allocation))
     if not isinstance(subspace, Subspace):
-        raise PMHError(f"subspace: got {subspace!r}, but only a Subspace has directions to allocate among.")
+        raise PMHError(f"`subspace`: got {subspace!r}, but only a Subspace has directions to allocate among.")
     if allocation == "proportional":
         return subspace
     basis, eigenvalues = _eigen(subspace)
@@ -72,15 +84,21 @@ def _eigen(subspace: Subspace) -> tuple[Tensor, Tensor]:
 def _components(basis: Tensor, predictor: Tensor | None, data: Rows, features: FeatureFunction | None) -> Tensor:
     """vᵢ², summed over the predictor's outputs."""
     if (predictor is None) == (data is None):
-        raise PMHError("allocation='cube_root' needs a predictor's weights as predictor, or labelled rows as data.")
+        raise PMHError(
+            "`allocation='cube_root'` needs a predictor. Pass either its weights as `predictor`, or labelled samples "
+            "as `data`."
+        )
     weights = (
         linear_predictor(*labelled_sample("data", data, features)) if predictor is None else torch.as_tensor(predictor)
     )
     if weights.numel() % basis.shape[1]:
-        raise PMHError(f"predictor: its shape is {tuple(weights.shape)}, but a row has {basis.shape[1]} numbers.")
+        raise PMHError(
+            f"`predictor`: its shape is {tuple(weights.shape)}, but a sample has {basis.shape[1]} numbers. Give one "
+            "weight for each."
+        )
     squares = (weights.detach().cpu().double().reshape(-1, basis.shape[1]) @ basis.T).square().sum(dim=0)
     if not (squares.isfinite().all() and squares.any()):
-        raise PMHError("predictor: it has no finite component along the nuisance. Use allocation='proportional'.")
+        raise PMHError("`predictor`: it has no finite component along the nuisance. Use `allocation='proportional'`.")
     return squares
 
 

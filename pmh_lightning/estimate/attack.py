@@ -1,4 +1,4 @@
-"""Projected gradient descent, and the subspace of its perturbations (D7)."""
+"""Projected gradient descent, and the subspace of its perturbations."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
@@ -20,17 +20,24 @@ Norm = Literal["linf", "l2"]
 
 
 class PGD:
-    """An attack that seeks the δ within ``radius`` that raises a loss most (Madry et al., 2018).
+    """Projected gradient descent (Madry et al., 2018), an attack that seeks the small change that raises a loss most.
 
     Args:
-        radius: Of the ball around each row, in pixel units if ``std`` is given.
-        steps: Of gradient ascent. One step without ``random_start`` is FGSM.
-        step_size: By default, 2.5 · radius / steps.
-        norm: Of the ball.
-        random_start: Whether to start from a random point of the ball.
-        mean: As in ``InPixels``.
-        std: As in ``InPixels``.
-        clamp: As in ``InPixels``.
+        radius: The largest size of each sample's change δ. It is in pixel units if ``std`` is given.
+        steps: The number of gradient steps. One step without ``random_start`` is the fast gradient sign method (FGSM).
+        step_size: The length of each step. By default it is 2.5 · radius / steps.
+        norm: The norm that measures δ. ``"linf"`` limits each coordinate, and ``"l2"`` limits the Euclidean length.
+        random_start: Whether to start from a random δ within the radius, and not from zero.
+        mean: The mean that was subtracted from the pixels, as one number or one for each channel.
+        std: The standard deviation that the pixels were divided by, as one number or one for each channel.
+        clamp: The range that attacked pixels are held to, such as ``(0, 1)``. By default there is no limit.
+
+    Raises:
+        PMHError: If an argument is out of range.
+
+    Example:
+        >>> PGD(radius=0.1).delta(lambda delta: delta[:, 0].sum() - delta[:, 1].sum(), torch.zeros(1, 2))
+        tensor([[ 0.1000, -0.1000]])
     """
 
     def __init__(
@@ -54,10 +61,30 @@ class PGD:
         self._units = InPixels(Isotropic(0), mean=mean, std=std, clamp=clamp)
 
     def check(self, x: Tensor) -> None:
+        """Check that the attack's ``mean``, ``std`` and ``clamp`` suit batches like ``x``.
+
+        Args:
+            x: A batch of inputs, of shape ``(batch, channels, ...)``.
+
+        Raises:
+            PMHError: If the number of channels differs, or if many clean pixels lie outside ``clamp``.
+        """
         self._units.check(x)
 
     def delta(self, loss: Callable[[Tensor], Tensor], x: Tensor, generator: Generator | None = None) -> Tensor:
-        """One δ for each row of ``x``. ``loss`` is given δ, and no parameter's gradient is touched."""
+        """Run the attack on a batch. No parameter's gradient is touched.
+
+        Args:
+            loss: A function from δ to the scalar loss at ``x + δ``.
+            x: The clean inputs, of shape ``(batch, ...)``.
+            generator: The source of the random start, on the device of ``x``. By default the global one is used.
+
+        Returns:
+            The changes δ, with the shape, dtype and units of ``x``.
+
+        Raises:
+            PMHError: If the loss has no gradient with respect to δ.
+        """
         pixels = self._units._to_pixels(x.detach().to(torch.promote_types(x.dtype, torch.float32)))
         delta = torch.zeros_like(pixels)
         if self.random_start:
@@ -85,14 +112,14 @@ def gradient_of(loss: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
         slope = torch.autograd.grad(value, at, allow_unused=True)[0] if value.requires_grad else None
     if slope is None:
         raise PMHError(
-            "The loss has no gradient with respect to δ, so there is nothing to attack. "
-            "Check that the encoder does not run under no_grad, and that its output is not detached."
+            "The loss has no gradient with respect to δ, so there is nothing to attack. Check that the encoder does "
+            "not run under `torch.no_grad`, and that its output is not detached."
         )
     return slope.nan_to_num()
 
 
 def unit_rows(x: Tensor) -> Tensor:
-    """Gradients of a mean loss can be too small to square, so each row is first scaled by its largest entry."""
+    """Gradients of a mean loss can be too small to square, so each sample is first scaled by its largest entry."""
     rows = x.reshape(len(x), -1)
     rows = rows / rows.abs().amax(dim=1, keepdim=True).clamp_min(torch.finfo(x.dtype).tiny)
     return F.normalize(rows, dim=1).view(x.shape)
@@ -107,22 +134,37 @@ def from_attacks(
     loss: Callable[[Tensor, Tensor], Tensor] = F.cross_entropy,
     seed: int = 0,
 ) -> Subspace:
-    """D7: the subspace of an attack's perturbations of the inputs. The model runs in eval mode.
+    """Estimate a nuisance from the changes that an adversarial attack makes to the inputs.
 
     Args:
-        data: Rows with their labels.
-        model: From inputs to predictions.
+        data: The labelled samples, as a pair ``(x, y)`` of tensors, or a Dataset or DataLoader that gives both.
+        model: The model to attack, which maps inputs to predictions. It runs in eval mode.
         attack: The attack, such as ``PGD(4 / 255)``.
-        rank: As in ``from_pairs``.
-        loss: Of the predictions and the labels.
-        seed: Of the attack's random starts.
+        rank: The number of directions to keep. By default it is chosen at the widest gap between the eigenvalues, up to
+            64.
+        loss: The function of the predictions and the labels that the attack raises.
+        seed: The seed of the attack's random starts.
+
+    Returns:
+        A subspace whose ``basis`` has shape ``(rank, *input shape)``, with the strongest directions of the attack's
+        changes.
+
+    Raises:
+        PMHError: If the samples have no labels, or if the loss has no gradient with respect to the inputs.
+
+    Example:
+        >>> data = torch.randn(16, 3), torch.arange(16) % 2
+        >>> from_attacks(data, nn.Linear(3, 2), PGD(0.1, steps=1), rank=1).basis.shape
+        torch.Size([1, 3])
     """
     like = next(model.parameters(), torch.empty(0))
     generator, sketch = generator_for(like.device, seed, "attack"), Sketch(rank)
     with in_eval_mode(model):
         for batch in read("data", data):
             if (labels := batch.labels()) is None:
-                raise PMHError("data: an attack needs each row's label. Give a pair (x, y), or batches that hold y.")
+                raise PMHError(
+                    "`data`: an attack needs each sample's label. Give a pair (x, y), or batches that hold y."
+                )
             x, y = batch.values.to(like), labels.to(like.device, None if labels.is_floating_point() else torch.int64)
             attack.check(x)
             sketch.add(attack.delta(_loss_at(model, loss, x, y), x, generator).to(batch.values))

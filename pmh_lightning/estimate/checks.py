@@ -59,29 +59,31 @@ class _Rule:
 
 _SAMPLES = _Rule(
     "samples", True, _FEWEST_SAMPLES, None,
-    "Independent rows behind the estimate.",
+    "Independent samples behind the estimate.",
     "The estimate rests on too few samples ({value}) for its rank. Give {limit:.0f} or more.",
 )  # fmt: skip
 _EIGENGAP = _Rule(
     "eigengap", True, SMALLEST_EIGENGAP, None,
-    "The last eigenvalue kept over the first one dropped.",
+    "The last eigenvalue that was kept, over the first one that was dropped.",
     "The eigengap is {value:.2f}, below {limit}, so the last directions kept are like the first ones dropped. "
     "If the whole spectrum is flat, use isotropic noise.",
 )  # fmt: skip
 _STABILITY = _Rule(
     "stability", True, 0.8, None,
-    "How well two halves of the rows agree on the subspace.",
-    "Two halves of the rows give different subspaces (they agree to {value:.0%}). Give more rows, or a lower rank.",
+    "How well two halves of the samples agree on the subspace.",
+    "Two halves of the samples give different subspaces (they agree to {value:.0%}). Give more samples, or a lower "
+"`rank`.",
 )  # fmt: skip
 _COVERAGE = _Rule(
     "coverage", True, 0.65, None,
-    "The share of held-out shift energy in the subspace.",
-    "The subspace covers {value:.0%} of held-out shift energy, and no weight removes the drift from the rest.",
+    "The share of the shift in held-out samples that lies in the subspace.",
+    "The subspace covers {value:.0%} of the shift in held-out samples, and no `weight` removes the drift that the "
+"rest causes.",
 )  # fmt: skip
 _RELABELLED = _Rule(
     "relabelled pairs", False, 0, 0.05,
     "The share of pairs whose two labels differ.",
-    "The two labels differ in {value:.0%} of the pairs: the shift changes labels, or the rows are out of order.",
+    "The two labels differ in {value:.0%} of the pairs: the shift changes labels, or the samples are out of order.",
 )  # fmt: skip
 _OVERLAP = _Rule(
     "signal overlap", False, 0.5, None,
@@ -91,20 +93,20 @@ _OVERLAP = _Rule(
 )  # fmt: skip
 _INFORMATION = _Rule(
     "label information lost", False, 0.25, None,
-    "The share of a linear probe's skill that the nuisance destroys.",
-    "A linear probe loses {value:.0%} of its skill under the nuisance, even when fitted to it. "
-    "Check that a shifted row still has its label.",
+    "The share of a linear model's skill that the nuisance destroys. Skill is its lead over a constant guess.",
+    "A linear model loses {value:.0%} of its skill under the nuisance, even when fitted to it. Check that a shifted "
+"sample still has its label.",
 )  # fmt: skip
 _AT_STAKE = _Rule(
     "skill at stake", True, 0.25, None,
-    "The share of a linear probe's skill that the nuisance takes, and that training under it wins back.",
-    "Training under the nuisance wins back only {value:.0%} of a linear probe's skill, so there may be little to gain.",
+    "The share of a linear model's skill that the nuisance takes, and that training under it wins back.",
+    "Training under the nuisance wins back only {value:.0%} of a linear model's skill, so there may be little to gain.",
 )  # fmt: skip
 _CONFLICT = _Rule(
     "label conflict", False, 0.25, 0.5,
-    "The share of skill lost when one linear probe serves both domains.",
-    "One linear probe for both domains loses {value:.0%} of the skill of one for each, so the same input seems to "
-    "have different labels in them. PMH assumes that the shift keeps the label.",
+    "The share of skill that is lost when one linear model serves both domains.",
+    "One linear model for both domains loses {value:.0%} of the skill that separate ones have, so the same input "
+"seems to have different labels in them. PMH assumes that the shift keeps the label.",
 )  # fmt: skip
 
 #: The first of a pair says stop if the values of both are past these limits.
@@ -121,19 +123,23 @@ _LESS_OVERLAP = {True: "Estimate it from pairs or by class.", False: "Narrow it 
 def preflight(
     nuisance: Nuisance, data: Rows = None, *, shifted: Rows = None, features: FeatureFunction | None = None
 ) -> Outlook:
-    """Check a nuisance before a training run is spent on it.
+    """Check whether PMH is likely to help with a nuisance, before a training run is spent on it.
 
     Args:
-        nuisance: An estimate, which carries its spectrum and how it held up under resampling, or any other nuisance.
-        data: Training rows with their labels, for the overlap with the signal and the effect on the labels.
-        shifted: Deployment rows with their labels, to see whether an input means the same label in both.
-        features: Those that the nuisance was estimated from.
+        nuisance: The nuisance to check. An estimate also carries its eigenvalues and how it held up under resampling,
+            which allow more checks.
+        data: Labelled training samples, as a pair ``(x, y)`` of tensors, or a Dataset or DataLoader that gives both.
+            They show how far the nuisance overlaps the directions that carry the label, and what it does to a linear
+            model.
+        shifted: Labelled samples of the deployment. They show whether an input has the same label in both domains.
+        features: The function of the inputs that the nuisance was estimated from, if there was one.
 
     Returns:
-        The checks and their joint ``status``: ``"pass"`` for go, ``"stop"``, or ``"caution"`` if it cannot tell.
+        The checks and their joint ``status``, which is ``"pass"`` for go, ``"stop"``, or ``"caution"`` if they cannot
+        tell.
 
     Raises:
-        PMHError: If the nuisance is yet to be estimated, or if the rows do not fit it.
+        PMHError: If the nuisance is yet to be estimated, or if the samples do not fit it.
 
     Example:
         >>> import torch
@@ -143,12 +149,18 @@ def preflight(
     """
     require_nuisance("nuisance", nuisance)
     if any(isinstance(part, Estimated) for part in innermost(nuisance)):
-        raise PMHError("nuisance: Estimated is not yet an estimate. Run pmh preflight on its config, or a study.")
+        raise PMHError(
+            "`nuisance`: Estimated is not yet an estimate. Run `pmh preflight` on its config, or run a study."
+        )
     if shifted is not None and data is None:
-        raise PMHError("data: shifted rows are compared with the training rows, so give those too.")
+        raise PMHError(
+            "`data` is missing, but the `shifted` samples are compared with the training samples. Pass those as `data`."
+        )
     parts = placements(nuisance)
     if data is not None and len({part.layer for part in parts}) > 1:
-        raise PMHError("data: it cannot serve several layers. Check each layer's nuisance with that layer's features.")
+        raise PMHError(
+            "`data`: it cannot serve several layers. Check each layer's nuisance with that layer's features."
+        )
     clean, deployed = (
         None if rows is None else labelled_sample(name, rows, features)
         for name, rows in (("data", data), ("shifted", shifted))
@@ -157,7 +169,7 @@ def preflight(
 
 
 def outlook_of(
-    nuisance: Nuisance, clean: Labelled | None, shifted: Labelled | None, why_not: str = "It needs labelled rows."
+    nuisance: Nuisance, clean: Labelled | None, shifted: Labelled | None, why_not: str = "It needs labelled samples."
 ) -> Outlook:
     """For a nuisance of one tensor. δ is drawn on the device that ``clean`` is on."""
     estimates = [(part, part.evidence) for part in innermost(nuisance) if isinstance(part, Subspace) and part.evidence]
@@ -171,7 +183,7 @@ def outlook_of(
         values |= {_STABILITY: evidence.stability, _COVERAGE: evidence.coverage}
         if evidence.relabelled is not None:
             values[_RELABELLED] = evidence.relabelled
-        own = [rule.judge(value, "Too few rows.") for rule, value in values.items()]
+        own = [rule.judge(value, "Too few samples.") for rule, value in values.items()]
         if evidence.samples >= _FEWEST_SAMPLES:  # halves of fewer say little of the whole
             own = _with_stops(own, of_labels)
         checks += [replace(check, name=part + check.name) for check in own]
@@ -215,7 +227,7 @@ def _against_labels(
     x, y = clean[0].cpu(), clean[1]
     if isinstance(nuisance, PerPosition):
         x, delta, nuisance = pooled(x, nuisance.dim), pooled(delta, nuisance.dim), nuisance.nuisance
-    no_skill = "A linear probe cannot predict these labels."
+    no_skill = "A linear model cannot predict these labels."
     lost, at_stake = label_probes.skill_under_shift(x, delta, y)
     checks = [
         overlap.judge(_overlap(nuisance, x, delta, y), "The nuisance or the labels prefer no direction."),
@@ -224,7 +236,10 @@ def _against_labels(
     ]
     if shifted is not None:
         if shifted[0].shape[1:] != clean[0].shape[1:]:
-            raise PMHError(f"shifted: its rows have shape {tuple(shifted[0].shape[1:])}. Give those of data.")
+            raise PMHError(
+                f"`shifted`: its samples have shape {tuple(shifted[0].shape[1:])}. Give them the shape of those in "
+                "`data`."
+            )
         checks.append(_CONFLICT.judge(label_probes.skill_lost_to_one_rule(clean, shifted), no_skill))
     return checks
 

@@ -1,4 +1,4 @@
-"""Estimators for domains whose rows are not paired: D1, D4 and environments."""
+"""Estimators for domains whose samples are not paired: D1, D4 and environments."""
 
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,17 +23,32 @@ def from_domains(
     by_class: bool = False,
     features: FeatureFunction | None = None,
 ) -> Subspace:
-    """D1: what ``target`` has that ``source`` lacks, which is its shift in mean and the covariance that it gains.
+    """Estimate a nuisance from unpaired samples of two domains: the shift in the mean, and the covariance gained.
 
-    That is the top of ΔμΔμᵀ + C_target − C_source, in which the content that both domains share cancels.
+    It keeps the top eigenvectors of ΔμΔμᵀ + C_target − C_source, in which the content that both domains share cancels.
+    The PMH papers call this family D1.
 
     Args:
-        source: Rows of the training domain.
-        target: Rows of the deployment domain, in any number and order.
-        rank: As in ``from_pairs``.
-        by_class: Compare the domains class by class, so that a change in the classes' shares is not taken for a
-            nuisance. Both then need labels.
-        features: As in ``from_pairs``.
+        source: Samples of the training domain, as a tensor of shape ``(samples, ...)``, a Dataset or a DataLoader.
+        target: Samples of the deployment domain, in any number and order.
+        rank: The number of directions to keep. By default it is chosen at the widest gap between the eigenvalues, up to
+            64.
+        by_class: Whether to compare class by class, so that a change in the classes' shares is not taken for a
+            nuisance. All samples then need labels.
+        features: A function of a batch's inputs, such as a ``LayerOutput``. If it is given, its results are used in
+            place of the inputs.
+
+    Returns:
+        A subspace whose ``basis`` has shape ``(rank, *input shape)``.
+
+    Raises:
+        PMHError: If the samples differ in shape or are not finite, if the domains do not differ or share no class, or
+            if ``rank`` is more than the data spans.
+
+    Example:
+        >>> source = torch.zeros(16, 3)
+        >>> from_domains(source, source + torch.tensor([0.0, 2.0, 0.0])).sigma
+        tensor([2.])
     """
     return _between_domains({"source": source, "target": target}, rank, by_class, features, source_sign=-1)
 
@@ -46,16 +61,31 @@ def from_domain_gram(
     by_class: bool = False,
     features: FeatureFunction | None = None,
 ) -> Subspace:
-    """D4: the second moment of target minus source, over all pairs of rows, which is ΔμΔμᵀ + C_target + C_source.
+    """Estimate a nuisance from the differences between every sample of one domain and every sample of another.
 
-    Content does not cancel, so without ``by_class`` this takes in the directions that separate the classes.
+    It keeps the top eigenvectors of ΔμΔμᵀ + C_target + C_source. The content does not cancel, so without ``by_class``
+    the result takes in the directions that separate the classes. The PMH papers call this family D4.
 
     Args:
-        source: Rows of the training domain.
-        target: Rows of the deployment domain, in any number and order.
-        rank: As in ``from_pairs``.
-        by_class: Pair only rows of one class. Both then need labels.
-        features: As in ``from_pairs``.
+        source: Samples of the training domain, as a tensor of shape ``(samples, ...)``, a Dataset or a DataLoader.
+        target: Samples of the deployment domain, in any number and order.
+        rank: The number of directions to keep. By default it is chosen at the widest gap between the eigenvalues, up to
+            64.
+        by_class: Whether to pair only samples of the same class. Both domains then need labels.
+        features: A function of a batch's inputs, such as a ``LayerOutput``. If it is given, its results are used in
+            place of the inputs.
+
+    Returns:
+        A subspace whose ``basis`` has shape ``(rank, *input shape)``.
+
+    Raises:
+        PMHError: If the samples differ in shape or are not finite, if the domains do not differ or share no class, or
+            if ``rank`` is more than the data spans.
+
+    Example:
+        >>> source = torch.zeros(16, 3)
+        >>> from_domain_gram(source, source + torch.tensor([0.0, 2.0, 0.0])).sigma
+        tensor([2.])
     """
     return _between_domains({"source": source, "target": target}, rank, by_class, features, source_sign=1)
 
@@ -63,15 +93,17 @@ def from_domain_gram(
 def from_class_moves(
     source: Rows, target: Rows, rank: int | None = None, *, features: FeatureFunction | None = None
 ) -> Subspace:
-    """The second moment of each class's move, which is its mean in ``target`` minus its mean in ``source``.
+    """Estimate a nuisance from how each class moves, which is its mean in ``target`` minus its mean in ``source``.
 
-    Both need labels here. ``Estimated("class_moves")`` has the model guess those that ``target`` lacks.
+    Both domains need labels here. ``Estimated("class_moves")`` has the model guess those that ``target`` lacks.
 
     Args:
-        source: Rows of the training domain, with their classes.
-        target: Rows of the deployment domain, with their classes. Each class counts by its share of them.
-        rank: How many directions to keep. By default, one for each class, up to 64.
-        features: As in ``from_pairs``.
+        source: Samples of the training domain with their classes, as a pair ``(x, y)`` of tensors, or a Dataset or
+            DataLoader that gives both.
+        target: Samples of the deployment domain, with their classes. Each class counts by its share of them.
+        rank: The number of directions to keep. By default it keeps one for each class, up to 64.
+        features: A function of a batch's inputs, such as a ``LayerOutput``. If it is given, its results are used in
+            place of the inputs.
 
     Returns:
         The subspace that the classes move in.
@@ -109,17 +141,34 @@ def from_environments(
     by_class: bool = False,
     features: FeatureFunction | None = None,
 ) -> Subspace:
-    """The covariance of the environments' means: hospitals, cameras, speakers.
+    """Estimate a nuisance from how the mean differs between environments, such as hospitals, cameras or speakers.
 
     Args:
-        environments: A list with the rows of each or, with ``key``, all their rows together.
-        rank: As in ``from_pairs``.
-        key: Where a batch holds each row's environment: an index or a name.
-        by_class: As in ``from_domains``.
-        features: As in ``from_pairs``.
+        environments: A list with the samples of each environment or, with ``key``, all their samples together.
+        rank: The number of directions to keep. By default it is chosen at the widest gap between the eigenvalues, up to
+            64.
+        key: The index or name under which a batch holds each sample's environment.
+        by_class: Whether to compare class by class, so that a change in the classes' shares is not taken for a
+            nuisance. All samples then need labels.
+        features: A function of a batch's inputs, such as a ``LayerOutput``. If it is given, its results are used in
+            place of the inputs.
+
+    Returns:
+        A subspace whose ``basis`` has shape ``(rank, *input shape)``, from the covariance of the environments' means.
+
+    Raises:
+        PMHError: If there is only one environment, if the means do not differ, or if ``rank`` is more than they span.
+
+    Example:
+        >>> sites = [torch.zeros(8, 3) + torch.tensor([0.0, offset, 0.0]) for offset in (0, 1, 2)]
+        >>> from_environments(sites).basis.abs()
+        tensor([[0., 1., 0.]])
     """
     if key is None and (not isinstance(environments, list | tuple) or as_columns("environments", environments)):
-        raise PMHError("environments: give a list with the rows of each, or a key that says where a batch holds them.")
+        raise PMHError(
+            "`environments`: give a list with the samples of each environment, or a `key` that says where a batch "
+            "holds each sample's environment."
+        )
     sources = (
         {"environments": environments}
         if key is not None
@@ -202,6 +251,6 @@ def _shared(means: Means, by_class: bool) -> dict[int, list[object]]:
     if not shared:
         problem = "No class is in two domains" if by_class else "There is only one environment"
         raise PMHError(
-            f"{problem}, so there is nothing to compare. Give rows of two or more, with the same class numbers."
+            f"{problem}, so there is nothing to compare. Give samples of two or more, with the same class numbers."
         )
     return shared

@@ -44,20 +44,34 @@ _SUPPLIED_BY_THE_CALLBACK = ("rank", "features", "model", "loss")
 class Estimated(Nuisance):
     """A nuisance that the callback estimates when ``fit`` starts, at the place where it adds δ.
 
+    It has no δ of its own, so its ``sample`` raises an error. Read the result from the callback's ``estimate``.
+
     Args:
-        method: The estimator, without its ``from_``.
-        source: Its first data: ``"train"``, the name of a method or attribute of the DataModule or module that gives
-            data, a file, or the data itself. Batches take the same way to the encoder as training batches do.
-        target: Its second data, likewise. A list, for ``"rewrites"`` and for ``"environments"`` without a key.
-        rank: As in ``from_pairs``.
-        allocation: As in ``allocate``. For ``"cube_root"``, a predictor is fitted to the training rows.
-        dim: Average each row over its positions, keeping this dimension: -1 for tokens, 1 for channels. The estimate
-            then shifts all positions of a row alike.
-        rows: How many training rows are drawn, unless they are paired.
-        refresh: Estimate again every so many epochs, as a hidden layer or an attack needs. So does ``"class_moves"``,
-            for which the model guesses the classes of the ``target`` rows that have none, or a negative one.
-        options: The estimator's other arguments, such as ``{"by_class": True}``. The ``classes`` of
-            ``"tokens"`` may be given by name, as ``source`` may.
+        method: The name of the estimator in ``pmh_lightning.estimate``, without its ``from_``.
+        source: The estimator's first data. Pass ``"train"`` for the training data, the name of a method or attribute of
+            the DataModule or module that gives data, a file, or the data itself. Its batches take the same way to the
+            encoder as training batches do.
+        target: The estimator's second data, in any of the forms that ``source`` takes. It is a list for ``"rewrites"``,
+            and for ``"environments"`` without a key.
+        rank: The number of directions to keep. By default the estimator chooses it.
+        allocation: The way the energy is shared among the directions. ``"proportional"`` keeps the estimated variances,
+            and ``"uniform"`` makes them equal. ``"cube_root"`` favours the directions that a linear predictor of the
+            training labels relies on.
+        dim: The dimension to keep while each sample is averaged over its positions: -1 for tokens, or 1 for channels.
+            The estimate then shifts all positions of a sample alike. By default nothing is averaged.
+        rows: The number of training samples that are drawn, unless they are paired.
+        refresh: The number of epochs after which the estimate is made again. Set it if the estimate depends on the
+            model: at a hidden layer, for an attack, or for ``"class_moves"``, where the model guesses the classes of
+            the ``target`` samples that have none or a negative one.
+        options: The estimator's other arguments, such as ``{"by_class": True}``. The ``classes`` of ``"tokens"`` may be
+            the name of a method or attribute that gives them.
+
+    Raises:
+        PMHError: If ``method`` is unknown, or if ``target``, ``options`` or another argument does not suit it.
+
+    Example:
+        >>> Estimated("domains", target="deployment_dataloader", rank=8)
+        Estimated('domains', target='deployment_dataloader', rank=8)
     """
 
     #: Set by ``with_ranks_at_gaps``.
@@ -82,7 +96,7 @@ class Estimated(Nuisance):
         require_choice("allocation", allocation, get_args(Allocation))
         require_number("rows", rows, positive=True)
         if refresh is not None and (not isinstance(refresh, int) or refresh < 1):
-            raise PMHError(f"refresh: got {refresh!r}, but it must be a whole number of epochs, 1 or more, or None.")
+            raise PMHError(f"`refresh`: got {refresh!r}, but it must be a whole number of epochs, 1 or more, or None.")
         require_rank(rank)
         self.method, self.source, self.target, self.rank, self.allocation = method, source, target, rank, allocation
         self.dim, self.rows, self.refresh, self.options = dim, int(rows), refresh, dict(options or {})
@@ -101,26 +115,30 @@ class Estimated(Nuisance):
 
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
         raise PMHError(
-            "Estimated has no δ until a training callback has made the estimate. Give it to PMHCallback as it is, "
-            f"or call estimate.from_{self.method} yourself."
+            "Estimated has no δ until a training callback has made the estimate. Give it to PMHCallback as it is, or "
+            f"call `estimate.from_{self.method}` yourself."
         )
 
     def _check_arguments(self) -> None:
-        method = f"method={self.method!r}"
+        method = f"`method={self.method!r}`"
         needs_target = self._estimator in _WITH_TARGET or (self.method == "environments" and "key" not in self.options)
         if needs_target != (self.target is not None):
-            raise PMHError(f"target: {method} needs one." if needs_target else f"target: {method} takes none.")
+            raise PMHError(
+                f"`target`: {method} needs one. Pass the second set of samples as `target`."
+                if needs_target
+                else f"`target`: {method} takes none. Leave `target` out."
+            )
         leading = 2 if self._estimator in _WITH_TARGET else 1
         parameters = list(inspect.signature(self._estimator).parameters.values())[leading:]
         valid = {p.name: p for p in parameters if p.name not in _SUPPLIED_BY_THE_CALLBACK}
         for name in self.options.keys() - valid.keys():
-            raise PMHError(f"options: {method} takes no {name!r}. {choices_hint(name, valid)}")
+            raise PMHError(f"`options`: {method} takes no {name!r}. {choices_hint(name, valid)}")
         for name in [name for name, p in valid.items() if p.default is p.empty and name not in self.options]:
-            raise PMHError(f"options: {method} needs {name!r}. Give options={{{name!r}: ...}}.")
+            raise PMHError(f"`options`: {method} needs {name!r}. Give `options={{{name!r}: ...}}`.")
         if self.method == "noise" and (self.rank is not None or self.allocation != "proportional"):
-            raise PMHError(f"{method} gives isotropic noise, which has no rank or allocation. Leave them out.")
+            raise PMHError(f"{method} gives isotropic noise, which has no `rank` or `allocation`. Leave them out.")
         if self.method in ("sequences", "tokens") and self.dim is not None:
-            raise PMHError(f"dim: {method} gives a nuisance for each position already. Leave dim out.")
+            raise PMHError(f"`dim`: {method} gives a nuisance for each position already. Leave `dim` out.")
 
     def __repr__(self) -> str:
         def plain(value: Any) -> Any:

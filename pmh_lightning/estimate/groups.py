@@ -1,4 +1,4 @@
-"""Means and residuals by class or environment, from a stream of rows."""
+"""Means and residuals by class or environment, from a stream of samples."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -10,9 +10,9 @@ from pmh_lightning.estimate.sketch import FOLDS, SecondMoment, fold_of
 
 
 class Residuals:
-    """Turns n rows of a class into n − 1 uncorrelated ones whose outer products sum to the class's scatter matrix.
+    """Turns n samples of a class into n − 1 uncorrelated ones whose outer products sum to the class's scatter matrix.
 
-    Each is a row's distance from the mean of the rows before it (Helmert's transform), so one pass is enough.
+    Each is a sample's distance from the mean of the samples before it (Helmert's transform), so one pass is enough.
     """
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Residuals:
 
 
 class Means:
-    """The mean row of each (group, class) in any of the folds, in O(groups · classes · d) memory."""
+    """The mean sample of each (group, class) in any of the folds, in O(groups · classes · d) memory."""
 
     def __init__(self) -> None:
         self.counts: dict[tuple[Hashable, int], Tensor] = {}
@@ -66,7 +66,7 @@ class Means:
     def between_groups(self, folds: Sequence[int], *, unbiased: bool) -> list[SecondMoment]:
         """The covariance of the groups' means within each class, averaged over the classes that several share.
 
-        If ``unbiased``, less what sampling alone gives, which is half the difference between two halves of the rows.
+        If ``unbiased``, less what sampling alone gives, which is half the difference between two halves of the samples.
         """
         shared = {label: groups for label, groups in self.groups_by_class().items() if len(groups) > 1}
         sizes = {label: sum(self.count(group, label) for group in groups) for label, groups in shared.items()}

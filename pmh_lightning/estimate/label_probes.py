@@ -14,7 +14,7 @@ _LEAST_SKILL = 0.1
 
 
 def skill_under_shift(x: Tensor, delta: Tensor, y: Tensor) -> tuple[float | None, float | None]:
-    """Two shares of a probe's skill: what is gone even after a fit to shifted rows, and what that fit wins back."""
+    """Two shares of a probe's skill: what is gone even after a fit to shifted samples, and what that fit wins back."""
     if (clean := _skill(x, y)) < _LEAST_SKILL:
         return None, None
     refitted, as_it_was = _skill(x + delta, y), _skill(x, y, tested_on=x + delta)
@@ -24,7 +24,7 @@ def skill_under_shift(x: Tensor, delta: Tensor, y: Tensor) -> tuple[float | None
 def skill_lost_to_one_rule(clean: tuple[Tensor, Tensor], shifted: tuple[Tensor, Tensor]) -> float | None:
     """The share of skill lost when one probe must serve both domains: none, if x means the same label in both."""
     count = min(len(clean[1]), len(shifted[1]), _MOST_ROWS // 2)
-    # Half of each, so that the joint probe has as many rows as the separate ones.
+    # Half of each, so that the joint probe has as many samples as the separate ones.
     x, y = (torch.cat([a[: count // 2], b[: count // 2]]) for a, b in zip(clean, shifted, strict=True))
     apart = [_skill(inputs[:count], labels[:count]) for inputs, labels in (clean, shifted)]
     return _lost(sum(apart) / 2, _skill(x, y))

@@ -18,7 +18,14 @@ _HEADLINES: dict[Status, str] = {
 
 @dataclass(frozen=True)
 class Check:
-    """One measure. ``note`` says what it is or, if it did not pass, what to do."""
+    """One of the checks that ``preflight`` makes.
+
+    Attributes:
+        name: The name of the check, such as ``"coverage"``.
+        value: The number that was measured, or None if it could not be.
+        status: The outcome, which is ``"pass"``, ``"caution"``, ``"stop"`` or ``"not measured"``.
+        note: What the number means or, if the check did not pass, what is wrong.
+    """
 
     name: str
     value: float | None
@@ -27,6 +34,7 @@ class Check:
 
     @property
     def shown(self) -> str:
+        """The value as text for a table, or a dash if it was not measured."""
         if self.value is None:
             return "–"
         return str(self.value) if isinstance(self.value, int) else f"{self.value:,.2f}".replace("inf", "∞")
@@ -34,7 +42,13 @@ class Check:
 
 @dataclass(frozen=True)
 class Spectrum:
-    """The top eigenvalues of one estimate, of which ``rank`` were kept."""
+    """The largest eigenvalues behind one estimate, each of which is the variance along one direction.
+
+    Attributes:
+        name: The part of the nuisance that was estimated. It is empty if there is only one part.
+        eigenvalues: The eigenvalues in descending order, including some whose directions were dropped.
+        rank: The number of directions that were kept.
+    """
 
     name: str
     eigenvalues: list[float]
@@ -43,23 +57,39 @@ class Spectrum:
 
 @dataclass(frozen=True)
 class Outlook:
-    """Whether matched PMH is likely to work. ``print`` it, or read ``status`` and ``checks``."""
+    """The result of ``preflight``, which says whether PMH is likely to help with a nuisance.
+
+    Print it for a table, or index it by name for one check.
+
+    Attributes:
+        checks: The checks that were made.
+        spectra: The eigenvalues of each estimate in the nuisance.
+
+    Example:
+        >>> import torch
+        >>> from pmh_lightning.estimate import from_pairs, preflight
+        >>> outlook = preflight(from_pairs(torch.zeros(4, 3), torch.ones(4, 3)))
+        >>> outlook.status, outlook["samples"].value
+        ('caution', 4)
+    """
 
     checks: list[Check]
     spectra: list[Spectrum]
 
     @property
     def status(self) -> Status:
-        """That of the worst check."""
+        """The status of the worst check, or ``"not measured"`` if none was made."""
         found = {check.status for check in self.checks} | {"not measured"}
         return next(status for status in _HEADLINES if status in found)
 
     @property
     def headline(self) -> str:
+        """The status as one sentence."""
         return _HEADLINES[self.status]
 
     @property
     def recommendation(self) -> str:
+        """The headline, followed by the notes of the checks that led to a caution or a stop."""
         reasons = [check.note for check in self.checks if check.status == self.status in ("stop", "caution")]
         return " ".join(dict.fromkeys([self.headline, *reasons]))
 
@@ -72,7 +102,11 @@ class Outlook:
         return "\n".join([*lines, "", self.recommendation])
 
     def plot(self) -> "Figure":
-        """Each estimate's spectrum, with the directions that were kept filled in."""
+        """Plot each estimate's eigenvalues, with filled markers for the directions that were kept.
+
+        Returns:
+            A matplotlib figure.
+        """
         from matplotlib.figure import Figure  # slow to import
         from matplotlib.ticker import MaxNLocator
 

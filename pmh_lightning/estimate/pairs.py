@@ -1,4 +1,4 @@
-"""Estimators whose differences are given row by row: D1 with pairs, D3, D6 and D7."""
+"""Estimators that are given each sample's own difference: from pairs, rewrites, augmentations and sequences."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -25,20 +25,32 @@ _FRAMES_IN_A_STRETCH = 8
 def from_pairs(
     clean: Rows, shifted: Rows, rank: int | None = None, *, features: FeatureFunction | None = None
 ) -> Subspace:
-    """D1: the subspace of ``shifted - clean``, from rows that show the same thing without and with the shift.
+    """Estimate a nuisance from pairs that show the same sample without and with the shift.
+
+    It keeps the strongest directions of ``shifted - clean``. The PMH papers call this family D1.
 
     Args:
-        clean: A tensor ``(rows, ...)``, or a DataLoader that does not shuffle. Of a batch that is a tuple, the first
-            item is taken.
-        shifted: The same rows in the same order, shifted.
-        rank: How many directions to keep. By default, those above the spectrum's widest gap and any further ones
-            that cover more of held-out rows than chance would, up to 64.
-        features: Estimate from ``features(inputs)``, such as a hidden layer's output, and not from the inputs.
+        clean: The samples without the shift, as a tensor of shape ``(samples, ...)``, a Dataset or a DataLoader that
+            does not shuffle. If a batch is a tuple, its first item is taken.
+        shifted: The same samples in the same order, with the shift.
+        rank: The number of directions to keep. By default it keeps those above the widest gap between the eigenvalues,
+            and any further ones that hold up on held-out samples, up to 64.
+        features: A function of a batch's inputs, such as a ``LayerOutput``. If it is given, its results are used in
+            place of the inputs.
 
-    >>> clean = torch.zeros(4, 3)
-    >>> nuisance = from_pairs(clean, clean + torch.tensor([0.0, 2.0, 0.0]))
-    >>> nuisance.basis.abs(), nuisance.sigma
-    (tensor([[0., 1., 0.]]), tensor([2.]))
+    Returns:
+        A subspace whose ``basis`` has shape ``(rank, *input shape)``, and whose ``sigma`` is the root mean square of
+        the differences along each direction.
+
+    Raises:
+        PMHError: If the sides differ in shape or number, are shuffled, are not finite or show no difference, or if
+            ``rank`` is more than the differences span.
+
+    Example:
+        >>> clean = torch.zeros(4, 3)
+        >>> nuisance = from_pairs(clean, clean + torch.tensor([0.0, 2.0, 0.0]))
+        >>> nuisance.basis.abs(), nuisance.sigma
+        (tensor([[0., 1., 0.]]), tensor([2.]))
     """
     return _from_views("clean", clean, {"shifted": shifted}, rank, features)
 
@@ -46,16 +58,33 @@ def from_pairs(
 def from_rewrites(
     originals: Rows, rewrites: Sequence[Rows], rank: int | None = None, *, features: FeatureFunction | None = None
 ) -> Subspace:
-    """D7: the subspace of rewrite minus original, over several styles.
+    """Estimate a nuisance from texts and their rewrites in several styles.
+
+    It keeps the strongest directions of each rewrite minus its original. The PMH papers call this family D7.
 
     Args:
-        originals: As ``clean`` in ``from_pairs``.
-        rewrites: For each style, the same rows in the same order, rewritten.
-        rank: As in ``from_pairs``.
-        features: As in ``from_pairs``. Texts differ in length, so theirs must be pooled.
+        originals: The original samples, as a tensor of shape ``(samples, ...)``, a Dataset or a DataLoader that does
+            not shuffle.
+        rewrites: A list that holds, for each style, the same samples in the same order after rewriting.
+        rank: The number of directions to keep. By default it keeps those above the widest gap between the eigenvalues,
+            and any further ones that hold up on held-out samples, up to 64.
+        features: A function of a batch's inputs, such as a ``LayerOutput``. If it is given, its results are used in
+            place of the inputs. Token ids need one that gives a single vector for each text.
+
+    Returns:
+        A subspace whose ``basis`` has shape ``(rank, *input shape)``.
+
+    Raises:
+        PMHError: If the sides differ in shape or number, are shuffled, are not finite or show no difference, or if
+            ``rank`` is more than the differences span.
+
+    Example:
+        >>> embeddings, style = torch.zeros(4, 3), torch.tensor([0.0, 2.0, 0.0])
+        >>> from_rewrites(embeddings, [embeddings + style, embeddings - style]).sigma
+        tensor([2.])
     """
     if not isinstance(rewrites, list | tuple) or not rewrites:
-        raise PMHError("rewrites: give a list, with the rewritten rows of each style.")
+        raise PMHError("`rewrites`: give a list, with the rewritten samples of each style.")
     require_rereadable("originals", originals)
     return _from_views("originals", originals, {f"rewrites[{i}]": r for i, r in enumerate(rewrites)}, rank, features)
 
@@ -69,20 +98,35 @@ def from_augmentation(
     features: FeatureFunction | None = None,
     seed: int = 0,
 ) -> Subspace:
-    """D3: the subspace of augmented minus clean.
+    """Estimate a nuisance from what an augmentation does to the samples.
+
+    It keeps the strongest directions of the augmented samples minus the clean ones. The PMH papers call this family D3.
 
     Args:
-        data: The clean rows.
-        augmentation: A function of a batch, or a nuisance; or a list of them, each of which is applied on its own.
-            A function is called once a row, since most transforms draw their parameters once a call.
-        rank: As in ``from_pairs``.
-        draws: How many times each is applied to each row.
-        features: As in ``from_pairs``. The inputs are augmented before it sees them.
-        seed: Of the augmentations' random numbers.
+        data: The clean samples, as a tensor of shape ``(samples, ...)``, a Dataset or a DataLoader.
+        augmentation: A function of a batch, a nuisance, or a list of these, each of which is applied on its own. A
+            function is called once for each sample, since most transforms draw their parameters once a call.
+        rank: The number of directions to keep. By default it keeps those above the widest gap between the eigenvalues,
+            and any further ones that hold up on held-out samples, up to 64.
+        draws: The number of times that each augmentation is applied to each sample.
+        features: A function of a batch's inputs, such as a ``LayerOutput``. If it is given, its results are used in
+            place of the inputs. The inputs are augmented before it sees them.
+        seed: The seed of the augmentations' random numbers.
+
+    Returns:
+        A subspace whose ``basis`` has shape ``(rank, *input shape)``.
+
+    Raises:
+        PMHError: If there are no samples, if the augmentation changes their shape or changes nothing, or if ``rank`` is
+            more than the differences span.
+
+    Example:
+        >>> from_augmentation(torch.zeros(8, 4), lambda x: x + torch.randn(())).basis.abs()
+        tensor([[0.5000, 0.5000, 0.5000, 0.5000]])
     """
     modes = list(augmentation) if isinstance(augmentation, list | tuple) else [augmentation]
     if not modes or not all(isinstance(mode, Nuisance) or callable(mode) for mode in modes):
-        raise PMHError("augmentation: give a function of a batch, a nuisance, or a list of them.")
+        raise PMHError("`augmentation`: give a function of a batch, a nuisance, or a list of them.")
     require_number("draws", draws, positive=True)
     sketch, seen = Sketch(rank), 0
     for item in items("data", data):
@@ -96,7 +140,7 @@ def from_augmentation(
             sketch.add(augmented.values - clean.values, units=seen + torch.arange(len(clean.values)))
         seen += len(clean.values)
     if seen == 0:
-        raise PMHError("data: there are no rows to estimate from. Give at least one.")
+        raise PMHError("`data`: there are no samples to estimate from. Give at least one.")
     return principal_subspace(sketch, samples=seen, are_paired=True)
 
 
@@ -108,25 +152,38 @@ def from_sequences(
     padding: float | None = None,
     features: FeatureFunction | None = None,
 ) -> PerPosition:
-    """D6: the subspace of one frame minus the one before, where the label is constant along each sequence.
+    """Estimate a nuisance from how frames change within sequences whose label stays the same.
+
+    It keeps the strongest directions of each frame minus the one before. The PMH papers call this family D6.
 
     Args:
-        data: Sequences, such as ``(rows, time, ...)``. Batches may differ in length.
-        rank: As in ``from_pairs``.
+        data: The sequences, as a tensor of shape ``(samples, time, ...)``, a Dataset or a DataLoader. Batches may
+            differ in length.
+        rank: The number of directions to keep. By default it is chosen at the widest gap between the eigenvalues, up to
+            64.
         time_dim: The dimension of a batch that is time.
-        padding: A frame that holds nothing but this value is padding, and is left out.
-        features: As in ``from_pairs``.
+        padding: The value that marks padding. A frame that holds nothing else is left out.
+        features: A function of a batch's inputs, such as a ``LayerOutput``. If it is given, its results are used in
+            place of the inputs.
 
     Returns:
         A nuisance for sequences of any length, or for single frames. Its ``nuisance`` is the subspace.
+
+    Raises:
+        PMHError: If the batches are not sequences, if no sequence has two frames, or if no frame changes.
+
+    Example:
+        >>> sequences = torch.arange(5.0).view(1, 5, 1) * torch.tensor([0.0, 2.0, 0.0])
+        >>> from_sequences(sequences).nuisance.sigma
+        tensor([2.])
     """
     sketch, seen = Sketch(rank), 0
     for batch in read("data", data, features):
         x = batch.values
         if x.ndim < 3 or not -x.ndim < time_dim < x.ndim or time_dim == 0:
             raise PMHError(
-                f"data: batches of shape {tuple(x.shape)} are not sequences with time_dim={time_dim}. "
-                "Give (rows, time, features); one sequence is x[None]."
+                f"`data`: batches of shape {tuple(x.shape)} are not sequences with `time_dim={time_dim}`. Give the "
+                "shape (batch, time, features). For one sequence, pass `x[None]`."
             )
         frames = x.movedim(time_dim, 1)
         real = (
@@ -138,7 +195,7 @@ def from_sequences(
         sketch.add(frames.diff(dim=1)[steps], units=stretches)
         seen += len(stretches)
     if seen == 0:
-        raise PMHError("data: no sequence has two frames, so there is no difference to take. Give longer ones.")
+        raise PMHError("`data`: no sequence has two frames, so there is no difference to take. Give longer ones.")
     time = time_dim % x.ndim
     dims = range(2 - x.ndim, 0) if time == 1 else [dim for dim in range(1, x.ndim) if dim != time]
     return PerPosition(principal_subspace(sketch), list(dims))
@@ -147,7 +204,7 @@ def from_sequences(
 def paired(
     first: str, left: Rows, second: str, right: Rows, features: FeatureFunction | None
 ) -> Iterator[tuple[Any, Any]]:
-    """Row by row, whatever the two sides' batch sizes: ``right - left``, and whether their classes differ, or None."""
+    """Yield ``right - left``, and whether their classes differ (or None), whatever the two sides' batch sizes."""
     for name, source in ((first, left), (second, right)):
         require_order(name, source)
     lefts, rights, count = _with_classes(read(first, left, features)), _with_classes(read(second, right, features)), 0
@@ -161,7 +218,10 @@ def paired(
         a, b = _after(rows, a) or next(lefts, None), _after(rows, b) or next(rights, None)
     if a is not None or b is not None:
         shorter, longer = (first, second) if a is None else (second, first)
-        raise PMHError(f"{shorter} ends after {count} rows, but {longer} has more. Give one shifted row for each.")
+        raise PMHError(
+            f"`{shorter}` ends after {count} samples, but `{longer}` has more. Give one shifted sample for each clean "
+            "one."
+        )
 
 
 def _from_views(

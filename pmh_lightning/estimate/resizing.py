@@ -10,23 +10,30 @@ from pmh_lightning.nuisance.scaled import scaled
 
 
 def resized(nuisance: Nuisance, sigma: float = 1.0, rank: int | None = None) -> Nuisance:
-    """A nuisance with other sizes, as a study's search chooses them.
+    """Make a copy of a nuisance with another strength or rank, as a study's search does.
 
     Args:
-        nuisance: The one to start from. It is left as it is.
-        sigma: Each δ is this many times as large, before any clamping.
-        rank: A subspace keeps at most this many of its strongest rows. An ``Estimated`` is made at this rank or, with
-            a warning, at the highest that its data gives.
+        nuisance: The nuisance to start from. It is left unchanged.
+        sigma: The factor that each δ is multiplied by, before any clamping.
+        rank: The largest number of directions that a subspace keeps, strongest first. An ``Estimated`` is made at this
+            rank or, with a warning, at the highest that its data gives. By default the rank stays.
 
-    >>> from pmh_lightning.nuisance import Isotropic
-    >>> resized(Isotropic(0.1), sigma=2)
-    Isotropic(sigma=0.2)
+    Returns:
+        The resized nuisance.
+
+    Raises:
+        PMHError: If ``sigma`` is not positive, or if ``rank`` is given for a nuisance that has no subspace.
+
+    Example:
+        >>> from pmh_lightning.nuisance import Isotropic
+        >>> resized(Isotropic(0.1), sigma=2)
+        Isotropic(sigma=0.2)
     """
     require_nuisance("nuisance", nuisance)
     require_number("sigma", sigma, positive=True)
     require_rank(rank)
     if rank is not None and highest_rank(nuisance) is None:
-        raise PMHError(f"rank: {nuisance!r} has no subspace to cut. Leave rank out.")
+        raise PMHError(f"`rank`: {nuisance!r} has no subspace to cut. Leave `rank` out.")
 
     def change(part: Nuisance) -> Nuisance:
         if isinstance(part, Estimated):

@@ -38,8 +38,8 @@ class Batch:
         if labels is None or labels.numel() != len(labels) or not (labels == labels.long()).all():
             what = "class" if key is None else f"environment under {key!r}"
             raise PMHError(
-                f"{self.name}: each row needs one whole number as its {what}. "
-                "Give a pair (x, y), or batches that hold y."
+                f"`{self.name}`: each sample needs one whole number as its {what}. Give a pair (x, y), or batches "
+                "that hold y."
             )
         return labels.flatten().long()
 
@@ -52,7 +52,7 @@ def read(name: str, source: Rows, features: FeatureFunction | None = None) -> It
         if len(batch.values):
             yield batch
     if seen == 0:
-        raise PMHError(f"{name}: there are no rows to estimate from. Give at least one.")
+        raise PMHError(f"`{name}`: there are no samples to estimate from. Give at least one.")
 
 
 def to_batch(name: str, item: Any, features: FeatureFunction | None, first_row: int) -> Batch:
@@ -62,19 +62,25 @@ def to_batch(name: str, item: Any, features: FeatureFunction | None, first_row: 
     if not isinstance(values, Tensor) or values.ndim < 2:
         found = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
         if features is not None:
-            raise PMHError(f"features: it gave {found} for {name}, but it must give a tensor (rows, ...).")
-        raise PMHError(f"{name}: got {found}, but batches must be tensors (rows, ...), or tuples led by one.")
+            raise PMHError(
+                f"`features`: it gave {found} for `{name}`, but it must give a tensor of shape (batch, ...)."
+            )
+        raise PMHError(
+            f"`{name}`: got {found}, but batches must be tensors of shape (batch, ...), or tuples that start with one."
+        )
     are_ids = values.dtype in (torch.int32, torch.int64) and (
         name.startswith(("originals", "rewrites")) or (find_inputs(inputs) or ("",))[0].endswith("input_ids")
     )
     if are_ids:
         raise PMHError(
-            f"{name}: it holds token ids, whose differences mean nothing. Pass features=LayerOutput(model, LAYER, "
-            "dim=-1) to estimate from their embeddings, or give the callback a SecondView. If they are counts, "
+            f"`{name}`: it holds token ids, whose differences mean nothing. Pass `features=LayerOutput(model, LAYER, "
+            "dim=-1)` to estimate from their embeddings, or give the callback a SecondView. If they are counts, "
             "convert them to floats."
         )
     if not (finite := values.flatten(1).isfinite().all(dim=1)).all():
-        raise PMHError(f"{name}: row {first_row + int(finite.int().argmin())} holds NaN or infinity. Drop or mend it.")
+        raise PMHError(
+            f"`{name}`: sample {first_row + int(finite.int().argmin())} holds NaN or infinity. Drop or mend it."
+        )
     # Differences of unsigned pixels would wrap around.
     return Batch(name, values.detach().to(_CPU, torch.promote_types(values.dtype, torch.float32)), item)
 
@@ -82,6 +88,6 @@ def to_batch(name: str, item: Any, features: FeatureFunction | None, first_row: 
 def require_same_shape(first: str, shape: torch.Size, batch: Batch) -> None:
     if batch.values.shape[1:] != shape:
         raise PMHError(
-            f"Rows of {first} have shape {tuple(shape)} and rows of {batch.name} {tuple(batch.values.shape[1:])}. "
-            "Give all the same shape, or features that pool them."
+            f"The samples of `{first}` have shape {tuple(shape)}, and those of `{batch.name}` have "
+            f"{tuple(batch.values.shape[1:])}. Give all the same shape, or pass `features` that pool them."
         )

@@ -1,4 +1,4 @@
-"""Estimators from variation that is known to leave the label alone: within a class, or in named coordinates (D5)."""
+"""Estimators from variation that is known to leave the label alone: within a class, or in named coordinates."""
 
 from collections.abc import Iterable, Sequence
 
@@ -15,12 +15,28 @@ from pmh_lightning.nuisance import AtTokens, PerPosition, Subspace
 
 
 def from_class_scatter(data: Rows, rank: int | None = None, *, features: FeatureFunction | None = None) -> Subspace:
-    """The covariance within a class, pooled over the classes.
+    """Estimate a nuisance from how samples vary within their class.
+
+    It keeps the strongest directions of the covariance within a class, pooled over the classes.
 
     Args:
-        data: Rows with their classes.
-        rank: As in ``from_pairs``.
-        features: As in ``from_pairs``.
+        data: The samples with their classes, as a pair ``(x, y)`` of tensors, or a Dataset or DataLoader that gives
+            both.
+        rank: The number of directions to keep. By default it is chosen at the widest gap between the eigenvalues, up to
+            64.
+        features: A function of a batch's inputs, such as a ``LayerOutput``. If it is given, its results are used in
+            place of the inputs.
+
+    Returns:
+        A subspace whose ``basis`` has shape ``(rank, *input shape)``.
+
+    Raises:
+        PMHError: If the samples have no integer classes, or if no class has two samples that differ.
+
+    Example:
+        >>> x = torch.tensor([[0.0, -1.0], [0.0, 1.0], [5.0, -1.0], [5.0, 1.0]])
+        >>> from_class_scatter((x, torch.tensor([0, 0, 1, 1]))).basis.abs()
+        tensor([[0., 1.]])
     """
     return _scatter(((batch.values, batch.classes()) for batch in read("data", data, features)), rank)
 
@@ -33,17 +49,28 @@ def from_coordinates(
     names: Sequence[str] | None = None,
     features: FeatureFunction | None = None,
 ) -> Subspace:
-    """D5: the data's covariance in the coordinates that hold the nuisance, and zero in all others.
+    """Estimate a nuisance that is known to lie in certain coordinates, from the data's covariance in them.
+
+    All other coordinates are left alone. The PMH papers call this family D5.
 
     Args:
-        data: The rows.
-        coordinates: Indices or names along a row's last dimension, or a boolean mask that broadcasts to a row.
-        rank: As in ``from_pairs``. Up to 64 coordinates are kept whole.
-        names: What the entries of the last dimension are called.
-        features: As in ``from_pairs``.
+        data: The samples, as a tensor of shape ``(samples, ...)``, a Dataset or a DataLoader.
+        coordinates: The coordinates that hold the nuisance, as indices or names along a sample's last dimension, or as
+            a boolean mask that broadcasts to a sample.
+        rank: The number of directions to keep. By default all are kept, if there are at most 64.
+        names: The names of all entries of the last dimension, in order. They are needed if ``coordinates`` holds names.
+        features: A function of a batch's inputs, such as a ``LayerOutput``. If it is given, its results are used in
+            place of the inputs.
 
-    >>> from_coordinates(torch.randn(50, 3), ["gain"], names=["age", "gain", "size"]).basis.abs()
-    tensor([[0., 1., 0.]])
+    Returns:
+        A subspace whose ``basis`` has shape ``(rank, *input shape)``.
+
+    Raises:
+        PMHError: If ``coordinates`` chooses nothing or does not fit the samples, or if those coordinates never vary.
+
+    Example:
+        >>> from_coordinates(torch.randn(50, 3), ["gain"], names=["age", "gain", "size"]).basis.abs()
+        tensor([[0., 1., 0.]])
     """
     batches = read("data", data, features)
     return _scatter(
@@ -54,22 +81,37 @@ def from_coordinates(
 def from_tokens(
     embedding: Tensor | nn.Embedding, classes: Sequence[Sequence[int]] | Sequence[int], rank: int | None = None
 ) -> AtTokens:
-    """D5: how an embedding moves when a token is swapped for another of its class, applied at those tokens alone.
+    """Estimate a nuisance from how an embedding moves when a token is swapped for another of its class.
+
+    The PMH papers call this family D5.
 
     Args:
-        embedding: The layer, or its table ``(vocabulary, width)``.
-        classes: The ids of tokens that can stand in for each other, such as identifiers; or several such lists.
-        rank: As in ``from_pairs``.
+        embedding: The embedding layer, or its table of shape ``(vocabulary, width)``.
+        classes: The ids of tokens that can stand in for each other, such as a program's identifiers, or several such
+            lists.
+        rank: The number of directions to keep. By default it is chosen at the widest gap between the eigenvalues, up to
+            64.
+
+    Returns:
+        A nuisance that perturbs the embeddings of those tokens alone.
+
+    Raises:
+        PMHError: If ``embedding`` is not a table, if an id lies outside it, or if no class has two tokens.
+
+    Example:
+        >>> from_tokens(nn.Embedding(10, 4), classes=[[1, 2, 3], [7, 8]], rank=2).tokens
+        tensor([1, 2, 3, 7, 8])
     """
     table = embedding.weight if isinstance(embedding, nn.Embedding) else embedding
     if not isinstance(table, Tensor) or table.ndim != 2:
-        raise PMHError("embedding: give an nn.Embedding, or its table (vocabulary, width).")
+        raise PMHError("`embedding`: give an nn.Embedding, or its table (vocabulary, width).")
     is_nested = len(classes) > 0 and torch.as_tensor(classes[0]).ndim > 0
     lists = [torch.as_tensor(ids, dtype=torch.int64).unique() for ids in (classes if is_nested else [classes])]
     ids = torch.cat(lists)
     if len(outside := ids[(ids < 0) | (ids >= len(table))]):
         raise PMHError(
-            f"classes: the id {int(outside[0])} is not among the embedding's {len(table)}. Check the tokenizer."
+            f"`classes`: the id {int(outside[0])} is not among the embedding's {len(table)} tokens. Check the "
+            "tokenizer."
         )
     labels = torch.cat([torch.full_like(own, index) for index, own in enumerate(lists)])
     # The difference of two draws from a class has twice its covariance.
@@ -83,7 +125,9 @@ def _scatter(batches: Iterable[tuple[Tensor, Tensor | None]], rank: int | None, 
         sketch.add(rows[:0])  # refuses another shape
         sketch.add(residuals(rows, classes))
     if not any(sketch.counts):
-        raise PMHError("data: no two rows can be compared, as there is one row, or one of each class. Give more.")
+        raise PMHError(
+            "`data`: no two samples can be compared, as there is one sample, or one of each class. Give more samples."
+        )
     return principal_subspace(sketch, keeps_range=keeps_range)
 
 
@@ -91,7 +135,7 @@ def _mask(coordinates: Sequence[int | str] | Tensor, names: Sequence[str] | None
     given = [coordinates] if isinstance(coordinates, int | str) else coordinates
     if any(isinstance(name, str) for name in given):
         if names is None or len(names) != shape[-1]:
-            raise PMHError(f"names: named coordinates need the names of all {shape[-1]} entries, in order.")
+            raise PMHError(f"`names`: named coordinates need the names of all {shape[-1]} entries, in order.")
         for name in given:
             require_choice("coordinates", name, names)  # type: ignore[arg-type]
         given = [list(names).index(name) for name in given]  # type: ignore[arg-type]
@@ -102,7 +146,7 @@ def _mask(coordinates: Sequence[int | str] | Tensor, names: Sequence[str] | None
         mask = torch.tensor(False)
     if not mask.any():
         raise PMHError(
-            f"coordinates: they choose nothing, or do not fit rows of shape {tuple(shape)}. "
-            f"Give indices below {shape[-1]}, or a boolean mask of that shape."
+            f"`coordinates`: they choose nothing, or do not fit samples of shape {tuple(shape)}. Give indices below "
+            f"{shape[-1]}, or a boolean mask of that shape."
         )
     return mask

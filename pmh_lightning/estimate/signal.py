@@ -19,16 +19,31 @@ _MAP_CLASSES = 1024
 
 
 def signal_subspace(data: Rows, rank: int | None = None, *, features: FeatureFunction | None = None) -> Subspace:
-    """The span of the class means' differences or, for real targets, of ridge regression weights.
+    """Find the directions that carry the label, for the ``signal`` argument of ``PMHCallback``.
+
+    They span the differences between the class means or, for real targets, the weights of a ridge regression.
 
     Args:
-        data: Rows with their labels. Up to 4,096 are read, from all over the data.
-        rank: How many directions to keep. By default all, up to 64.
-        features: As in ``from_pairs``.
+        data: The labelled samples, as a pair ``(x, y)`` of tensors, or a Dataset or DataLoader that gives both. Up to
+            4,096 are used, drawn from all over the data.
+        rank: The largest number of directions to keep. By default it is 64.
+        features: A function of a batch's inputs, such as a ``LayerOutput``. If it is given, its results are used in
+            place of the inputs.
+
+    Returns:
+        A subspace whose ``basis`` has shape ``(rank, *input shape)``.
+
+    Raises:
+        PMHError: If the samples have no finite labels, or if the labels or the inputs do not vary.
+
+    Example:
+        >>> x = torch.tensor([[0.0, -1.0], [0.0, 1.0], [5.0, -1.0], [5.0, 1.0]])
+        >>> signal_subspace((x, torch.tensor([0, 0, 1, 1]))).basis.abs()
+        tensor([[1., 0.]])
     """
     if (signal := signal_of(*labelled_sample("data", data, features), rank)) is None:
         raise PMHError(
-            "data: its labels or its inputs do not vary, so no direction carries the label. Give other rows."
+            "`data`: its labels or its inputs do not vary, so no direction carries the label. Give other samples."
         )
     return signal
 
@@ -65,7 +80,7 @@ def as_row_targets(targets: Tensor) -> Tensor:
 
 
 def linear_predictor(inputs: Tensor, targets: Tensor) -> Tensor:
-    """Ridge weights ``(outputs, *row shape)``, of one-hot classes or of real targets' top 64 components."""
+    """Ridge weights ``(outputs, *sample shape)``, of one-hot classes or of real targets' top 64 components."""
     x = inputs.flatten(1) - inputs.flatten(1).mean(dim=0)
     if are_classes(targets):
         targets = torch.nn.functional.one_hot(targets.flatten().unique(return_inverse=True)[1])
@@ -75,7 +90,7 @@ def linear_predictor(inputs: Tensor, targets: Tensor) -> Tensor:
         return torch.zeros_like(inputs[:1])
     if y.shape[1] > MOST_CHOSEN_RANK:
         y = y @ SecondMoment.of(y).leading(MOST_CHOSEN_RANK).rows.T.to(y)
-    # Solved in the smaller of the two spaces, rows or coordinates.
+    # Solved in the smaller of the two spaces, samples or coordinates.
     wide = x.shape[1] > len(x)
     gram = (x @ x.T if wide else x.T @ x).double()
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
@@ -84,12 +99,12 @@ def linear_predictor(inputs: Tensor, targets: Tensor) -> Tensor:
 
 
 def labelled_sample(name: str, data: Rows, features: FeatureFunction | None) -> tuple[Tensor, Tensor]:
-    """A uniform sample of bounded size, since the first rows of sorted data would all be of one class."""
+    """A uniform sample of bounded size, since the first samples of sorted data would all be of one class."""
     generator = torch.Generator().manual_seed(0)
     kept: list[tuple[float, Tensor, Tensor]] = []
     for batch in read(name, data, features):
         if (labels := batch.labels()) is None or not labels.isfinite().all():
-            raise PMHError(f"{name}: each row needs a finite label. Give a pair (x, y), or batches that hold y.")
+            raise PMHError(f"`{name}`: each sample needs a finite label. Give a pair (x, y), or batches that hold y.")
         if kept:
             require_same_shape(name, kept[0][1].shape, batch)
         most = max(min(MOST_ROWS, MOST_NUMBERS // batch.values[0].numel()), 2)

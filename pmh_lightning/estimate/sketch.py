@@ -86,7 +86,7 @@ def leading_of_sum(parts: Sequence[SecondMoment], most: int, out: Tensor | None 
 
 def require_rank(rank: int | None) -> None:
     if rank is not None and (isinstance(rank, bool) or not isinstance(rank, int) or rank < 1):
-        raise PMHError(f"rank: got {rank!r}, but it must be a whole number of 1 or more, or None to have it chosen.")
+        raise PMHError(f"`rank`: got {rank!r}, but it must be a whole number of 1 or more, or None to have it chosen.")
 
 
 class Sketch:
@@ -108,8 +108,8 @@ class Sketch:
             self._folds = [_Fold(SecondMoment.of(rows[:0]).rows, self.carried, waiting) for _ in range(FOLDS)]
         elif rows.shape[1:] != self.shape:
             raise PMHError(
-                f"Rows of shape {tuple(rows.shape[1:])} follow rows of {tuple(self.shape)}. "
-                "Give all the same shape, or features that pool them."
+                f"Samples of shape {tuple(rows.shape[1:])} follow samples of shape {tuple(self.shape)}. Give all the "
+                "same shape, or pass `features` that pool them."
             )
         folds = fold_of(sum(self.counts) + torch.arange(len(rows)) if units is None else units)
         for index, fold in enumerate(self._folds):

@@ -1,4 +1,4 @@
-"""From a second moment to a subspace: its rank, its eigengap, and how it holds up on other rows."""
+"""From a second moment to a subspace: its rank, its eigengap, and how it holds up on other samples."""
 
 import math
 import statistics
@@ -30,7 +30,7 @@ MomentOf = Callable[[Sequence[int]], SecondMoment]
 
 @dataclass(frozen=True)
 class _Trial:
-    """The directions that one half of the rows gives, strongest first, tried on the other half."""
+    """The directions that one half of the samples gives, strongest first, tried on the other half."""
 
     #: The other half's, along each direction.
     energy: Tensor
@@ -67,16 +67,18 @@ def principal_subspace(
         are_paired: Whether each difference is between two views of one thing, and so holds nothing but the nuisance.
             Directions beyond the gap are then kept while they hold up on other rows. Between unpaired domains such
             directions hold content, and keeping them lowered the accuracy.
-        relabelled: See ``Evidence``.
+        relabelled: The share of pairs whose two labels differ, if both sides had classes.
     """
     moment_of, rows = moment_of or sketch.mean, sum(sketch.counts)
     whole = moment_of(range(FOLDS))
     found, width = _positive(whole), sketch.shape.numel()
     if found == 0:
-        raise PMHError("Every difference is zero, so there is no nuisance to estimate. Are the two sides the same?")
+        raise PMHError(
+            "Every difference is zero, so there is no nuisance to estimate. Check that the two sides are not the same."
+        )
     if sketch.rank is not None and sketch.rank > found:
         error = TooFewDirections(
-            f"rank: got {sketch.rank}, but the differences span {found} directions. Give at most {found}."
+            f"`rank`: got {sketch.rank}, but the differences span {found} directions. Give at most {found}."
         )
         error.found = found
         raise error
@@ -141,7 +143,7 @@ def _tried_on_each_other(first: SecondMoment, second: SecondMoment, most: int) -
 
 
 def _rank_that_holds_up(trials: Sequence[_Trial], width: int) -> int:
-    """The rank up to which directions cover more of the held-out rows than chance would, by a vote of the trials."""
+    """The rank up to which directions cover more of the held-out samples than chance would, by a vote of the trials."""
     if not (count := min(width - 1, MOST_CHOSEN_RANK, *(len(trial.energy) for trial in trials))):
         return 0
     energy = torch.stack([trial.energy[:count] for trial in trials])
@@ -149,7 +151,8 @@ def _rank_that_holds_up(trials: Sequence[_Trial], width: int) -> int:
     chance = left.clamp_min(0) / (width - torch.arange(1, count + 1))
     lead = torch.where(energy > _ABOVE_CHANCE * chance, 1, -1).sum(dim=0).cumsum(dim=0)
     rank = int(lead.argmax()) + 1 if lead.max() > 0 else 0
-    # If half of the rows ran out before their directions stopped holding up, then all of the rows have more to give.
+    # If half of the samples ran out before their directions stopped holding up, then all of the samples have more to
+    # give.
     return MOST_CHOSEN_RANK if rank == count > 1 else rank
 
 

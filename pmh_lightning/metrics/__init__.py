@@ -1,4 +1,4 @@
-"""Feature geometry as torchmetrics classes. ``metrics.functional`` has the same as functions."""
+"""Metrics of how features move, as torchmetrics classes. ``metrics.functional`` has each one as a function."""
 
 from pmh_lightning.metrics.drift import Drift
 from pmh_lightning.metrics.jacobian import JacobianAnisotropy, JacobianNorm

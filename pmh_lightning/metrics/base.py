@@ -53,8 +53,8 @@ class TableMetric(Metric):
     def _append(self, rows: Tensor) -> None:
         if self.cells and self._first_width not in (0, rows.shape[1]):
             raise PMHError(
-                f"{type(self).__name__}: this update has other layers or features than the ones before it. "
-                "Give every update the same, or call reset() in between."
+                f"{type(self).__name__}: this update has other layers or features than the ones before it. Give every "
+                "update the same layers and widths, or call `reset()` in between."
             )
         self._first_width = rows.shape[1]
         self.width = torch.full_like(self.width, rows.shape[1])
@@ -71,7 +71,16 @@ class TableMetric(Metric):
         return dim_zero_cat(self.cells).view(-1, int(self.width))
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
-        """Plot one value or a sequence of them; by default, the result of ``compute``."""
+        """Plot one value of the metric, or a sequence of values.
+
+        Args:
+            val: A result of ``forward`` or ``compute``, or a list of results. By default it is the result of
+                ``compute``.
+            ax: The matplotlib axes to draw on. By default a new figure is made.
+
+        Returns:
+            The figure and its axes.
+        """
         return self._plot(val, ax)
 
 
@@ -82,4 +91,9 @@ class LayerRatioMetric(TableMetric):
         return self._table().sum(dim=0).view(-1, 2)
 
     def compute(self) -> Tensor:
+        """Compute the metric over all samples seen since the last reset.
+
+        Returns:
+            A scalar tensor. If the updates gave several layers, it is the mean over the layers.
+        """
         return _mean_ratio(self._sums())

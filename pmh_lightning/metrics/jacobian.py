@@ -7,14 +7,19 @@ from pmh_lightning.metrics.functional.jacobian import EncoderFunction, _anisotro
 
 
 class JacobianNorm(LayerRatioMetric):
-    """The root of the mean over rows of ‖J‖²_F. It works inside Lightning's inference mode.
+    """How sensitive an encoder is to its input: the root mean square Frobenius norm of its Jacobian.
+
+    It also works inside Lightning's inference mode, and so in ``validation_step``.
 
     Args:
-        probes: Backward passes for each update. The value is exact if the encoder has no more features than this.
+        probes: The largest number of backward passes spent on estimating the Jacobian's norm. The result is exact if
+            the encoder gives no more features than this, and an estimate from random projections otherwise.
+        **kwargs: Further options of ``torchmetrics.Metric``, such as ``sync_on_compute``.
 
-    >>> import torch
-    >>> JacobianNorm()(lambda x: x * torch.tensor([3.0, 4.0]), torch.ones(5, 2))
-    tensor(5.)
+    Example:
+        >>> import torch
+        >>> JacobianNorm()(lambda x: x * torch.tensor([3.0, 4.0]), torch.ones(5, 2))
+        tensor(5.)
     """
 
     def __init__(self, probes: int = 16, **kwargs: Any) -> None:
@@ -22,22 +27,45 @@ class JacobianNorm(LayerRatioMetric):
         self.probes = probes
 
     def update(self, encoder: EncoderFunction, x: Tensor) -> None:
+        """Add the encoder's Jacobians at a batch of inputs to the metric.
+
+        Args:
+            encoder: A function from a batch of inputs to their features. It must treat each sample on its own, as a
+                model in eval mode does.
+            x: The floating-point inputs, of shape ``(batch, ...)``. For text, pass the embeddings.
+
+        Raises:
+            PMHError: If ``x`` is not a batch of floating-point inputs, or if the encoder does not give differentiable
+                features for each sample.
+        """
         self._add(_norm_update(encoder, x, self.probes))
 
     def compute(self) -> Tensor:
+        """Compute the metric over all samples seen since the last reset.
+
+        Returns:
+            A scalar tensor, which is the root of the mean of ‖J‖²_F over the samples.
+        """
         return super().compute().sqrt()
 
 
 class JacobianAnisotropy(LayerRatioMetric):
-    """Σ‖J‖₂² / Σ‖J‖²_F: the share of the sensitivity that lies along each row's worst direction. 1 is rank one.
+    """The share of an encoder's sensitivity that lies along each sample's most sensitive direction.
+
+    It is Σ‖J‖₂² / Σ‖J‖²_F over the samples' Jacobians J. It is 1 if each has rank one, and lower the more evenly the
+    sensitivity is spread.
 
     Args:
-        probes: As for ``JacobianNorm``.
-        iterations: Of the power method, if the encoder has more features than ``probes``.
+        probes: The largest number of backward passes spent on estimating the Jacobian's norm. The result is exact if
+            the encoder gives no more features than this, and an estimate from random projections otherwise.
+        iterations: The number of power iterations that find the most sensitive direction. They are needed only if the
+            encoder gives more features than ``probes``.
+        **kwargs: Further options of ``torchmetrics.Metric``, such as ``sync_on_compute``.
 
-    >>> import torch
-    >>> JacobianAnisotropy()(lambda x: x * torch.tensor([3.0, 4.0]), torch.ones(5, 2))
-    tensor(0.6400)
+    Example:
+        >>> import torch
+        >>> JacobianAnisotropy()(lambda x: x * torch.tensor([3.0, 4.0]), torch.ones(5, 2))
+        tensor(0.6400)
     """
 
     def __init__(self, probes: int = 16, iterations: int = 10, **kwargs: Any) -> None:
@@ -45,4 +73,15 @@ class JacobianAnisotropy(LayerRatioMetric):
         self.probes, self.iterations = probes, iterations
 
     def update(self, encoder: EncoderFunction, x: Tensor) -> None:
+        """Add the encoder's Jacobians at a batch of inputs to the metric.
+
+        Args:
+            encoder: A function from a batch of inputs to their features. It must treat each sample on its own, as a
+                model in eval mode does.
+            x: The floating-point inputs, of shape ``(batch, ...)``. For text, pass the embeddings.
+
+        Raises:
+            PMHError: If ``x`` is not a batch of floating-point inputs, or if the encoder does not give differentiable
+                features for each sample.
+        """
         self._add(_anisotropy_update(encoder, x, self.probes, self.iterations))

@@ -1,4 +1,4 @@
-"""What moves an input without changing its label. No nuisance stores a dense d×d covariance."""
+"""Nuisances, which are random changes of an input that keep its label. None stores a dense d×d covariance."""
 
 from pmh_lightning.nuisance.base import Nuisance, Sum
 from pmh_lightning.nuisance.images import JPEG, Blur, Lighting, Noise, Occlusion

@@ -14,17 +14,43 @@ from pmh_lightning.nuisance import files
 
 
 class Nuisance(files.Storable, ABC):
-    """A distribution of label-preserving changes δ. Subclass it and write ``sample`` for one of your own."""
+    """The base class of nuisances: random changes δ of an input that keep its label.
+
+    To make a nuisance of your own, subclass it and write ``sample``. Two nuisances can be added with ``+``.
+
+    Example:
+        >>> import torch
+        >>> class Offset(Nuisance):
+        ...     def sample(self, x, generator=None):
+        ...         return torch.randn(len(x), 1, generator=generator, dtype=x.dtype, device=x.device).expand_as(x)
+        >>> Offset().sample(torch.zeros(4, 3)).shape
+        torch.Size([4, 3])
+    """
 
     #: Whether δ is normal with a mean of zero, so that the energies of several such draws add up.
     _is_centred_gaussian: ClassVar[bool] = False
 
     @abstractmethod
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
-        """One δ for each row of the batch ``x``, with its shape, dtype and device. ``x`` is left as it is."""
+        """Draw one change δ for each sample of a batch.
+
+        Args:
+            x: The batch, of shape ``(batch, ...)``. It is left unchanged.
+            generator: The source of random numbers, on the device of ``x``. By default the global one is used.
+
+        Returns:
+            The changes δ, with the shape, dtype and device of ``x``. The perturbed batch is ``x + δ``.
+        """
 
     def check(self, x: Tensor) -> None:
-        """Raise if this nuisance does not suit batches like ``x``. Called once, so it may be slow."""
+        """Check that the nuisance suits batches like ``x``. A callback does this before it perturbs, not at every step.
+
+        Args:
+            x: A batch of the tensor that δ is added to, of shape ``(batch, ...)``.
+
+        Raises:
+            PMHError: If the nuisance cannot perturb such a batch.
+        """
 
     def __add__(self, other: "Nuisance") -> "Nuisance":
         return Sum([self, other])
@@ -34,12 +60,29 @@ class Nuisance(files.Storable, ABC):
         return {name: {} if name == "_on_device" else value for name, value in vars(self).items()}
 
     def save(self, path: str | Path) -> None:
-        """Write a versioned safetensors file."""
+        """Write the nuisance to a safetensors file, which ``Nuisance.load`` reads.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            PMHError: If the nuisance is defined by code, as a ``Transform`` or a subclass of your own is.
+        """
         files.save(self, Path(path).expanduser())
 
     @staticmethod
     def load(path: str | Path) -> "Nuisance":
-        """Read a file that ``save`` wrote."""
+        """Read a nuisance from a file that ``save`` wrote.
+
+        Args:
+            path: The file to read.
+
+        Returns:
+            The nuisance, of the class that was saved.
+
+        Raises:
+            PMHError: If the file cannot be read or holds no nuisance.
+        """
         return files.load(Path(path).expanduser())
 
     def _inner_nuisances(self) -> Sequence["Nuisance"]:
@@ -55,7 +98,7 @@ class Nuisance(files.Storable, ABC):
         return [Placement(self)]
 
     def _covariance_factor(self, x: Tensor) -> Tensor | None:
-        """L in Σ = LᵀL, as ``(directions, *row shape)`` for batches like ``x``, if the covariance has such a form."""
+        """L in Σ = LᵀL, of shape ``(directions, *input shape)``, if the covariance has such a form."""
         return None
 
 
@@ -78,21 +121,27 @@ class Wrapper(Nuisance):
 
 
 class Sum(Nuisance):
-    """δ is the sum of one independent draw from each part, so their covariances add. ``a + b`` makes one.
+    """The sum of several nuisances. Each part is drawn independently, so their covariances add.
+
+    Adding two nuisances with ``+`` makes one.
 
     Args:
-        parts: The nuisances.
+        parts: The nuisances to add up.
 
-    >>> from pmh_lightning.nuisance import Isotropic
-    >>> Isotropic(0.1) + Isotropic(0.2)
-    Isotropic(sigma=0.1) + Isotropic(sigma=0.2)
+    Raises:
+        PMHError: If ``parts`` is empty or holds anything but nuisances.
+
+    Example:
+        >>> from pmh_lightning.nuisance import Isotropic
+        >>> Isotropic(0.1) + Isotropic(0.2)
+        Isotropic(sigma=0.1) + Isotropic(sigma=0.2)
     """
 
     _stored_arguments = ("parts",)
 
     def __init__(self, parts: Sequence[Nuisance]) -> None:
         if not isinstance(parts, Sequence) or not parts:
-            raise PMHError("parts: give a list of one nuisance or more.")
+            raise PMHError("`parts`: give a list of one nuisance or more.")
         self.parts: list[Nuisance] = []
         for part in parts:
             require_nuisance("parts", part)
@@ -148,6 +197,6 @@ def map_innermost(nuisance: Nuisance, change: Callable[[Nuisance], Nuisance]) ->
 def require_nuisance(argument: str, given: object) -> None:
     if not isinstance(given, Nuisance):
         raise PMHError(
-            f"{argument}: got {type(given).__name__}, which is not a nuisance. "
-            "Use Isotropic(sigma), Subspace(basis, sigma), or Transform(fn) around an augmentation."
+            f"`{argument}`: got {type(given).__name__}, which is not a nuisance. Use `Isotropic(sigma)`, "
+            "`Subspace(basis, sigma)`, or `Transform(fn)` around an augmentation."
         )

@@ -79,7 +79,7 @@ def _randomly_rotated(subspace: Subspace, seed: int) -> Subspace:
 
 
 class _Redirected(Nuisance):
-    """Each row's δ has the length that ``lengths`` draws and the direction that ``directions`` draws."""
+    """Each sample's δ has the length that ``lengths`` draws and the direction that ``directions`` draws."""
 
     def __init__(self, lengths: Nuisance, directions: Nuisance) -> None:
         self._lengths = lengths

@@ -7,7 +7,7 @@ from pmh_lightning.nuisance.base import Nuisance
 
 
 def factor(nuisance: Nuisance, x: Tensor) -> Tensor | None:
-    """L as ``(directions, *row shape)`` for batches like ``x``, without any clamping; or None."""
+    """L as ``(directions, *sample shape)`` for batches like ``x``, without any clamping; or None."""
     return nuisance._covariance_factor(x)
 
 

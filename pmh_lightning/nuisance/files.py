@@ -36,8 +36,8 @@ def as_plain(value: Any) -> Any:
         name = type(value).__name__
         if _CLASSES.get(name) is not type(value):
             raise PMHError(
-                f"{name} is code, so it cannot be saved. Save an estimate of it instead, "
-                "such as estimate.from_augmentation gives."
+                f"{name} is code, so it cannot be saved. Save an estimate of it instead, such as the result of "
+                "`estimate.from_augmentation`."
             )
         return {"$class": name} | as_plain({argument: getattr(value, argument) for argument in value._stored_arguments})
     if isinstance(value, dict):
@@ -63,7 +63,7 @@ def save(nuisance: Storable, path: Path) -> None:
 
 
 def load(path: Path) -> Any:
-    advice = "Give a file that a nuisance's save wrote."
+    advice = "Give a file that the `save` method of a nuisance wrote."
     try:
         with safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}

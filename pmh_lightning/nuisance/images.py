@@ -27,12 +27,12 @@ class _Corruption(Transform):
         if x.ndim != 4 or x.shape[1] not in (1, 3):
             raise PMHError(
                 f"{name} needs images of shape (batch, 1 or 3, height, width), but δ is added to a tensor of shape "
-                f"{tuple(x.shape)}. Name the place that holds the images as `inject`."
+                f"{tuple(x.shape)}. Pass the place that holds the images as `inject`."
             )
         if not are_pixels(x):
             raise PMHError(
                 f"{name} needs pixels from 0 to 1, but these run from {x.min():.3g} to {x.max():.3g}. Say how they "
-                f"were normalised: InPixels({name}(), mean=mean, std=std)."
+                f"were normalised: `InPixels({name}(), mean=mean, std=std)`."
             )
         super().check(x)
 
@@ -47,10 +47,16 @@ class _Corruption(Transform):
 
 
 class Blur(_Corruption):
-    """Gaussian blur, for images with pixels from 0 to 1. Put it inside ``InPixels`` if they are normalised.
+    """A nuisance that blurs each image with a Gaussian kernel.
+
+    The images must have shape ``(batch, 1 or 3, height, width)`` and pixels from 0 to 1. If they are normalised, put
+    the nuisance inside ``InPixels``. Each image gets an amount of its own.
 
     Args:
         sigma: The standard deviation in pixels, or the range that it is drawn from.
+
+    Raises:
+        PMHError: If an amount is out of bounds, or if a range is not ``(lowest, highest)``.
 
     Example:
         >>> Blur(sigma=(0.5, 2))
@@ -62,12 +68,18 @@ class Blur(_Corruption):
 
 
 class JPEG(_Corruption):
-    """JPEG compression, for images with pixels from 0 to 1. Put it inside ``InPixels`` if they are normalised.
+    """A nuisance that compresses each image as a JPEG.
+
+    The images must have shape ``(batch, 1 or 3, height, width)`` and pixels from 0 to 1. If they are normalised, put
+    the nuisance inside ``InPixels``. Each image gets an amount of its own.
 
     It runs on the CPU, so on a GPU each perturbed step waits for the device.
 
     Args:
         quality: The quality from 1 to 100, or the range that it is drawn from.
+
+    Raises:
+        PMHError: If an amount is out of bounds, or if a range is not ``(lowest, highest)``.
 
     Example:
         >>> JPEG(quality=30)
@@ -79,12 +91,18 @@ class JPEG(_Corruption):
 
 
 class Lighting(_Corruption):
-    """Other lighting, for images with pixels from 0 to 1. Put it inside ``InPixels`` if they are normalised.
+    """A nuisance that changes the brightness, contrast and gamma of each image.
+
+    The images must have shape ``(batch, 1 or 3, height, width)`` and pixels from 0 to 1. If they are normalised, put
+    the nuisance inside ``InPixels``. Each image gets an amount of its own.
 
     Args:
         brightness: The factor that the pixels are multiplied by, or the range that it is drawn from.
-        contrast: The factor for their distance from the image's mean grey, or its range.
-        gamma: The power that they are raised to, or its range.
+        contrast: The factor for the pixels' distance from the image's mean grey, or the range that it is drawn from.
+        gamma: The power that the pixels are raised to, or the range that it is drawn from.
+
+    Raises:
+        PMHError: If an amount is out of bounds, or if a range is not ``(lowest, highest)``.
 
     Example:
         >>> Lighting(brightness=2, contrast=1, gamma=1).sample(torch.full((1, 1, 1, 2), 0.25))
@@ -102,12 +120,18 @@ class Lighting(_Corruption):
 
 
 class Noise(_Corruption):
-    """Sensor noise, for images with pixels from 0 to 1. Put it inside ``InPixels`` if they are normalised.
+    """A nuisance that adds sensor noise to each image.
+
+    The images must have shape ``(batch, 1 or 3, height, width)`` and pixels from 0 to 1. If they are normalised, put
+    the nuisance inside ``InPixels``. Each image gets an amount of its own.
 
     Unlike ``Isotropic``, its strength differs from image to image, and the pixels stay between 0 and 1.
 
     Args:
         sigma: The standard deviation of the Gaussian noise on each pixel, or the range that it is drawn from.
+
+    Raises:
+        PMHError: If an amount is out of bounds, or if a range is not ``(lowest, highest)``.
 
     Example:
         >>> Noise(sigma=(0, 0.2))
@@ -119,10 +143,16 @@ class Noise(_Corruption):
 
 
 class Occlusion(_Corruption):
-    """A black rectangle at a random place, for pixels from 0 to 1. Put it inside ``InPixels`` if they are normalised.
+    """A nuisance that hides a random part of each image behind a black rectangle.
+
+    The images must have shape ``(batch, 1 or 3, height, width)`` and pixels from 0 to 1. If they are normalised, put
+    the nuisance inside ``InPixels``. Each image gets an amount of its own.
 
     Args:
         area: The share of the image that is hidden, or the range that it is drawn from.
+
+    Raises:
+        PMHError: If an amount is out of bounds, or if a range is not ``(lowest, highest)``.
 
     Example:
         >>> Occlusion(area=0.25).sample(torch.ones(1, 1, 4, 4)).sum()
@@ -138,5 +168,7 @@ def _range(name: str, amount: Amount, least: float, most: float) -> tuple[float,
     for end in ends:
         require_number(name, end, at_most=most)
     if len(ends) != 2 or not least <= ends[0] <= ends[1]:  # type: ignore[operator]
-        raise PMHError(f"{name}: got {amount!r}. Give one number, or (lowest, highest), from {least:g} up.")
+        raise PMHError(
+            f"`{name}`: got {amount!r}. Give one number or a range (lowest, highest), with no value below {least:g}."
+        )
     return float(ends[0]), float(ends[1])

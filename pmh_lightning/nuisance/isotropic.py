@@ -9,13 +9,17 @@ MOST_COORDINATES = 256
 
 
 class Isotropic(Nuisance):
-    """δ ~ N(0, σ²I): every direction alike.
+    """Gaussian noise that is equally strong in every direction: δ ~ N(0, σ²I).
 
     Args:
-        sigma: The standard deviation of each coordinate.
+        sigma: The standard deviation of each coordinate, in the units of the tensor that δ is added to.
 
-    >>> Isotropic(sigma=0.1).sample(torch.zeros(4, 3)).shape
-    torch.Size([4, 3])
+    Raises:
+        PMHError: If ``sigma`` is negative or not finite.
+
+    Example:
+        >>> Isotropic(sigma=0.1).sample(torch.zeros(4, 3)).shape
+        torch.Size([4, 3])
     """
 
     _stored_arguments = ("sigma",)

@@ -7,18 +7,20 @@ from pmh_lightning.nuisance.base import Nuisance, Wrapper
 
 
 class PerPosition(Wrapper):
-    """A nuisance of one token, frame or pixel, for sequences and feature maps of any size.
+    """A nuisance that acts on each token, frame or pixel, and so suits sequences and feature maps of any size.
 
     Args:
-        nuisance: What happens to the features of one position.
-        dim: The dimension of a batch that holds those features, or several: -1 for tokens, 1 for channels.
-        shared: Whether all positions of a row get the same δ, as under a style or an accent.
+        nuisance: The nuisance that acts on the features of one position.
+        dim: The dimension of a batch that holds those features, or a list of dimensions. Use -1 for token embeddings
+            and 1 for channels.
+        shared: Whether all positions of a sample get the same δ, as under a style or an accent.
 
-    >>> import torch
-    >>> from pmh_lightning.nuisance import Isotropic
-    >>> delta = PerPosition(Isotropic(1.0), shared=True).sample(torch.zeros(2, 5, 3))
-    >>> bool((delta[:, 0] == delta[:, 4]).all())
-    True
+    Example:
+        >>> import torch
+        >>> from pmh_lightning.nuisance import Isotropic
+        >>> delta = PerPosition(Isotropic(1.0), shared=True).sample(torch.zeros(2, 5, 3))
+        >>> bool((delta[:, 0] == delta[:, 4]).all())
+        True
     """
 
     _stored_arguments = ("nuisance", "dim", "shared")
@@ -36,7 +38,7 @@ class PerPosition(Wrapper):
         self.nuisance.check(self._as_rows(x))
 
     def _spread(self, delta: Tensor, x: Tensor) -> Tensor:
-        """``(rows, positions or 1, *features)`` laid out as the batch ``x`` is."""
+        """``(batch, positions or 1, *features)`` laid out as the batch ``x`` is."""
         dims, last = features_and_last(x, self.dim)
         moved = x.movedim(dims, last).shape
         delta = delta.expand(-1, moved[1 : -len(dims)].numel(), *delta.shape[2:])

@@ -10,18 +10,22 @@ _MOST_OUT_OF_RANGE = 0.25
 
 
 class InPixels(Wrapper):
-    """A nuisance given in pixel units, for images that reach the model as ``(pixels - mean) / std``.
+    """A nuisance that is given in pixel units, for images that reach the model as ``(pixels - mean) / std``.
 
     Args:
-        nuisance: What happens to the pixels.
-        mean: The mean that was subtracted: one number, or one for each channel (dimension 1).
-        std: The standard deviation that was divided by, likewise.
-        clamp: The range that perturbed pixels are held to, such as ``(0, 1)``.
+        nuisance: The nuisance that acts on the pixels.
+        mean: The mean that was subtracted, as one number or one for each channel (dimension 1).
+        std: The standard deviation that the pixels were divided by, as one number or one for each channel.
+        clamp: The range that perturbed pixels are held to, such as ``(0, 1)``. By default there is no limit.
 
-    >>> from pmh_lightning.nuisance import Transform
-    >>> brighter = InPixels(Transform(lambda pixels: pixels + 0.25), mean=0.5, std=0.25, clamp=(0, 1))
-    >>> brighter.sample(torch.tensor([[0.0, 1.5]]))  # pixels of 0.5 and 0.875
-    tensor([[1.0000, 0.5000]])
+    Raises:
+        PMHError: If ``std`` is not positive, or if ``clamp`` is not ``(lowest, highest)``.
+
+    Example:
+        >>> from pmh_lightning.nuisance import Transform
+        >>> brighter = InPixels(Transform(lambda pixels: pixels + 0.25), mean=0.5, std=0.25, clamp=(0, 1))
+        >>> brighter.sample(torch.tensor([[0.0, 1.5]]))  # pixels of 0.5 and 0.875
+        tensor([[1.0000, 0.5000]])
     """
 
     _stored_arguments = ("nuisance", "mean", "std", "clamp")
@@ -38,9 +42,9 @@ class InPixels(Wrapper):
         self.mean: list[float] = torch.as_tensor(mean, dtype=torch.float64).flatten().tolist()
         self.std: list[float] = torch.as_tensor(std, dtype=torch.float64).flatten().tolist()
         if not all(value > 0 for value in self.std):
-            raise PMHError(f"std: got {std}, but each must be above 0.")
+            raise PMHError(f"`std`: got {std}, but each must be above 0.")
         if clamp is not None and not (len(clamp) == 2 and clamp[0] < clamp[1]):
-            raise PMHError(f"clamp: got {clamp}, but it must be (lowest, highest), such as (0, 1).")
+            raise PMHError(f"`clamp`: got {clamp}, but it must be (lowest, highest), such as (0, 1).")
         self.clamp = None if clamp is None else (clamp[0], clamp[1])
         self._on_device: dict[tuple[torch.device, torch.dtype, int], tuple[Tensor, Tensor]] = {}
 
@@ -53,7 +57,7 @@ class InPixels(Wrapper):
         for name, values in (("mean", self.mean), ("std", self.std)):
             if len(values) not in (1, channels):
                 raise PMHError(
-                    f"{name}: it has {len(values)} values, but inputs of shape {tuple(x.shape)} have {channels} "
+                    f"`{name}`: it has {len(values)} values, but inputs of shape {tuple(x.shape)} have {channels} "
                     f"channels. Give one number, or {channels}."
                 )
         pixels = self._to_pixels(x)
@@ -63,8 +67,8 @@ class InPixels(Wrapper):
             outside = float(((pixels < low - rounding) | (pixels > high + rounding)).float().mean())
             if outside > _MOST_OUT_OF_RANGE:
                 raise PMHError(
-                    f"clamp: {outside:.0%} of the clean pixels lie outside {self.clamp}; they run from "
-                    f"{pixels.min():.3g} to {pixels.max():.3g}. Give the mean and std that the images were "
+                    f"`clamp`: {outside:.0%} of the clean pixels lie outside {self.clamp}; they run from "
+                    f"{pixels.min():.3g} to {pixels.max():.3g}. Give the `mean` and `std` that the images were "
                     "normalised with, or the range that they really have."
                 )
         self.nuisance.check(pixels)

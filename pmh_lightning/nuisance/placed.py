@@ -11,23 +11,37 @@ from pmh_lightning.nuisance.base import Nuisance, Placement, Sum, Wrapper, requi
 
 
 class ByLayer(Nuisance):
-    """A nuisance at each of several places, all added in one pass.
+    """A nuisance for each of several places in a model, all added in the same forward pass.
+
+    Only a callback can apply it, since it needs the model. Its own ``sample`` raises an error.
 
     Args:
-        nuisances: By place, named as the callback's ``inject`` would name it.
+        nuisances: The nuisance for each place. A place is the dotted name of a submodule, whose output is perturbed, or
+            ``"input:NAME"`` for one of the encoder's inputs.
+
+    Raises:
+        PMHError: If ``nuisances`` is empty or holds anything but nuisances.
+
+    Example:
+        >>> from pmh_lightning.nuisance import Isotropic
+        >>> ByLayer({"backbone.layer1": Isotropic(0.1), "backbone.layer2": Isotropic(0.05)})
+        ByLayer({'backbone.layer1': Isotropic(sigma=0.1), 'backbone.layer2': Isotropic(sigma=0.05)})
     """
 
     _stored_arguments = ("nuisances",)
 
     def __init__(self, nuisances: Mapping[str, Nuisance]) -> None:
         if not isinstance(nuisances, Mapping) or not nuisances:
-            raise PMHError("nuisances: give one or more by layer, as in ByLayer({'backbone.layer1': nuisance}).")
+            raise PMHError("`nuisances`: give one or more by layer, as in `ByLayer({'backbone.layer1': nuisance})`.")
         for layer, nuisance in nuisances.items():
             require_nuisance(f"nuisances[{layer!r}]", nuisance)
         self.nuisances = dict(nuisances)
 
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
-        raise PMHError("ByLayer has no δ for one tensor. Give it to a callback as it is, or use one of its nuisances.")
+        raise PMHError(
+            "ByLayer acts at several places, so it has no δ for one tensor. Give it to a callback as it is, or draw "
+            "from one of its `nuisances`."
+        )
 
     def _inner_nuisances(self) -> Sequence[Nuisance]:
         return list(self.nuisances.values())
@@ -43,11 +57,21 @@ class ByLayer(Nuisance):
 
 
 class AtTokens(Wrapper):
-    """A nuisance that is added to an embedding's output only where it has looked up one of ``tokens``.
+    """A nuisance that is added to an embedding layer's output, but only at certain tokens.
+
+    Only a callback can apply it, since it needs the token ids. Its own ``sample`` raises an error.
 
     Args:
-        nuisance: What happens there.
-        tokens: The ids.
+        nuisance: The nuisance that acts on the embeddings.
+        tokens: The ids of the tokens whose embeddings are perturbed.
+
+    Raises:
+        PMHError: If ``tokens`` is empty.
+
+    Example:
+        >>> from pmh_lightning.nuisance import Isotropic
+        >>> AtTokens(Isotropic(0.1), tokens=[5, 6, 7])
+        AtTokens(Isotropic(sigma=0.1), 3 tokens)
     """
 
     _stored_arguments = ("nuisance", "tokens")
@@ -56,7 +80,9 @@ class AtTokens(Wrapper):
         super().__init__(nuisance)
         self.tokens = torch.as_tensor(tokens, dtype=torch.int64).unique()
         if not len(self.tokens):
-            raise PMHError("tokens: the list is empty, so nothing would be perturbed. Give the ids.")
+            raise PMHError(
+                "`tokens`: the list is empty, so nothing would be perturbed. Give the ids of the tokens to perturb."
+            )
 
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
         raise PMHError(

@@ -13,14 +13,21 @@ from pmh_lightning.nuisance.files import Storable
 
 @dataclass(frozen=True)
 class Evidence(Storable):
-    """What an estimator saw besides the subspace, for the preflight.
+    """What an estimator learned about its data besides the subspace. ``preflight`` judges an estimate by it.
 
     Attributes:
-        eigenvalues: The top of the spectrum, beyond the rank that was kept.
-        samples: How many independent rows or sequences there were.
-        stability: How well the estimates from two halves of them agree, from 0 (chance) to 1.
-        coverage: The share of one half's energy that lies in the other half's estimate.
-        relabelled: The share of pairs whose two labels differ, if both sides had classes.
+        eigenvalues: The largest eigenvalues of the differences' second moment, including some beyond the rank that was
+            kept.
+        samples: The number of independent samples behind the estimate.
+        stability: How well the estimates from two halves of the samples agree, from 0 (chance) to 1.
+        coverage: The share of one half's energy that lies in the other half's estimate, or None if there were too few
+            samples.
+        relabelled: The share of pairs whose two labels differ, or None unless both sides had classes.
+
+    Example:
+        >>> from pmh_lightning.estimate import from_pairs
+        >>> from_pairs(torch.zeros(8, 3), torch.ones(8, 3)).evidence.samples
+        8
     """
 
     _stored_arguments = ("eigenvalues", "samples", "stability", "coverage", "relabelled")
@@ -33,17 +40,25 @@ class Evidence(Storable):
 
 
 class Subspace(Nuisance):
-    """δ = Σᵢ σᵢ zᵢ basis[i] with z ~ N(0, I), in O(rank · d) memory and time.
+    """Gaussian noise along a few directions: δ = Σᵢ σᵢ zᵢ basis[i], with z ~ N(0, I).
+
+    Most estimators in ``pmh_lightning.estimate`` return one. Its memory and time grow with the rank times the size of a
+    sample.
 
     Args:
-        basis: ``(rank, *input shape)`` or ``(rank, d)``. Rows are used as given, and need not be orthonormal.
-        sigma: One standard deviation for all rows, or one for each.
-        eigengap: Set by estimators: the last eigenvalue kept over the first one dropped.
-        evidence: Set by estimators, for the preflight.
+        basis: The directions, of shape ``(rank, *input shape)`` or flattened to ``(rank, d)``. They are used as given,
+            and need not be orthonormal.
+        sigma: The standard deviation along the directions, as one number or one for each.
+        eigengap: The last eigenvalue that was kept over the first one that was dropped. Estimators set it.
+        evidence: What ``preflight`` needs to judge an estimate. Estimators set it.
 
-    >>> delta = Subspace(torch.tensor([[1.0, 0.0, 0.0]]), sigma=2.0).sample(torch.zeros(5, 3))
-    >>> (delta != 0).any(dim=0)
-    tensor([ True, False, False])
+    Raises:
+        PMHError: If ``basis`` is empty or not finite, or if ``sigma`` is negative or does not fit the rank.
+
+    Example:
+        >>> delta = Subspace(torch.tensor([[1.0, 0.0, 0.0]]), sigma=2.0).sample(torch.zeros(5, 3))
+        >>> (delta != 0).any(dim=0)
+        tensor([ True, False, False])
     """
 
     _stored_arguments = ("basis", "sigma", "eigengap", "evidence")
@@ -64,11 +79,12 @@ class Subspace(Nuisance):
 
     @property
     def basis(self) -> Tensor:
+        """The directions, of shape ``(rank, *input shape)`` or ``(rank, d)``."""
         return self._basis
 
     @property
     def sigma(self) -> Tensor:
-        """One for each row of the basis."""
+        """The standard deviation along each direction, of shape ``(rank,)``."""
         return self._sigma
 
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
@@ -87,15 +103,26 @@ class Subspace(Nuisance):
         if own != given and not (one_is_flat and math.prod(own) == math.prod(given)):
             valid = dict.fromkeys([(len(self.basis), *given), (len(self.basis), math.prod(given))])
             raise PMHError(
-                f"basis: its shape is {tuple(self.basis.shape)}, but the rows that it must perturb have shape {given}. "
-                f"Valid shapes: {' or '.join(map(str, valid))}. For a basis of one token or pixel, use PerPosition."
+                f"`basis`: its shape is {tuple(self.basis.shape)}, but the samples that it must perturb have shape "
+                f"{given}. Valid shapes: {' or '.join(map(str, valid))}. For a basis of one token or pixel, use "
+                "`PerPosition`."
             )
 
     @staticmethod
     def load(path: str | Path) -> "Subspace":
-        """Read a file that ``save`` wrote."""
+        """Read a subspace from a file that ``save`` wrote.
+
+        Args:
+            path: The file to read.
+
+        Returns:
+            The subspace, with its eigengap and evidence if it had them.
+
+        Raises:
+            PMHError: If the file cannot be read, or holds another kind of nuisance.
+        """
         if not isinstance(nuisance := Nuisance.load(path), Subspace):
-            raise PMHError(f"{path} holds {nuisance!r}, which is not a Subspace. Read it with Nuisance.load.")
+            raise PMHError(f"{path} holds {nuisance!r}, which is not a Subspace. Read it with `Nuisance.load`.")
         return nuisance
 
     def _covariance_factor(self, x: Tensor) -> Tensor | None:
@@ -115,11 +142,11 @@ def _checked_basis(given: Tensor) -> Tensor:
     basis = torch.as_tensor(given).detach()
     if basis.ndim < 2 or basis.numel() == 0:
         raise PMHError(
-            f"basis: its shape is {tuple(basis.shape)}. Valid shapes: (rank, d) or (rank, *input shape), "
-            "with a rank of 1 or more; for one direction, pass basis[None]."
+            f"`basis`: its shape is {tuple(basis.shape)}. Valid shapes: (rank, d) or (rank, *input shape), with a "
+            "rank of 1 or more; for one direction, pass `basis[None]`."
         )
     if not basis.isfinite().all():
-        raise PMHError("basis: it holds NaN or infinite values. Check the data that it was computed from.")
+        raise PMHError("`basis`: it holds NaN or infinite values. Check the data that it was computed from.")
     return basis.to(torch.promote_types(basis.dtype, torch.float32))
 
 
@@ -127,9 +154,9 @@ def _checked_sigma(given: float | Sequence[float] | Tensor, basis: Tensor) -> Te
     sigma = torch.as_tensor(given, dtype=basis.dtype, device=basis.device).detach()
     if sigma.ndim > 1 or sigma.numel() not in (1, len(basis)):
         raise PMHError(
-            f"sigma: its shape is {tuple(sigma.shape)}, but the basis has {len(basis)} rows. "
-            f"Give one number, or {len(basis)}."
+            f"`sigma`: its shape is {tuple(sigma.shape)}, but the basis has {len(basis)} directions. Give one number, "
+            f"or {len(basis)}."
         )
     if not (sigma.isfinite() & (sigma >= 0)).all():
-        raise PMHError(f"sigma: got {sigma.tolist()}, but each must be a finite number of 0 or more.")
+        raise PMHError(f"`sigma`: got {sigma.tolist()}, but each must be a finite number of 0 or more.")
     return sigma.expand(len(basis)).clone()

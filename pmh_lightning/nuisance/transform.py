@@ -14,16 +14,23 @@ _MOST_OUT_OF_RANGE = 0.1
 
 
 class Transform(Nuisance):
-    """x + δ = fn(x): any augmentation that keeps the shape, and leaves the targets valid.
+    """A nuisance made from an augmentation, so that x + δ = fn(x).
+
+    The augmentation must keep the shape of the batch and leave the targets valid.
 
     Args:
-        fn: Takes a batch and returns one. Its draws from the global generators of torch, NumPy and Python are
-            seeded from ours and then undone. If it asks for images of dtype uint8, a callback converts them.
-        per_row: Call ``fn`` on each row, as a batch of one. Most of torchvision's transforms draw their parameters
-            once a call, so without this every row of a batch gets the same change.
+        fn: A function from a batch to the augmented batch. It may draw from the global random generators of torch,
+            NumPy and Python, which a callback seeds for it and restores afterwards. If it asks for images of dtype
+            uint8, a callback converts them.
+        per_row: Whether to call ``fn`` on each sample, as a batch of one. Most of torchvision's transforms draw their
+            parameters once a call, so without this every sample of a batch gets the same change.
 
-    >>> Transform(lambda x: 2 * x).sample(torch.ones(1, 2))
-    tensor([[1., 1.]])
+    Raises:
+        PMHError: If ``fn`` is not callable.
+
+    Example:
+        >>> Transform(lambda x: 2 * x).sample(torch.ones(1, 2))
+        tensor([[1., 1.]])
     """
 
     #: Whether ``fn`` has asked for images of dtype uint8, as torchvision's JPEG does.
@@ -31,7 +38,7 @@ class Transform(Nuisance):
 
     def __init__(self, fn: Callable[[Tensor], Tensor], *, per_row: bool = False) -> None:
         if not callable(fn):
-            raise PMHError(f"fn: got {type(fn).__name__}, but it must be a function from a batch to a batch.")
+            raise PMHError(f"`fn`: got {type(fn).__name__}, but it must be a function from a batch to a batch.")
         self.fn = fn
         self.per_row = per_row
 
@@ -52,8 +59,8 @@ class Transform(Nuisance):
                 raise
             if not are_pixels(x):
                 raise PMHError(
-                    f"{self!r} takes images as bytes, but these run from {x.min():.3g} to {x.max():.3g} and not from 0 "
-                    "to 1. Say how they were normalised: InPixels(Transform(fn), mean=mean, std=std)."
+                    f"{self!r} takes images as bytes, but these run from {x.min():.3g} to {x.max():.3g} and not from "
+                    "0 to 1. Say how they were normalised: `InPixels(Transform(fn), mean=mean, std=std)`."
                 ) from error
             self._takes_bytes = True
             return self.check(x)
@@ -63,7 +70,7 @@ class Transform(Nuisance):
             warnings.warn(
                 f"{self!r} has clamped images that run from {x.min():.3g} to {x.max():.3g} to between 0 and 1, as "
                 "torchvision's colour transforms do, so δ is mostly that clamp. Say how the images were normalised: "
-                "InPixels(Transform(fn), mean=mean, std=std).",
+                "`InPixels(Transform(fn), mean=mean, std=std)`.",
                 PMHWarning,
                 stacklevel=1,
             )
@@ -78,8 +85,8 @@ class Transform(Nuisance):
         if not isinstance(result, Tensor) or result.shape != x.shape:
             found = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
             raise PMHError(
-                f"Transform: fn turned a batch of shape {tuple(x.shape)} into {found}. "
-                "It must return a tensor of the same shape."
+                f"Transform: `fn` turned a batch of shape {tuple(x.shape)} into {found}. It must return a tensor of "
+                "the same shape."
             )
         return result.to(x) / 255 if self._takes_bytes and not result.is_floating_point() else result.to(x)
 
@@ -88,7 +95,7 @@ class Transform(Nuisance):
 
 
 def name_of(fn: Callable[..., Any]) -> str:
-    """It has no memory address, which would make one study look like another when it is resumed."""
+    """A name for ``fn`` without a memory address, which would make a resumed study look like another one."""
     return getattr(fn, "__qualname__", None) or re.sub(r" at 0x\w+", "", " ".join(repr(fn).split()))
 
 

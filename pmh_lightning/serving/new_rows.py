@@ -39,7 +39,7 @@ def of_table(data: Any, encoding: TableEncoding, id: str | None, decimal: Decima
         cells = read_cells(path := Path(data).expanduser(), encoding.names)
         table, index = DataTable.of(path, cells, decimal, encoding.decimal, "--decimal"), pd.RangeIndex(len(cells))
     else:
-        raise PMHError(f"data: got {type(data).__name__}, but columns are found by name. Give a DataFrame or a path.")
+        raise PMHError(f"`data`: got {type(data).__name__}, but columns are found by name. Give a DataFrame or a path.")
     if (named := table.find(encoding.id) if id is None else table.require("id", id)) is None:
         ids = pd.Series(np.arange(1, len(table) + 1), index, name="row")
     else:
@@ -63,7 +63,9 @@ def of_images(data: Any, size: int) -> NewRows:
 
     given = [data] if isinstance(data, str | PathLike | Image.Image) else data
     if not isinstance(given, list | tuple) or not all(isinstance(one, str | PathLike | Image.Image) for one in given):
-        raise PMHError(f"data: got {type(data).__name__}. Give a folder, a file, or a list of files or Pillow images.")
+        raise PMHError(
+            f"`data`: got {type(data).__name__}. Give a folder, a file, or a list of files or Pillow images."
+        )
     images = [one if isinstance(one, Image.Image) else Path(one).expanduser() for one in given]
     names = [str(getattr(one, "filename", "") if isinstance(one, Image.Image) else one) for one in images]
     if len(images) == 1 and isinstance(root := images[0], Path) and root.is_dir():
@@ -83,7 +85,10 @@ def _note_surprises(table: DataTable, encoding: TableEncoding) -> None:
     for own, column in encoding.matched(table):
         if isinstance(own, Categories):
             if new := own.unknown_in(column):
-                note(f"{own.name!r} has the values {listed(new)}, which training lacked. They count as none.")
+                note(
+                    f"The column {own.name!r} has the values {listed(new)}, which the training data lacked. The model "
+                    "reads them as belonging to none of the categories that it knows."
+                )
             continue
         values = without_codes(column.numbers, own.missing_codes)
         if count := int(np.isnan(values).sum()):

@@ -104,7 +104,7 @@ def _traced(model: nn.Module, example: dict[str, Tensor], output: str) -> onnx.M
             )
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).partition("\n")[0]
-        raise PMHError(f"onnx: torch cannot write this model as a graph ({reason}). Leave --onnx out.") from error
+        raise PMHError(f"`onnx`: torch cannot write this model as a graph ({reason}). Leave `--onnx` out.") from error
     finally:
         logger.setLevel(level)
     assert program is not None
@@ -143,7 +143,9 @@ def _require_agreement(graph: bytes, predictor: Predictor, front: _FromBytes | _
     size = 1 if predictor.classes else expected.std() + 1e-2 * np.abs(expected).max()
     # Rounding can send the odd row down another branch of a tree.
     if not (errors <= _TOLERANCE * size).mean() >= 0.99:
-        raise PMHError(f"onnx: under onnxruntime, the graph's outputs are off by {errors.max():.2g}. Leave --onnx out.")
+        raise PMHError(
+            f"`onnx`: under onnxruntime, the graph's outputs are off by {errors.max():.2g}. Leave `--onnx` out."
+        )
 
 
 def _made_up_rows(front: _FromColumns) -> tuple[dict[str, np.ndarray], pd.DataFrame]:

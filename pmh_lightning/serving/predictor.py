@@ -24,12 +24,14 @@ _FORMAT = 1
 
 
 class Predictor:
-    """A model that takes a table's rows or images as they come. ``load_model`` gives one.
+    """An exported model with its preprocessing, which takes a table's rows or images as they come.
+
+    Get one from ``load_model``, and do not construct it yourself.
 
     Attributes:
-        classes: Their names, in the order of the probabilities, or None if the model predicts a quantity.
+        classes: The names of the classes in the order of the probabilities, or None if the model predicts a quantity.
         columns: The names of the columns that the model reads, or None if it reads images.
-        about: Which run of its study the model is, and the versions that trained it.
+        about: The arm and seed of the study's run that the model comes from, and the versions that trained it.
     """
 
     def __init__(
@@ -45,15 +47,16 @@ class Predictor:
         """Predict each row or image on its own, whatever else ``data`` holds.
 
         Args:
-            data: For a model of tables, a DataFrame or a table's path. Its columns are found by name, and others are
-                passed over. For a model of images, a folder, a file, or a list of files or Pillow images.
-            id: The column that names each row. By default, the one that did so in training, if it is there.
-            decimal: The mark before decimals, where numbers are text. By default it follows from the numbers.
+            data: For a model of tables, pass a DataFrame or a table's path. Its columns are found by name, and others
+                are passed over. For a model of images, pass a folder, a file, or a list of files or Pillow images.
+            id: The column that names each row. By default it is the one that did so in training, if it is there.
+            decimal: The decimal mark, ``"."`` or ``","``, of numbers that are stored as text. By default it follows
+                from the numbers.
 
         Returns:
-            One row for each row or image, in their order and under a DataFrame's own index. The columns are the id
-            (or ``row``, counted from 1, or ``file``), ``prediction``, and ``probability_CLASS`` for each class. A
-            row of units, a closing total, or a row with no value that the model reads has no prediction.
+            A DataFrame with one row for each row or image, in their order and under a DataFrame's own index. The
+            columns are the id (or ``row``, counted from 1, or ``file``), ``prediction``, and ``probability_CLASS`` for
+            each class. A row of units, a closing total, or a row with no value that the model reads has no prediction.
 
         Raises:
             PMHError: If a column is lacking, a cell that should hold a number does not, or an image is damaged.
@@ -65,7 +68,7 @@ class Predictor:
         return self._as_table(rows, self._outputs(rows.batches))
 
     def _outputs(self, batches: Iterable[Tensor]) -> np.ndarray:
-        """Probabilities, or the quantity, of shape ``(rows, outputs)``."""
+        """Probabilities, or the quantity, of shape ``(batch, outputs)``."""
         found = [torch.empty(0, len(self.classes or [None]))]
         with torch.inference_mode():
             for batch in batches:
@@ -99,7 +102,7 @@ def load_model(folder: str | Path) -> Predictor:
     Nothing is read from outside the folder, nothing is downloaded, and no stored code is run.
 
     Args:
-        folder: The export's, wherever it has been moved.
+        folder: The folder that ``pmh export`` wrote. It may have been moved since.
 
     Returns:
         The model, whose ``predict`` takes new rows or images.
@@ -126,10 +129,10 @@ def load_model(folder: str | Path) -> Predictor:
 
 def _advice(folder: Path) -> str:
     if (folder / "study.json").exists():
-        return f"It is a study, so export its model first: pmh export {folder} --out model"
+        return f"It is a study, so export its model first with `pmh export {folder} --out model`."
     if (folder / "weights.ckpt").exists():
         return (
-            f"This export does not stand alone. Run it as: pmh predict {folder / 'config.yaml'} --ckpt_path "
-            f"{folder / 'weights.ckpt'}"
+            f"This export needs its task's code. Run it with `pmh predict {folder / 'config.yaml'} --ckpt_path "
+            f"{folder / 'weights.ckpt'}`."
         )
-    return "Give the --out folder of pmh export."
+    return "Give the `--out` folder of `pmh export`."

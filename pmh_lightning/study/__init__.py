@@ -1,4 +1,4 @@
-"""Arms × seeds, and a verdict on whether PMH helped."""
+"""The study, which trains PMH and its alternatives on several seeds and says whether PMH helped."""
 
 from pmh_lightning.study.exporting import export
 from pmh_lightning.study.judging.recommendation import Recommendation

@@ -24,35 +24,39 @@ _PROJECTION = "pmh_lightning.callbacks.Projection"
 
 
 def export(folder: str | Path, out: str | Path, arm: str | None = None, *, onnx: bool = False) -> Run:
-    """Write the model that a study recommends.
+    """Write the model that a study recommends to a folder.
 
-    That of two tables or two folders of images stands alone, as ``model.json`` and ``model.safetensors``, for
-    ``load_model`` and ``pmh predict``. The best network is also written as ``weights.ckpt`` and ``config.yaml``, from
-    which it can be trained again. A study from Python has no config, so it gets a ``settings.yaml`` to read.
+    The model of a study of two tables or two folders of images stands alone, as ``model.json`` and
+    ``model.safetensors``, for ``load_model`` and ``pmh predict``. The best network is also written as ``weights.ckpt``
+    and ``config.yaml``, from which it can be trained again. A study from Python has no config, so it gets a
+    ``settings.yaml`` to read.
 
     Args:
-        folder: The study's.
-        out: A folder for the files. None of them may be there yet.
-        arm: This one, and not the recommended one.
-        onnx: Whether to write a model that stands alone as ``model.onnx`` too.
+        folder: The folder of the finished study.
+        out: The folder to write the files into. None of them may be there yet.
+        arm: The arm to take the model from. By default it is the recommended one.
+        onnx: Whether to write the model as ``model.onnx`` too. Only a model that stands alone can be.
 
     Returns:
-        The run whose model it is.
+        The run that the model comes from.
 
     Raises:
         PMHError: If nothing can choose an arm, if the run's files are damaged, or if ``out`` is taken or has no room.
+
+    Example:
+        >>> run = export("runs/mine", "model")  # doctest: +SKIP
     """
     folder, out = Path(folder).expanduser(), Path(out).expanduser()
     result = StudyResult.load(folder)
     run = _recommended_run(result) if arm is None else _best_run(result, arm)
-    how = "As asked." if arm or not result.recommendation else result.recommendation.reason
+    how = "This is the arm that was asked for." if arm or not result.recommendation else result.recommendation.reason
     which = "" if run.model else f" ({summary.in_words(result.chosen(run.arm))}), seed {run.seed}"
     said = [f"{run.arm}{which}. {how}"]
     is_limited = arm is None and result.clean_limit is not None and not result.is_simulated
     if is_limited and (unlimited := best_by_validation(result, None)) != run.arm:
         said.append(
             f"{unlimited} scores better there, but loses more than {result.clean_limit:g} of the clean score, which "
-            f"was the search's limit. To take it all the same, give --arm {unlimited}."
+            f"was the search's limit. To take it all the same, give `--arm {unlimited}`."
         )
     files = _standalone_files(result, folder, run, onnx, said)
     stands_alone = bool(files)
@@ -60,7 +64,7 @@ def export(folder: str | Path, out: str | Path, arm: str | None = None, *, onnx:
         files |= _network_files(result, folder, network)
         said += [f"weights.ckpt and config.yaml are of the best network, {network.arm}."] * (network is not run)
     if taken := [out / name for name in sorted(files, reverse=True) if (out / name).exists()]:
-        raise PMHError(f"out: {taken[0]} exists already. Choose another folder, or remove it.")
+        raise PMHError(f"`out`: {taken[0]} exists already. Choose another folder, or remove it.")
     write_together({made(out) / name: content for name, content in files.items()})
     if not stands_alone and (Job(run.arm, run.seed).folder_in(folder) / PROJECTION_FILE).exists():
         said.append("These weights work only behind their Projection callback, whose state the checkpoint holds.")
@@ -75,11 +79,14 @@ def _standalone_files(result: StudyResult, folder: Path, run: Run, onnx: bool, s
         found = card_and_model(result, folder, run)
     except CannotStandAlone as reason:
         if onnx:
-            raise PMHError(f"onnx: this model cannot stand alone, as {reason}. Leave --onnx out.") from None
+            raise PMHError(f"`onnx`: this model cannot stand alone, as {reason}. Leave `--onnx` out.") from None
         said.append(f"This model cannot stand alone, as {reason}. Run it from its config and its weights.")
         return {}
     if found is None and onnx:
-        raise PMHError("onnx: only a study of two tables or two folders has a graph. Use your module's to_onnx.")
+        raise PMHError(
+            "`onnx`: only a study of two tables or two folders can be exported as an ONNX graph. Use your module's "
+            "`to_onnx`."
+        )
     if found is None:
         return {}
     # Imported here, since only these studies need the extras that they do.
@@ -109,8 +116,8 @@ def _network_files(result: StudyResult, folder: Path, run: Run) -> dict[str, byt
 def _recommended_run(result: StudyResult) -> Run:
     if (recommendation := result.recommendation) is None:
         raise PMHError(
-            "arm: this study has no scores on validation data, and the test data must not choose a model. "
-            f"Name one of {', '.join(result.arms) or 'its arms, once it has a finished run'}."
+            "`arm`: this study has no scores on validation data, and the test data must not choose a model. Pass one "
+            f"of these as `arm`: {', '.join(result.arms) or 'its arms, once it has a finished run'}."
         )
     return _best_run(result, recommendation.arm)
 
@@ -124,7 +131,7 @@ def _best_network(result: StudyResult) -> Run | None:
 def _best_run(result: StudyResult, arm: str) -> Run:
     require_choice("arm", arm, result.arms)
     if not (runs := {run.seed: run for run in result.runs if run.arm == arm and not run.diverged}):
-        raise PMHError(f"arm: every run of {arm} diverged. Name another.")
+        raise PMHError(f"`arm`: every run of {arm} diverged. Choose another arm.")
     return runs[best_seed(result, arm)]
 
 

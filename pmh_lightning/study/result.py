@@ -34,9 +34,18 @@ class Job:
 
 @dataclass(frozen=True)
 class Run:
-    """One arm on one seed. The ``metrics`` of a run that ``diverged`` are None.
+    """The outcome of training one arm on one seed.
 
-    Its folder holds the ``checkpoint`` or, for an arm that needs no Trainer and has no seeds, the stored ``model``.
+    Attributes:
+        arm: The name of the arm, which is one of the methods that the study compares.
+        seed: The seed of the run.
+        metrics: The measurements by name, such as the ``"clean"`` and ``"shifted"`` scores, ``"drift"`` and ``"tdi"``.
+            They are None if the run diverged.
+        seconds: The time that fitting took.
+        diverged: Whether training ended in NaN or infinity.
+        warnings: The messages of the warnings that the run raised.
+        checkpoint: The name of the checkpoint in the run's folder, if it has one.
+        model: The name of the stored model in the run's folder, for an arm that needs no Trainer and has no seeds.
     """
 
     arm: str
@@ -51,25 +60,36 @@ class Run:
 
 @dataclass
 class StudyResult:
-    """What ``study`` returns, and what its folder holds.
+    """The result of ``study``, which is also what the ``study.json`` in its folder holds.
+
+    Start with ``recommendation`` and ``verdicts``, and use ``means`` for the scores of each arm.
 
     Attributes:
-        settings: What the runs have in common, and so what another call must share to add runs to the folder.
+        settings: The settings that all runs share. Another call must have the same to add runs to the folder.
         score: The name under which the module logs the task's score.
-        skipped: Why an arm was left out.
-        fingerprint: Geometry and scores after one step, which tell apart data and models that ``settings`` does not.
-        preflight: What was predicted before any run.
-        train_rows: The size of the training set, where it has one.
-        recipe: For a study of a built-in ``task`` from the command line, the config keys that were ``changed``.
-        config: For a study from the command line, all of its config.
-        data_notes: What was filled in or left out when the data was read.
+        higher_is_better: Whether a higher score is a better one.
+        margin: The smallest gain in the score that counts, in the score's units.
+        drift_margin: The smallest fall in drift that counts, as a share of the ``augment`` arm's drift.
+        versions: The versions of the packages that ran the study.
+        fingerprint: The geometry and scores after one training step. They tell apart data and models that ``settings``
+            does not.
+        skipped: The reason why an arm was left out, by the arm's name.
+        runs: The runs that have finished, each of one arm on one seed.
+        preflight: The prediction that was made before any run, if there was one.
+        train_rows: The number of training samples, if it is known.
+        recipe: The name of the built-in ``task`` and the config keys that were ``changed``, for a study from the
+            command line.
+        config: The whole config of a study from the command line.
+        data_notes: The notes on what was filled in or left out when the data was read.
         is_simulated: Whether the deployment has no labels, so that the shifted score is only that under the nuisance.
-        trials: Those of the search, if there was one, and ``clean_limit`` is the most clean score that it could lose.
-        row_errors: By metric, the standard errors that come from the choice of rows: of each arm, and of differences
-            such as ``"matched-erm"``. They are known where the score is accuracy, RMSE, MSE or MAE.
-        edition: That of the defaults under which the study began, and goes on. In the first there were no rivals, and
-            a rank was chosen at the spectrum's widest gap.
-        rivals: For each rival that is a callback, its entry in a config.
+        trials: The trials of the search for each arm's settings, if there was a search.
+        clean_limit: The most clean score that the search allowed a setting to lose.
+        row_errors: The standard errors that come from the choice of test samples, by metric. There is one for each arm,
+            and for differences such as ``"matched-erm"``. They are known if the score is accuracy, RMSE, MSE or MAE.
+        edition: The edition of the defaults under which the study began, and goes on. In the first there were no
+            rivals, and a rank was chosen at the widest gap between the eigenvalues.
+        rivals: The config entry of each rival that is a callback. A rival is another method that the study adds by
+            itself, where the data allows it.
     """
 
     settings: dict[str, Any]
@@ -95,23 +115,23 @@ class StudyResult:
 
     @property
     def arms(self) -> list[str]:
-        """PMH's own, then the baselines and the rivals."""
+        """The names of the arms that have runs: PMH and its controls first, and then the baselines and rivals."""
         trained = dict.fromkeys(run.arm for run in self.runs)
         return [arm for arm in dict.fromkeys([*ARMS, *trained]) if arm in trained]
 
     @property
     def folds(self) -> int | None:
-        """How many folds the seeds take in turn, or None if all runs share one split."""
+        """The number of folds that the seeds take in turn, or None if all runs share one split."""
         return self.settings.get("folds")
 
     @property
     def recommendation(self) -> Recommendation | None:
-        """Which model to use and why, or None if there are no validation scores to go by."""
+        """The model to use and the reason, or None if there are no validation scores to go by."""
         return recommend(self)
 
     @property
     def verdicts(self) -> dict[str, Verdict]:
-        """For ``"score"``, which is the task's under the shift, and for ``"drift"``."""
+        """The verdicts on PMH: under ``"score"`` for the task's score under the shift, and under ``"drift"``."""
         trained = {run.seed for run in self.runs if run.arm in ("erm", "augment") and not run.diverged}
         lost = sum(run.arm == "matched" and run.diverged and run.seed in trained for run in self.runs)
         drift = self.values("drift")
@@ -138,7 +158,7 @@ class StudyResult:
 
     @property
     def _rule(self) -> Rule:
-        """By which the search chooses."""
+        """The rule by which the search chooses its best trial."""
         plain = next(iter(self._trials_of("erm")), None)
         return Rule(self.higher_is_better, plain.clean if plain else None, self.clean_limit)
 
@@ -146,12 +166,26 @@ class StudyResult:
         return [trial for trial in self.trials if trial.arm == arm]
 
     def chosen(self, arm: str) -> Values:
-        """What the search changed of the arm's given settings."""
+        """Look up the settings that the search chose for an arm.
+
+        Args:
+            arm: The name of the arm.
+
+        Returns:
+            The settings that the search changed, by name. It is empty if the given ones won, or if there was no search.
+        """
         best = self._rule.best(self._trials_of(arm))
         return best.values if best else {}
 
     def values(self, metric: str) -> dict[str, dict[int, float]]:
-        """By arm and seed."""
+        """Collect one metric from every run.
+
+        Args:
+            metric: The metric's name, such as ``"clean"``, ``"shifted"``, ``"drift"`` or ``"tdi"``.
+
+        Returns:
+            The values by arm, and then by seed. Runs without the metric are left out.
+        """
         return {
             arm: {r.seed: value for r in self.runs if r.arm == arm and (value := r.metrics.get(metric)) is not None}
             for arm in self.arms
@@ -163,7 +197,15 @@ class StudyResult:
         return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
     def means(self, metric: str) -> dict[str, Interval | None]:
-        """By arm, over seeds. The intervals also cover the choice of rows, where ``row_errors`` has it."""
+        """Average one metric over the seeds.
+
+        Args:
+            metric: The metric's name, such as ``"clean"``, ``"shifted"``, ``"drift"`` or ``"tdi"``.
+
+        Returns:
+            Each arm's mean with its 95% interval, or None for an arm without the metric. The interval also covers the
+            choice of test samples, where ``row_errors`` has it.
+        """
         errors, seedless = self.row_errors.get(metric, {}), self._seedless
         return {
             arm: interval(list(by_seed.values()), errors.get(arm), arm not in seedless, self.folds)
@@ -171,7 +213,11 @@ class StudyResult:
         }
 
     def save(self, folder: str | Path) -> None:
-        """Write ``study.json``."""
+        """Write the result to ``study.json``.
+
+        Args:
+            folder: The folder to write the file into.
+        """
         change, recommendation = self.clean_change, self.recommendation
         content = {
             "format": _FORMAT,
@@ -184,7 +230,17 @@ class StudyResult:
 
     @classmethod
     def load(cls, folder: str | Path) -> "StudyResult":
-        """Read the ``study.json`` in ``folder``."""
+        """Read a study's result from its ``study.json``.
+
+        Args:
+            folder: The folder of the study.
+
+        Returns:
+            The result, with the runs that had finished when it was written.
+
+        Raises:
+            PMHError: If the file is missing or damaged, or was written by a newer version.
+        """
 
         def build(content: dict[str, Any]) -> "StudyResult":
             stored = {name: content[name] for name in cls.__dataclass_fields__ if name in content}

@@ -42,7 +42,7 @@ def model_of(result: StudyResult, folder: Path, run: Run, network: str) -> _port
     if run.model or (own / _portable.MODEL_FILE).exists():
         return _portable.load(own / (run.model or _portable.MODEL_FILE))
     if not network.startswith(_OWN_DATA):
-        raise CannotStandAlone(f"its network, {network}, is not one of the tasks tables and folders")
+        raise CannotStandAlone(f"its network, {network}, belongs to neither the `tables` task nor the `folders` task")
     checkpoint = checkpoint_of(own, run)
     model = pkgutil.resolve_name(network).from_saved(checkpoint).portable()
     if "callbacks" not in checkpoint:
@@ -63,8 +63,8 @@ def _loaded(path: Path) -> dict[str, Any]:
     try:
         return torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # a damaged file can fail in any way
-        problem = f"does not load with weights_only=True ({type(error).__name__})" if path.exists() else "is gone"
-        raise PMHError(f"{path} {problem}. Name another arm, or run the study again in a new folder.") from None
+        problem = f"does not load with `weights_only=True` ({type(error).__name__})" if path.exists() else "is gone"
+        raise PMHError(f"{path} {problem}. Choose another arm, or run the study again in a new folder.") from None
 
 
 def _projector(result: StudyResult, run: Run, state: dict[str, Any]) -> _portable.Projector:

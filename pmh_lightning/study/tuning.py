@@ -11,17 +11,29 @@ Values = dict[str, float]
 
 @dataclass(frozen=True)
 class Tuning:
-    """A search for each arm's settings, by the shifted score on validation data.
+    """A search for each arm's settings before its runs, judged by the shifted score on validation data.
+
+    Each range is a pair ``(lowest, highest)``. Set it to None to leave that setting as it was given.
 
     Args:
-        trials: How many settings each arm tries. The first is the one that was given.
-        seeds: How many runs each try is the mean of. They are other seeds than the study's.
-        clean_limit: The most clean score that a setting may lose against plain training. By default, the margin.
-        weight: The range of the penalty's weight, or None to leave it as given. For a baseline, times its own weight.
-        sigma: The range of a factor on the nuisance's size, likewise.
-        fraction: The range of the share of rows that are perturbed, likewise.
-        rank: The range of the subspace's rank, likewise.
-        score: The name under which validation_step logs the score. By default, it follows from the test score's.
+        trials: The number of settings that each arm tries. The first is the one that was given.
+        seeds: The number of runs that each trial is the mean of. They have other seeds than the study's own runs.
+        clean_limit: The most clean score that a setting may lose against plain training. By default it is the study's
+            margin.
+        weight: The range of the penalty's weight. For a baseline, it is a range of factors on its own weight.
+        sigma: The range of the factor that the nuisance's size is multiplied by.
+        fraction: The range of the share of samples that are perturbed.
+        rank: The range of the number of directions in the nuisance's subspace.
+        score: The name under which ``validation_step`` logs the score. By default it follows from the name of the test
+            score.
+
+    Raises:
+        PMHError: If there are fewer than two trials, if a range is not a pair of positive numbers in order, or if every
+            range is None.
+
+    Example:
+        >>> Tuning(trials=8, sigma=None, rank=None).ranges
+        {'weight': (0.1, 30.0), 'fraction': (0.125, 1.0)}
     """
 
     trials: int = 16
@@ -40,24 +52,33 @@ class Tuning:
             require_number("tune.clean_limit", self.clean_limit)
         for name, ends in self.ranges.items():
             if not isinstance(ends, Sequence) or len(ends) != 2:
-                raise PMHError(f"tune.{name}: got {ends!r}. Give the lowest and the highest value, or None.")
+                raise PMHError(f"`tune.{name}`: got {ends!r}. Give the lowest and the highest value, or None.")
             for end in ends:
                 require_number(f"tune.{name}", end, positive=True, at_most=1 if name == "fraction" else float("inf"))
             if ends[0] > ends[1] or (name == "rank" and not all(isinstance(end, int) for end in ends)):
                 whole = ", as whole numbers" if name == "rank" else ""
-                raise PMHError(f"tune.{name}: got {list(ends)}. Give the lowest value and then the highest{whole}.")
+                raise PMHError(f"`tune.{name}`: got {list(ends)}. Give the lowest value and then the highest{whole}.")
         if not self.ranges:
-            raise PMHError("tune: every range is None, so there is nothing to search. Give one, or leave tune out.")
+            raise PMHError("`tune`: every range is None, so there is nothing to search. Give one, or leave `tune` out.")
 
     @property
     def ranges(self) -> dict[str, tuple[float, float]]:
+        """The ranges that are searched, by the name of their setting."""
         given = {"weight": self.weight, "sigma": self.sigma, "fraction": self.fraction, "rank": self.rank}
         return {name: ends for name, ends in given.items() if ends is not None}
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One try of the search, with its scores on validation data. They are None if it had a ``problem``."""
+    """One setting that a study's search tried, with its scores on validation data.
+
+    Attributes:
+        arm: The name of the arm.
+        values: The settings that differed from the given ones, by name.
+        clean: The score on clean data, or None if the trial failed.
+        shifted: The score under the shift, or None if the trial failed.
+        problem: The reason why the trial failed, if it did.
+    """
 
     arm: str
     values: Values

@@ -17,14 +17,16 @@ _VAL_SHARE = 0.1  # of the training patients
 
 
 class ChestXrayData(ImageDataModule):
-    """NIH ChestX-ray14 (Wang et al., 2017), in which no patient is in two splits. Batches are (pixels, findings, row).
+    """NIH ChestX-ray14 (Wang et al., 2017), split so that no patient is in two splits.
+
+    A batch holds the pixels, the findings and each image's index.
 
     Args:
-        root: A folder that holds the table of findings, the lists of the official split, and the images.
-        batch_size: Images in a batch.
-        num_workers: Processes that load data.
-        size: The side of an image, in pixels.
-        shifts: The names of the deployment shifts to score under. By default, all.
+        root: The folder that holds the table of findings, the lists of the official split, and the images.
+        batch_size: The number of images in a batch.
+        num_workers: The number of processes that load data. With 0, the main process loads it.
+        size: The side that images are resized to, in pixels.
+        shifts: The names of the deployment shifts to score under. By default all are used.
         partial: Whether to go on if only some of the listed images are in the table or under ``root``.
     """
 

@@ -61,8 +61,8 @@ def read_index(root: Path, partial: bool) -> pd.DataFrame:
         raise LAYOUT.missing(root, f"images of those in {table.name}")
     if is_absent.any() and not partial:
         raise PMHError(
-            f"data.root: {root} lacks {is_absent.sum():,} of the {len(index):,} images in {table.name}, such as "
-            f"{is_absent.idxmax()}.png. Add the other archives, or pass --data.partial true to use the rest."
+            f"`data.root`: {root} lacks {is_absent.sum():,} of the {len(index):,} images in {table.name}, such as "
+            f"{is_absent.idxmax()}.png. Add the other archives, or pass `--data.partial true` to use the rest."
         )
     return index[~is_absent]
 
@@ -118,8 +118,8 @@ def _is_listed(index: pd.DataFrame, path: Path, partial: bool) -> pd.Series:
         raise PMHError(f"{path} names none of the images in the table. It needs one name a line, as the official file.")
     if (absent := listed - set(index.index)) and not partial:  # old spreadsheets cut a table at 65,536 rows
         raise PMHError(
-            f"The table of findings has no row for {len(absent):,} of the images in {path}, such as {min(absent)}.png. "
-            "Download the table again, or pass --data.partial true to use the rest."
+            f"The table of findings has no row for {len(absent):,} of the images in {path}, such as "
+            f"{min(absent)}.png. Download the table again, or pass `--data.partial true` to use the rest."
         )
     return is_listed
 

@@ -14,14 +14,14 @@ from torchmetrics.functional.classification import binary_auroc
 
 
 class FindingsAUROC(Gathered):
-    """``auroc_FINDING`` for each finding that some rows have and some lack, and their mean as ``auroc``."""
+    """``auroc_FINDING`` for each finding that some samples have and some lack, and their mean as ``auroc``."""
 
     def __init__(self) -> None:
         super().__init__("logits", "findings")
 
     def compute(self) -> dict[str, Tensor]:
         _, logits, findings = self.gathered()
-        chances = logits.cpu().double().sigmoid()  # in float32, confident rows would tie at 1
+        chances = logits.cpu().double().sigmoid()  # in float32, confident samples would tie at 1
         each = {
             f"auroc_{name}": binary_auroc(chance, present).to(self.device, torch.float32)
             for name, chance, present in zip(FINDINGS, chances.T, findings.cpu().long().T, strict=True)
@@ -31,13 +31,15 @@ class FindingsAUROC(Gathered):
 
 
 class ChestXrayClassifier(ScoredModule):
-    """A logit for each of the 14 findings. With shifts, it also logs the lowest ``auroc`` of them as ``worst_auroc``.
+    """A timm network that gives a logit for each of ChestX-ray14's 14 findings, scored by ``auroc``.
+
+    If there are shifts, it also logs the lowest ``auroc`` under any of them as ``worst_auroc``.
 
     Args:
-        network: A timm model's name, or local-dir:FOLDER.
-        pretrained: Whether to start from its ImageNet weights.
-        learning_rate: The schedule's peak.
-        weight_decay: AdamW's.
+        network: The name of a timm model, or ``local-dir:FOLDER`` for a folder that holds one.
+        pretrained: Whether to start from the network's ImageNet weights.
+        learning_rate: The learning rate at the peak of its schedule.
+        weight_decay: The weight decay of the AdamW optimiser.
     """
 
     def __init__(

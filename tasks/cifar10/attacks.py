@@ -18,11 +18,14 @@ from pmh_lightning.estimate import PGD, Estimated
 
 
 def pgd(radius: float, steps: int = 7) -> PGD:
-    """An attack on normalised images, whose pixels stay within [0, 1].
+    """Make a PGD attack on CIFAR-10's normalised images, whose pixels stay within [0, 1].
 
     Args:
-        radius: The most that a pixel changes, in steps of 1/255.
-        steps: Of gradient ascent.
+        radius: The most that a pixel may change, in units of 1/255.
+        steps: The number of gradient steps in each attack.
+
+    Returns:
+        The attack.
     """
     return PGD(radius / 255, steps, mean=MEAN, std=STD, clamp=(0, 1))
 
@@ -30,30 +33,35 @@ def pgd(radius: float, steps: int = 7) -> PGD:
 def attack_directions(
     radius: float = 4, steps: int = 7, rank: int = 16, rows: int = 4096, refresh: int | None = 10
 ) -> Estimated:
-    """D7: the leading directions of the attack's δ on the model that is being trained.
+    """Make a nuisance from the strongest directions of a PGD attack on the model that is being trained.
 
     Args:
-        radius: The attack's, in steps of 1/255.
-        steps: The attack's.
-        rank: How many directions are kept.
-        rows: How many training images are attacked.
-        refresh: Estimate again every so many epochs.
+        radius: The most that the attack may change a pixel, in units of 1/255.
+        steps: The number of gradient steps in each attack.
+        rank: The number of directions to keep.
+        rows: The number of training images that are attacked.
+        refresh: The number of epochs after which the estimate is made again, or None to keep it.
+
+    Returns:
+        A nuisance that the callback estimates when training starts.
     """
     return Estimated("attacks", rank=rank, rows=rows, refresh=refresh, options={"attack": pgd(radius, steps)})
 
 
 class AttackedCIFAR10Data(CIFAR10Data):
-    """CIFAR-10 with a loader for each radius. An attack depends on the model, so their batches only name it: they are
-    (images, labels, radius).
+    """CIFAR-10 with an adversarial attack of each radius as its shifts.
+
+    An attack depends on the model, so a shifted batch only names it: it holds the images, the labels and the radius.
 
     Args:
-        radii: In steps of 1/255.
+        radii: The most that each attack may change a pixel, in units of 1/255.
+        **kwargs: The other arguments of ``CIFAR10Data``.
     """
 
     def __init__(self, radii: tuple[float, ...] = (1, 2, 4), **kwargs: Any) -> None:
         super().__init__(**kwargs)
         if not radii:
-            raise PMHError("radii: the list is empty, so nothing would be attacked. Give some, such as [1, 2, 4].")
+            raise PMHError("`radii`: the list is empty, so nothing would be attacked. Give some, such as [1, 2, 4].")
         for radius in radii:
             require_number("radii", radius, positive=True, at_most=255)
         self._radii = radii
@@ -63,10 +71,11 @@ class AttackedCIFAR10Data(CIFAR10Data):
 
 
 class AttackedResNet18(ResNet18):
-    """ResNet-18, scored under a white-box attack wherever a batch names a radius.
+    """A ResNet-18 that is scored under a white-box PGD attack wherever a batch names a radius.
 
     Args:
-        attack_steps: Of that attack.
+        attack_steps: The number of gradient steps in each attack.
+        **kwargs: The other arguments of ``ResNet18``.
     """
 
     def __init__(self, attack_steps: int = 20, **kwargs: Any) -> None:

@@ -26,12 +26,12 @@ class CIFAR10Data(SplitDataModule):
     """CIFAR-10 (Krizhevsky, 2009), normalised, with random crops and flips in training.
 
     Args:
-        root: A folder that holds the official binary or Python layout, unpacked or as the archive.
-        download: Whether to fetch the data if ``root`` lacks it. By default, only into the default ``root``, so that
-            a mistyped path is reported.
-        batch_size: Images in a batch.
-        num_workers: Processes that load data.
-        train_images: Train on this many, for a reduced run.
+        root: The folder that holds the official binary or Python layout, unpacked or as the archive.
+        download: Whether to fetch the data if ``root`` lacks it. By default it is fetched only into the default
+            ``root``, so that a mistyped path is reported.
+        batch_size: The number of images in a batch.
+        num_workers: The number of processes that load data. With 0, the main process loads it.
+        train_images: The number of images to train on, for a reduced run. By default all are used.
     """
 
     def __init__(
@@ -56,7 +56,9 @@ class CIFAR10Data(SplitDataModule):
         try:
             CIFAR10(self._root, download=True)
         except (OSError, RuntimeError) as error:
-            raise PMHError(f"CIFAR-10 could not be downloaded ({error}). Give a local copy as --data.root.") from error
+            raise PMHError(
+                f"CIFAR-10 could not be downloaded ({error}). Give a local copy as `--data.root`."
+            ) from error
 
     def setup(self, stage: str) -> None:
         if hasattr(self, "test_set"):

@@ -28,13 +28,13 @@ def find(root: Path) -> Path | None:
 def not_found(root: Path) -> PMHError:
     state = "holds no CIFAR-10" if root.exists() else "does not exist"
     return PMHError(
-        f"data.root: {root} {state}. Give a folder that holds one of {', '.join(_LAYOUTS)} "
-        "(from https://www.cs.toronto.edu/~kriz/cifar.html), or pass --data.download true to fetch it."
+        f"`data.root`: {root} {state}. Give a folder that holds one of {', '.join(_LAYOUTS)} (from "
+        "https://www.cs.toronto.edu/~kriz/cifar.html), or pass `--data.download true` to fetch it."
     )
 
 
 def read(source: Path) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
-    """The training and the test set, each as ``uint8`` images ``(rows, 3, 32, 32)`` and labels."""
+    """The training and the test set, each as ``uint8`` images ``(batch, 3, 32, 32)`` and labels."""
     files = _read_archive(source) if source.is_file() else _read_folder(source)
     batches = {PurePosixPath(name).stem: _decode(f"{source}: {name}", data) for name, data in sorted(files.items())}
     if missing := [name for name in _BATCHES if name not in batches]:

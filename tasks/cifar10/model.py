@@ -9,13 +9,16 @@ from torchvision.models.resnet import BasicBlock
 
 
 class ResNet18(Classifier):
-    """ResNet-18 for 32-pixel images (a 3×3 stem and no pooling after it), trained with SGD on a one-cycle schedule.
+    """A ResNet-18 for 32-pixel images, trained with SGD on a one-cycle schedule.
+
+    It has a 3×3 stem, with no pooling after it.
 
     Args:
-        width: Channels of the first stage. 64 is the standard network. Below 8, torch's CPU kernels may crash.
-        stem_stride: 2 halves the resolution of every stage, for a reduced run.
-        learning_rate: The schedule's peak.
-        weight_decay: SGD's.
+        width: The number of channels in the first stage. 64 is the standard network. Below 8, torch's CPU kernels may
+            crash.
+        stem_stride: The stride of the first convolution. 2 halves the resolution of every stage, for a reduced run.
+        learning_rate: The learning rate at the peak of its schedule.
+        weight_decay: The weight decay of the SGD optimiser.
     """
 
     def __init__(

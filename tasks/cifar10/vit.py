@@ -9,12 +9,12 @@ class SmallViT(Classifier):
     """A vision transformer for 32-pixel images, trained from scratch with AdamW on a one-cycle schedule.
 
     Args:
-        patch: A patch's side, in pixels. 8 gives a quarter of the tokens, for a reduced run.
-        width: Features of a token.
-        depth: Blocks.
-        heads: Of attention, in each block. They must divide ``width``.
-        learning_rate: The schedule's peak.
-        weight_decay: AdamW's.
+        patch: The side of a patch, in pixels. 8 gives a quarter of the tokens, for a reduced run.
+        width: The number of features of a token.
+        depth: The number of transformer blocks.
+        heads: The number of attention heads in each block. It must divide ``width``.
+        learning_rate: The learning rate at the peak of its schedule.
+        weight_decay: The weight decay of the AdamW optimiser.
     """
 
     def __init__(

@@ -16,15 +16,15 @@ class CocoPoseData(ImageDataModule):
     """People in COCO 2017 (Lin et al., 2014), cropped by their annotated boxes. The test set is val2017.
 
     Args:
-        root: A folder that holds annotations, train2017 and val2017, or their zip files.
-        download: Whether to fetch what ``root`` lacks. By default, only into the default ``root``, so that a mistyped
-            path is reported.
-        batch_size: People in a batch.
-        num_workers: Processes that load data.
-        height: Of a crop, in pixels: a multiple of 32.
-        width: Likewise.
+        root: The folder that holds annotations, train2017 and val2017, or their zip files.
+        download: Whether to fetch the data if ``root`` lacks it. By default it is fetched only into the default
+            ``root``, so that a mistyped path is reported.
+        batch_size: The number of people in a batch.
+        num_workers: The number of processes that load data. With 0, the main process loads it.
+        height: The height of a crop in pixels, which must be a multiple of 32.
+        width: The width of a crop in pixels, which must be a multiple of 32.
         val_share: The share of train2017's images that is set aside for validation.
-        shifts: The names of the deployment shifts to score under. By default, all.
+        shifts: The names of the deployment shifts to score under. By default all are used.
     """
 
     all_shifts = SHIFTS
@@ -43,7 +43,7 @@ class CocoPoseData(ImageDataModule):
         super().__init__(root, batch_size, num_workers, val_share, shifts)
         for name, side in (("height", height), ("width", width)):
             if side <= 0 or side % _DEEPEST_STRIDE:
-                raise PMHError(f"{name}: got {side}, but the networks need a positive multiple of {_DEEPEST_STRIDE}.")
+                raise PMHError(f"`{name}`: got {side}, but the networks need a positive multiple of {_DEEPEST_STRIDE}.")
         self.save_hyperparameters(ignore=["root", "download", "num_workers"])
         self._download = may_download(self.root, _DEFAULT_ROOT, download)
         self._size = height, width

@@ -17,7 +17,7 @@ from pmh_lightning.errors import PMHError
 KEYPOINTS = 17
 LAYOUT = Layout(
     "COCO 2017",
-    "Get it from https://cocodataset.org/#download, or pass --data.download true to fetch it (20 GB).",
+    "Get it from https://cocodataset.org/#download, or pass `--data.download true` to fetch it (20 GB).",
     """
     annotations/  (or annotations_trainval2017.zip)
       person_keypoints_train2017.json
@@ -106,7 +106,7 @@ def _obtain(root: Path, address: str, download: bool) -> None:
             root.mkdir(parents=True, exist_ok=True)
             torch.hub.download_url_to_file(f"{_SITE}/{address}", str(archive))
         except OSError as error:
-            raise PMHError(f"COCO's {name} could not be downloaded ({error}). Give a copy as --data.root.") from error
+            raise PMHError(f"COCO's {name} could not be downloaded ({error}). Give a copy as `--data.root`.") from error
     if archive is not None:
         archives.unpack(archive)
 

@@ -18,14 +18,15 @@ from pmh_lightning.errors import PMHError, require_number
 
 
 class PoseEstimator(ScoredModule):
-    """A heatmap for each keypoint, from HRNet's finest branch or from a ResNet's upsampled last stage.
+    """A network that gives a heatmap for each keypoint, from HRNet's finest branch or a ResNet's last stage.
 
     Args:
-        network: The name of one of timm's HRNets or ResNets, or local-dir:FOLDER. resnet18.a1_in1k is a light choice.
-        pretrained: Whether to start from its ImageNet weights.
-        upsampling_width: Channels of the transposed convolutions that follow a ResNet.
-        learning_rate: The schedule's peak.
-        weight_decay: AdamW's.
+        network: The name of one of timm's HRNets or ResNets, or ``local-dir:FOLDER`` for a folder that holds one.
+            ``resnet18.a1_in1k`` is a light choice.
+        pretrained: Whether to start from the network's ImageNet weights.
+        upsampling_width: The number of channels in the transposed convolutions that follow a ResNet.
+        learning_rate: The learning rate at the peak of its schedule.
+        weight_decay: The weight decay of the AdamW optimiser.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class PoseEstimator(ScoredModule):
         elif isinstance(encoder, ResNet):
             self.backbone, channels = _upsampled(encoder, upsampling_width), upsampling_width
         else:
-            raise PMHError(f"model.network: {network!r} is neither an HRNet nor a ResNet. Try hrnet_w32 or resnet18.")
+            raise PMHError(f"`model.network`: {network!r} is neither an HRNet nor a ResNet. Try hrnet_w32 or resnet18.")
         self.head = nn.Conv2d(channels, KEYPOINTS, 1)
         nn.init.normal_(self.head.weight, std=0.001)  # the targets are almost all zero
         nn.init.zeros_(self.head.get_parameter("bias"))
@@ -84,7 +85,7 @@ class PoseEstimator(ScoredModule):
         data = getattr(self.trainer, "datamodule", None)
         crops = getattr(data, "test_set" if self.trainer.testing or self.trainer.predicting else "val_set", None)
         if not isinstance(crops, PersonCrops):
-            raise PMHError("PoseEstimator is scored against the annotations of CocoPoseData. Pass that as datamodule.")
+            raise PMHError("PoseEstimator is scored against the annotations of CocoPoseData. Pass one as `datamodule`.")
         return crops
 
 

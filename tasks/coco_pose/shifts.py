@@ -12,11 +12,16 @@ SHIFTS = {**levels(noise, 0.05, 0.1), **levels(occlusion, 0.1, 0.2, 0.3, 0.4)}
 
 
 def occlusion_and_noise(area: float = 0.3, sigma: float = 0.05) -> InPixels:
-    """A black rectangle at a random place in each crop, and then Gaussian noise. Neither moves a keypoint.
+    """Make a nuisance that hides a random rectangle of each crop, and then adds Gaussian noise.
+
+    Neither change moves a keypoint.
 
     Args:
         area: The share of the crop that is hidden.
-        sigma: The noise's standard deviation, for pixels that run from 0 to 1.
+        sigma: The standard deviation of the noise, for pixels that run from 0 to 1.
+
+    Returns:
+        The nuisance.
     """
     require_number("area", area, at_most=1)
     require_number("sigma", sigma)
@@ -24,11 +29,14 @@ def occlusion_and_noise(area: float = 0.3, sigma: float = 0.05) -> InPixels:
 
 
 def occlusion_directions(rank: int = 32, rows: int = 4096) -> Estimated:
-    """D3: the leading directions of what a black rectangle over 10% to 40% of a crop does to it.
+    """Make a nuisance from the strongest directions of what hiding 10% to 40% of a crop does to it.
 
     Args:
-        rank: How many directions are kept.
-        rows: How many training crops are drawn.
+        rank: The number of directions to keep.
+        rows: The number of training crops that are drawn.
+
+    Returns:
+        A nuisance that the callback estimates when training starts.
     """
     return Estimated("augmentation", rank=rank, rows=rows, options={"augmentation": AtRandom(occlusion, 0.1, 0.4)})
 

@@ -55,8 +55,8 @@ def unpacking(archive: Path, target: Path) -> Iterator[Path]:
         raise damaged(archive, error) from error
     except OSError as error:
         raise PMHError(
-            f"{archive} could not be unpacked into {target} ({error}). "
-            "Unpack it where there is room and you may write, and give that folder as --data.root."
+            f"{archive} could not be unpacked into {target} ({error}). Unpack it where there is room and you may "
+            "write, and give that folder as `--data.root`."
         ) from error
 
 

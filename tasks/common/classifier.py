@@ -8,7 +8,20 @@ from torchmetrics.classification import MulticlassAccuracy
 
 
 class Classifier(ScoredModule):
-    """A backbone and a linear head under cross-entropy, scored by ``accuracy``."""
+    """A classifier of a backbone and a linear head, trained by cross-entropy and scored by ``accuracy``.
+
+    A batch starts with the inputs and their classes. A subclass adds ``configure_optimizers``.
+
+    Args:
+        backbone: The module from a batch of inputs to features of shape ``(batch, features)``.
+        features: The number of features that the backbone gives.
+        classes: The number of classes.
+
+    Example:
+        >>> import torch
+        >>> Classifier(nn.Linear(4, 8), features=8, classes=3)(torch.zeros(2, 4)).shape
+        torch.Size([2, 3])
+    """
 
     def __init__(self, backbone: nn.Module, features: int, classes: int) -> None:
         super().__init__()
@@ -16,6 +29,14 @@ class Classifier(ScoredModule):
         self.head = nn.Linear(features, classes)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Compute the logits of a batch.
+
+        Args:
+            x: The inputs, of shape ``(batch, ...)``.
+
+        Returns:
+            The logits, of shape ``(batch, classes)``.
+        """
         return self.head(self.backbone(x))
 
     def training_step(self, batch: Any) -> Tensor:

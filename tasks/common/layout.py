@@ -22,7 +22,7 @@ class Layout:
     """How a data set is shipped.
 
     Args:
-        name: Of the data set.
+        name: The name of the data set.
         source: A sentence that says where to get it.
         tree: What ``data.root`` should hold, an entry a line.
     """
@@ -40,7 +40,9 @@ class Layout:
         else:
             state = "is not a folder" if root.exists() else "does not exist"
         tree = textwrap.indent(textwrap.dedent(self.tree).strip("\n").rstrip(), "  ")
-        return PMHError(f"data.root: {root} {state}. {self.source} Give as --data.root a folder that holds:\n{tree}")
+        return PMHError(
+            f"`data.root`: {root} {state}. {self.source} Pass as `--data.root` a folder that holds:\n{tree}"
+        )
 
     def require(self, root: Path, *patterns: str) -> Path:
         """The first path that ``find`` finds."""

@@ -40,7 +40,7 @@ def adamw_on_a_line(module: LightningModule, learning_rate: float, weight_decay:
 def _steps(module: LightningModule) -> int:
     steps = module.trainer.estimated_stepping_batches
     if not 0 <= steps < math.inf:
-        raise PMHError("trainer: the learning rate's schedule needs an end. Set max_epochs or max_steps.")
+        raise PMHError("`trainer`: the learning rate's schedule needs an end. Set `max_epochs` or `max_steps`.")
     return max(1, int(steps))
 
 

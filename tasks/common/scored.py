@@ -13,17 +13,38 @@ def shift_names(trainer: Trainer) -> list[str]:
 
 
 class ScoredModule(LightningModule, ABC):
-    """Logs each score as ``test/NAME`` for the first loader, which is clean, and ``test/NAME/SHIFT`` for the others.
+    """The base class of modules that are scored on clean data and under each of the data's shifts.
 
-    Validation does the same under ``val/``.
+    A subclass writes ``make_metrics`` and ``update_metrics``. Each score is logged as ``test/NAME`` for the first
+    loader, which is clean, and as ``test/NAME/SHIFT`` for the others. Validation does the same under ``val/``.
+
+    Example:
+        >>> from torchmetrics import MeanAbsoluteError
+        >>> class Regressor(ScoredModule):
+        ...     def make_metrics(self):
+        ...         return MetricCollection({"mae": MeanAbsoluteError()})
+        ...     def update_metrics(self, metrics, batch):
+        ...         metrics.update(self(batch[0]), batch[1])
+        >>> list(Regressor().make_metrics())
+        ['mae']
     """
 
     @abstractmethod
     def make_metrics(self) -> MetricCollection:
-        """New metrics for one loader."""
+        """Make the metrics for one loader. It is called for each loader when validation or testing starts.
+
+        Returns:
+            New metrics, by the names that they are logged under.
+        """
 
     @abstractmethod
-    def update_metrics(self, metrics: MetricCollection, batch: Any) -> None: ...
+    def update_metrics(self, metrics: MetricCollection, batch: Any) -> None:
+        """Run the model on a batch, and add its predictions to the metrics.
+
+        Args:
+            metrics: The metrics that ``make_metrics`` made for the batch's loader.
+            batch: The validation or test batch.
+        """
 
     def on_validation_epoch_start(self) -> None:
         suffixes = ["", *(f"/{shift}" for shift in shift_names(self.trainer))]

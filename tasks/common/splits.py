@@ -14,13 +14,35 @@ Loaders = DataLoader[Any] | dict[str, DataLoader[Any]]
 
 
 class SplitDataModule(LightningDataModule):
-    """Loaders over the three data sets that a subclass's ``setup`` makes. Predictions are of the test set."""
+    """The base class of DataModules that have a training, a validation and a test set, and may shift them.
+
+    A subclass's ``setup`` sets ``train_set``, ``val_set`` and ``test_set``. If it also writes ``shifted``, validation
+    and testing get a loader for each shift after the clean one. Predictions are of the test set.
+
+    Args:
+        batch_size: The number of samples in a batch.
+        num_workers: The number of processes that load data. With 0, the main process loads it.
+
+    Raises:
+        PMHError: If ``batch_size`` is not positive, or if ``num_workers`` is negative.
+
+    Example:
+        >>> class Numbers(SplitDataModule):
+        ...     def setup(self, stage):
+        ...         self.train_set, self.val_set, self.test_set = torch.arange(12.0).chunk(3)
+        ...     def shifted(self, dataset):
+        ...         return {"doubled": Shifted(dataset, lambda x: 2 * x)}
+        >>> data = Numbers(batch_size=4)
+        >>> data.setup("test")
+        >>> list(data.test_dataloader())
+        ['clean', 'doubled']
+    """
 
     train_set: Dataset[Any]
     val_set: Dataset[Any]
     test_set: Dataset[Any]
     collate: Callable[[list[Any]], Any] = staticmethod(default_collate)
-    #: Whether training leaves out a last batch of one row, of which BatchNorm may have no statistics.
+    #: Whether training leaves out a last batch of one sample, of which BatchNorm may have no statistics.
     drops_lone_row = False
 
     def __init__(self, batch_size: int, num_workers: int = 0) -> None:
@@ -31,7 +53,14 @@ class SplitDataModule(LightningDataModule):
         self.num_workers = num_workers
 
     def shifted(self, dataset: Dataset[Any]) -> dict[str, Dataset[Any]]:
-        """The validation or the test set under each deployment shift, by name."""
+        """Make the shifted versions of the validation or the test set. By default there are none.
+
+        Args:
+            dataset: The clean data, which is ``val_set`` or ``test_set``.
+
+        Returns:
+            The data under each deployment shift, by the name of the shift.
+        """
         return {}
 
     def train_dataloader(self) -> DataLoader[Any]:
@@ -51,7 +80,16 @@ class SplitDataModule(LightningDataModule):
         return self._loader(self.test_set)
 
     def in_precision(self, values: Tensor) -> Tensor:
-        """Lightning casts a batch before the transfer hooks, so what they make or uncover must be cast again."""
+        """Cast a tensor to the Trainer's precision.
+
+        Lightning casts a batch before the transfer hooks, so what they make or uncover must be cast again.
+
+        Args:
+            values: A tensor that a transfer hook has made.
+
+        Returns:
+            The tensor in the Trainer's precision, or unchanged if there is no Trainer.
+        """
         return self.trainer.precision_plugin.convert_input(values) if self.trainer else values
 
     @property
@@ -80,7 +118,18 @@ class SplitDataModule(LightningDataModule):
 
 
 class Shifted(Dataset[Any]):
-    """``change(item)`` for each item. Its random draws follow from the index alone, so every run sees the same data."""
+    """A data set whose items are those of another one, after a change.
+
+    The change's random draws follow from the item's index alone, so every run sees the same data.
+
+    Args:
+        dataset: The clean data set.
+        change: A function from a whole item, with its label, to the shifted item.
+
+    Example:
+        >>> Shifted([1, 2, 3], lambda x: 10 * x)[1]
+        20
+    """
 
     def __init__(self, dataset: Dataset[Any], change: Callable[[Any], Any]) -> None:
         self._dataset, self._change = dataset, change

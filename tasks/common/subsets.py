@@ -1,4 +1,4 @@
-"""Choices of rows that are the same in every run."""
+"""Choices of samples that are the same in every run."""
 
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from pmh_lightning.errors import require_number
 
 
 def held_out(groups: ArrayLike, share: float, purpose: str = "validation") -> NDArray[np.bool_]:
-    """Which rows belong to a ``share`` of the groups, at least one."""
+    """Which samples belong to a ``share`` of the groups, at least one."""
     distinct = np.unique(groups)
     return np.isin(groups, in_fixed_order(distinct.tolist(), purpose)[: max(1, round(share * len(distinct)))])
 

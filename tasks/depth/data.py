@@ -11,15 +11,17 @@ _VAL_SHARE = 0.05  # of the training rooms
 
 
 class NYUDepthData(ImageDataModule):
-    """NYU Depth v2 (Silberman et al., 2012), with its official 654 test images. Batches are (pixels, metres, row).
+    """NYU Depth v2 (Silberman et al., 2012), with its official 654 test images.
+
+    A batch holds the pixels, the depths in metres and each image's index.
 
     Args:
-        root: A folder that holds nyu_depth_v2_labeled.mat and splits.mat, or DenseDepth's nyu_data.
-        batch_size: Images in a batch.
-        num_workers: Processes that load data.
-        height: That images are resized to, in pixels. Depths are scored at their own resolution.
-        width: Likewise.
-        shifts: The names of the deployment shifts to score under. By default, all.
+        root: The folder that holds nyu_depth_v2_labeled.mat and splits.mat, or DenseDepth's nyu_data.
+        batch_size: The number of images in a batch.
+        num_workers: The number of processes that load data. With 0, the main process loads it.
+        height: The height that images are resized to, in pixels. Depths are scored at their own resolution.
+        width: The width that images are resized to, in pixels.
+        shifts: The names of the deployment shifts to score under. By default all are used.
     """
 
     all_shifts = SHIFTS

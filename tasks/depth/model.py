@@ -14,14 +14,14 @@ _USUAL_DEPTH = 2.5  # metres
 
 
 class DepthEstimator(ScoredModule):
-    """The logarithm of each pixel's depth, from a feature pyramid over a pretrained network.
+    """A feature pyramid over a pretrained network that predicts the logarithm of each pixel's depth.
 
     Args:
-        network: The name of one of timm's convolutional networks, or local-dir:FOLDER.
-        pretrained: Whether to start from its ImageNet weights.
-        pyramid_width: Channels of the pyramid.
-        learning_rate: The schedule's peak.
-        weight_decay: AdamW's.
+        network: The name of one of timm's convolutional networks, or ``local-dir:FOLDER`` for a folder that holds one.
+        pretrained: Whether to start from the network's ImageNet weights.
+        pyramid_width: The number of channels in the feature pyramid.
+        learning_rate: The learning rate at the peak of its schedule.
+        weight_decay: The weight decay of the AdamW optimiser.
     """
 
     def __init__(

@@ -21,12 +21,15 @@ SHIFTS = {
 
 
 def photometric_directions(strength: float = 0.5, rank: int = 32, rows: int = 1024) -> Estimated:
-    """D3: the leading directions of what changes of brightness, contrast, gamma and saturation do to an image.
+    """Make a nuisance from the strongest directions of changes in brightness, contrast, gamma and saturation.
 
     Args:
-        strength: Each factor is drawn from 1 − strength to 1 + strength.
-        rank: How many directions are kept.
-        rows: How many training images are drawn.
+        strength: The size of the changes. Each factor is drawn from 1 − strength to 1 + strength.
+        rank: The number of directions to keep.
+        rows: The number of training images that are drawn.
+
+    Returns:
+        A nuisance that the callback estimates when training starts.
     """
     require_number("strength", strength, positive=True, at_most=1)
     changes = [AtRandom(change, 1 - strength, 1 + strength) for change in (brightness, contrast, gamma, saturation)]

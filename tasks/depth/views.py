@@ -16,7 +16,7 @@ FARTHEST = 10.0
 
 
 class Views(ImageFiles):
-    """Items ``(image, depth in metres, row)``.
+    """Items ``(image, depth in metres, index)``.
 
     Args:
         views: The files.

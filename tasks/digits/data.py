@@ -9,7 +9,7 @@ class DigitsData(SplitDataModule):
     """scikit-learn's 1,797 handwritten digits (Alpaydin and Kaynak, 1998), as ``(1, 8, 8)`` images in [0, 1].
 
     Args:
-        batch_size: Images in a batch.
+        batch_size: The number of images in a batch.
     """
 
     def __init__(self, batch_size: int = 64) -> None:

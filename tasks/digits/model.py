@@ -6,12 +6,12 @@ from pmh_lightning.errors import require_number
 
 
 class DigitsMLP(Classifier):
-    """Two hidden layers, trained with Adam.
+    """A classifier of digits with two hidden layers, trained with Adam.
 
     Args:
-        width: Units in each hidden layer.
-        learning_rate: Adam's.
-        side: Of an image, in pixels.
+        width: The number of units in each hidden layer.
+        learning_rate: The learning rate of the Adam optimiser.
+        side: The side of an image, in pixels.
     """
 
     def __init__(self, width: int = 128, learning_rate: float = 3e-3, side: int = 8) -> None:

@@ -16,16 +16,18 @@ _WINDOWS_APART = 2
 
 
 class HARData(SplitDataModule):
-    """UCI HAR's raw signals (Anguita et al., 2013). Batches are (signals, activity, subject), and no subject is in two
-    splits. ``earlier_set`` and ``later_set`` pair each training window with the next one that it does not overlap,
-    within a subject's stretch of one activity.
+    """UCI HAR's raw signals from a phone's sensors (Anguita et al., 2013), with no subject in two splits.
+
+    A batch holds the signals, the activities and the subjects. ``earlier_set`` and ``later_set`` pair each training
+    window with the next one that it does not overlap, within a subject's stretch of one activity.
 
     Args:
-        root: A folder that holds UCI HAR Dataset, unpacked or as the zip file.
-        download: Whether to fetch the data if ``root`` lacks it. By default, only into the default ``root``.
-        batch_size: Windows in a batch.
-        val_subjects: How many of the 21 training subjects are set aside for validation.
-        drift_levels: The strength of each shift's sensor drift.
+        root: The folder that holds UCI HAR Dataset, unpacked or as the zip file.
+        download: Whether to fetch the data if ``root`` lacks it. By default it is fetched only into the default
+            ``root``, so that a mistyped path is reported.
+        batch_size: The number of windows in a batch.
+        val_subjects: The number of the 21 training subjects that are set aside for validation.
+        drift_levels: The strengths of sensor drift to score under. Each is one shift.
     """
 
     def __init__(
@@ -54,8 +56,8 @@ class HARData(SplitDataModule):
         subjects = in_fixed_order(windows.subjects.unique().tolist(), "validation")
         if len(subjects) < self._val_subjects + 2:
             raise PMHError(
-                f"val_subjects: {self._val_subjects} of the {len(subjects)} training subjects would leave fewer than "
-                "two to train on. Choose fewer."
+                f"`val_subjects`: {self._val_subjects} of the {len(subjects)} training subjects would leave fewer "
+                "than two to train on. Choose fewer."
             )
         is_val = torch.isin(windows.subjects, torch.tensor(subjects[: self._val_subjects]))
         self.train_set, self.val_set = (TensorDataset(*(c[rows] for c in windows)) for rows in (~is_val, is_val))

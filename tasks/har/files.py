@@ -57,7 +57,7 @@ def read(root: Path) -> tuple[Windows, Windows]:
         train, test = (_windows(file.parent.parent, part) for part in ("train", "test"))
     if len(shared := np.intersect1d(train.subjects.numpy(), test.subjects.numpy())):
         raise PMHError(
-            f"data.root: subject {shared[0]} is in both subject_train.txt and subject_test.txt under {root}, so the "
+            f"`data.root`: subject {shared[0]} is in both subject_train.txt and subject_test.txt under {root}, so the "
             f"test would not be of unseen people. {_LAYOUT.source}"
         )
     return train, test

@@ -13,12 +13,12 @@ from pmh_lightning.errors import require_number
 
 
 class ActivityClassifier(Classifier):
-    """Three convolutions over time and a mean, trained with AdamW on a one-cycle schedule.
+    """A classifier of three convolutions over time and a mean, trained with AdamW on a one-cycle schedule.
 
     Args:
-        width: Channels of the first convolution. The others have twice as many.
-        learning_rate: The schedule's peak.
-        weight_decay: AdamW's.
+        width: The number of channels in the first convolution. The others have twice as many.
+        learning_rate: The learning rate at the peak of its schedule.
+        weight_decay: The weight decay of the AdamW optimiser.
     """
 
     def __init__(self, width: int = 64, learning_rate: float = 3e-3, weight_decay: float = 0.01) -> None:

@@ -27,11 +27,14 @@ def drifted(level: float, item: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 
 def subject_and_sensor_drift(rank: int = 8, refresh: int | None = 5) -> Sum:
-    """D6: how a layer's channels move from one window to the next, and from one subject to another, within an activity.
+    """Make a nuisance from how a layer's channels move between windows and between subjects, within an activity.
 
     Args:
-        rank: How many directions are kept of each.
-        refresh: Estimate again every so many epochs.
+        rank: The number of directions to keep for each of the two kinds of movement.
+        refresh: The number of epochs after which the estimate is made again, or None to keep it.
+
+    Returns:
+        A nuisance that the callback estimates when training starts.
     """
     over_time = Estimated("pairs", source="earlier_set", target="later_set", rank=rank, dim=1, refresh=refresh)
     between_subjects = Estimated(

@@ -37,8 +37,10 @@ class ImageNetCData(ImageNetData):
     """ImageNet, with ImageNet-C's copies of the same test images as its shifts. Validation data has none.
 
     Args:
-        corruptions: By default the benchmark's 15, without the four of extra.tar.
-        severities: From 1 to 5. Each corruption at each is a shift.
+        corruptions: The names of the corruptions to score under. By default they are the benchmark's 15, without the
+            four of extra.tar.
+        severities: The severities to score under, from 1 to 5. Each corruption at each severity is one shift.
+        **kwargs: The other arguments of ``ImageNetData``, except for ``shifts``.
     """
 
     def __init__(
@@ -50,7 +52,9 @@ class ImageNetCData(ImageNetData):
         for name in corruptions:
             require_choice("corruptions", name, _ARCHIVE_OF)
         if not corruptions or not severities or not set(severities) <= {1, 2, 3, 4, 5}:
-            raise PMHError("corruptions, severities: give one or more of each. Severities run from 1 to 5.")
+            raise PMHError(
+                "`corruptions` and `severities` each need one value or more, and severities run from 1 to 5."
+            )
         self._corruptions, self._severities = corruptions, severities
 
     def prepare_data(self) -> None:
@@ -78,8 +82,8 @@ class ImageNetCData(ImageNetData):
             names = image_names(folder / synset) if (folder / synset).is_dir() else []
             if len(names) < (count := len(originals[: self._test_per_class])):
                 raise PMHError(
-                    f"{folder / synset} has {len(names)} images, but the clean test has {count} of that class. "
-                    "Unpack ImageNet-C again, or choose other --data.corruptions and --data.severities."
+                    f"{folder / synset} has {len(names)} images, but the clean test has {count} of that class. Unpack "
+                    "ImageNet-C again, or choose other `--data.corruptions` and `--data.severities`."
                 )
             paths[synset] = [f"{folder}/{synset}/{name}" for name in names[:count]]
         return labelled_images(paths, v2.Resize((self.size, self.size)))

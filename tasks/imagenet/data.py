@@ -18,18 +18,21 @@ _VAL_SHARE = 0.02  # of each class's training images
 
 
 class ImageNetData(ImageDataModule):
-    """ILSVRC 2012 (Russakovsky et al., 2015), whose validation images are the test set. Batches are (pixels, class,
-    row), and a class keeps its number among the 1,000 in any subset.
+    """ImageNet's ILSVRC 2012 (Russakovsky et al., 2015), whose validation images are the test set.
+
+    A batch holds the pixels, the classes and each image's index. A class keeps its number among the 1,000 in any
+    subset.
 
     Args:
-        root: A folder that holds the data as its makers, Kaggle or Hugging Face ship it.
-        batch_size: Images in a batch.
-        num_workers: Processes that load data.
+        root: The folder that holds the data as its makers, Kaggle or Hugging Face ship it.
+        batch_size: The number of images in a batch.
+        num_workers: The number of processes that load data. With 0, the main process loads it.
         size: The side of a crop, in pixels.
-        classes: Use at most this many classes, the same ones for every seed. By default, all.
-        train_per_class: Use at most this many of each class's training images, validation's included.
-        test_per_class: Use at most this many of each class's test images, of which there are 50.
-        shifts: The names of the deployment shifts to score under. By default, all.
+        classes: The most classes to use, which are the same ones for every seed. By default all are used.
+        train_per_class: The most training images to use of each class, including those for validation. By default all
+            are used.
+        test_per_class: The most test images to use of each class. By default all 50 are used.
+        shifts: The names of the deployment shifts to score under. By default all are used.
     """
 
     all_shifts = SHIFTS
@@ -56,7 +59,7 @@ class ImageNetData(ImageDataModule):
             if count is not None:
                 require_number(name, count, positive=True)
         if train_per_class == 1:
-            raise PMHError("train_per_class: got 1, but it must be at least 2, since one is kept for validation.")
+            raise PMHError("`train_per_class`: got 1, but it must be at least 2, since one is kept for validation.")
         self.save_hyperparameters(ignore=["root", "num_workers"])
         self._classes, self._train_per_class, self._test_per_class = classes, train_per_class, test_per_class
         self.size = size
@@ -78,7 +81,7 @@ class ImageNetData(ImageDataModule):
         found = files.read(self.root, "train", self._tested)
         if absent := self._tested.keys() - found.keys():
             raise PMHError(
-                f"data.root: {self.root} has test images but no training images of {len(absent)} classes, such as "
+                f"`data.root`: {self.root} has test images but no training images of {len(absent)} classes, such as "
                 f"{min(absent)}. Download or unpack the rest of the training set."
             )
         train, val = {}, {}

@@ -29,9 +29,9 @@ class PretrainedViT(Classifier):
 
     Args:
         network: The name on Hugging Face, or the folder, of a ViTForImageClassification trained on ImageNet.
-        frozen_blocks: How many of the first blocks stay as they are. With any, the embeddings do too.
-        learning_rate: The schedule's peak.
-        weight_decay: AdamW's.
+        frozen_blocks: The number of first blocks that are not trained. If there are any, the embeddings are frozen too.
+        learning_rate: The learning rate at the peak of its schedule.
+        weight_decay: The weight decay of the AdamW optimiser.
     """
 
     def __init__(
@@ -83,6 +83,6 @@ def _load(network: str) -> tuple[Any, Normalize]:
     except (OSError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise PMHError(
-            f"model.network: {network!r} could not be loaded as a ViT with {_CLASSES} classes ({reason}). "
-            "Give its name on Hugging Face, or a folder that holds a download of it."
+            f"`model.network`: {network!r} could not be loaded as a ViT with {_CLASSES} classes ({reason}). Give its "
+            "name on Hugging Face, or a folder that holds a download of it."
         ) from error

@@ -89,6 +89,6 @@ def _require_all_classes(path: Path, shard: pyarrow.parquet.ParquetFile) -> None
     names = description.get("info", {}).get("features", {}).get("label", {}).get("names")
     if names is not None and len(names) < len(labels.synsets()):
         raise PMHError(
-            f"{path} numbers {len(names)} classes, so its labels are not ImageNet's 1,000. "
-            "Use ILSVRC/imagenet-1k, and choose a subset with --data.classes."
+            f"{path} numbers {len(names)} classes, so its labels are not ImageNet's 1,000. Use ILSVRC/imagenet-1k, "
+            "and choose a subset with `--data.classes`."
         )

@@ -22,16 +22,17 @@ class Utterance(NamedTuple):
 class LibriSpeechData(SplitDataModule):
     """LibriSpeech (Panayotov et al., 2015). Each ``test-NAME`` or ``dev-NAME`` besides the clean one is a shift.
 
-    A batch holds a list of ``audio`` and one of ``text``, each row's ``speaker``, and as ``labels`` the share that each
-    letter has of its text: a summary of what is said that has one size for all rows.
+    A batch holds a list of ``audio``, a list of ``text``, each recording's ``speaker``, and ``labels``. Those are the
+    share that each letter has of the text, which is a summary of what is said that has the same size for all
+    recordings.
 
     Args:
-        root: A folder that holds the unpacked subsets.
-        train: The subsets to train on.
-        batch_size: Recordings in a batch.
-        num_workers: Processes that load data.
-        train_rows: Train on at most this many recordings, for a reduced run.
-        test_rows: Score at most this many of each other subset, for a reduced run.
+        root: The folder that holds the unpacked subsets.
+        train: The names of the subsets to train on.
+        batch_size: The number of recordings in a batch.
+        num_workers: The number of processes that load data. With 0, the main process loads it.
+        train_rows: The most recordings to train on, for a reduced run. By default all are used.
+        test_rows: The most recordings to score of each other subset, for a reduced run. By default all are used.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class LibriSpeechData(SplitDataModule):
             if rows is not None:
                 require_number(name, rows, positive=True)
         if not train:
-            raise PMHError("data.train: it is empty. Name a subset, such as train-clean-100.")
+            raise PMHError("`data.train`: it is empty. Name a subset, such as train-clean-100.")
         self.save_hyperparameters(ignore=["root", "num_workers"])
         self._root, self._train = Path(root).expanduser(), [train] if isinstance(train, str) else train
         self._train_rows, self._test_rows = train_rows, test_rows

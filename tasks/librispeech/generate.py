@@ -37,12 +37,12 @@ def generate(sst2: Path, out: Path, per_speaker: int = 10) -> None:
     """Write recordings of at most three seconds. A speaker is an accent, a voice, a pitch and a speed.
 
     Args:
-        sst2: A folder that holds SST-2.
-        out: A new folder.
-        per_speaker: Recordings of each speaker.
+        sst2: The folder that holds SST-2.
+        out: The folder to write the recordings into, which must not exist yet.
+        per_speaker: The number of recordings of each speaker.
     """
     if shutil.which("espeak-ng") is None:
-        raise PMHError("espeak-ng is not installed. On Debian or Ubuntu, run: apt install espeak-ng")
+        raise PMHError("espeak-ng is not installed. On Debian or Ubuntu, run `apt install espeak-ng`.")
     if out.exists():
         raise PMHError(f"{out} exists already. Name a new folder.")
     draw, numbers = random.Random(0), itertools.count(1)
@@ -63,7 +63,7 @@ def _phrases(sst2: Path, draw: random.Random) -> Iterator[str]:
         if used.isdisjoint(runs := set(zip(words, words[1:], words[2:], strict=False))):
             used |= runs
             yield text
-    raise PMHError(f"{sst2} has too few short phrases. Ask for fewer recordings with --per_speaker.")
+    raise PMHError(f"{sst2} has too few short phrases. Ask for fewer recordings with `--per_speaker`.")
 
 
 def _write_chapter(folder: Path, options: list[str], phrases: Iterator[str], count: int) -> None:

@@ -29,9 +29,9 @@ class Transcriber(ScoredModule):
 
     Args:
         pretrained: The name on Hugging Face, or the folder, of a Whisper model and its processor.
-        seconds: The window that each recording is padded to. A shorter one than Whisper's own is faster.
-        learning_rate: The schedule's peak.
-        weight_decay: AdamW's.
+        seconds: The length of the window that each recording is padded to. A shorter one than Whisper's own is faster.
+        learning_rate: The learning rate at the peak of its schedule.
+        weight_decay: The weight decay of the AdamW optimiser.
     """
 
     def __init__(
@@ -69,10 +69,10 @@ class Transcriber(ScoredModule):
         return [text.strip() for text in texts]
 
     def encode(self, audio: list[Tensor]) -> dict[str, Tensor]:
-        """What the backbone takes: log-mel spectrograms ``(rows, frames, bands)``, their mask and their padding."""
+        """What the backbone takes: log-mel spectrograms ``(batch, frames, bands)``, their mask and their padding."""
         window = self.seconds * SAMPLE_RATE
         if max(map(len, audio)) > window:
-            problem = f"A recording is longer than model.seconds, {self.seconds}"
+            problem = f"A recording is longer than `model.seconds`, {self.seconds}"
             if self.training:
                 raise PMHError(f"{problem}, so its text would not match. Raise that, up to 30, or split the recording.")
             warnings.warn(f"{problem}. Its end is cut off, and the words there count as errors.", stacklevel=1)

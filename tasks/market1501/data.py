@@ -15,17 +15,20 @@ from pmh_lightning.errors import PMHError, require_number
 
 
 class Market1501Data(ImageDataModule):
-    """Market-1501 (Zheng et al., 2015). Batches are (pixels, class, row) in training, and otherwise
-    (pixels, person, camera, is_query, row). A shift's loader holds the queries alone, as the gallery stays clean.
+    """Market-1501 (Zheng et al., 2015), whose task is to find a person again under another camera.
+
+    A training batch holds the pixels, the classes and each image's index. Any other holds the pixels, the people, the
+    cameras, whether each image is a query, and its index. A shift's loader holds the queries alone, as the gallery
+    stays clean.
 
     Args:
-        root: A folder that holds bounding_box_train, bounding_box_test and query, or the zip file.
-        batch_size: Images in a batch.
-        num_workers: Processes that load data.
-        height: Of an image, in pixels.
-        width: Likewise.
+        root: The folder that holds bounding_box_train, bounding_box_test and query, or the zip file.
+        batch_size: The number of images in a batch.
+        num_workers: The number of processes that load data. With 0, the main process loads it.
+        height: The height that images are resized to, in pixels.
+        width: The width that images are resized to, in pixels.
         val_share: The share of the training people that is set aside for validation.
-        shifts: The names of the deployment shifts to score under. By default, all.
+        shifts: The names of the deployment shifts to score under. By default all are used.
     """
 
     all_shifts = SHIFTS
@@ -44,7 +47,7 @@ class Market1501Data(ImageDataModule):
     ) -> None:
         super().__init__(root, batch_size, num_workers, val_share, shifts)
         if batch_size == 1:
-            raise PMHError("batch_size: got 1, but the embedding's BatchNorm needs at least 2.")
+            raise PMHError("`batch_size`: got 1, but the embedding's BatchNorm needs at least 2.")
         require_number("height", height, positive=True)
         require_number("width", width, positive=True)
         self.save_hyperparameters(ignore=["root", "num_workers"])
@@ -83,8 +86,8 @@ class Market1501Data(ImageDataModule):
         queries = [s for s in queries if s.person != files.DISTRACTOR]
         if not any(cameras[s.person] - {s.camera} for s in queries):
             raise PMHError(
-                f"data.root: in the {part} images under {self.root}, no query's person is in the gallery under another "
-                "camera, so there is nothing to find. Add more of the data."
+                f"`data.root`: in the {part} images under {self.root}, no query's person is in the gallery under "
+                "another camera, so there is nothing to find. Add more of the data."
             )
         rows = [(s, True) for s in queries] + [(s, False) for s in gallery]
         rows.sort(key=lambda row: (row[0].person == files.DISTRACTOR, row[0].person))

@@ -13,14 +13,14 @@ from pmh_lightning.errors import PMHError
 
 
 class ReIdentifier(ScoredModule):
-    """Learns to name the training people. The batch-normalised features under that head are the embedding.
+    """A network that learns to name the training people, and whose batch-normalised features then find others.
 
     Args:
-        network: A timm model's name, or local-dir:FOLDER.
-        pretrained: Whether to start from its ImageNet weights.
-        people: The most people that the training set may show.
-        learning_rate: The schedule's peak.
-        weight_decay: AdamW's.
+        network: The name of a timm model, or ``local-dir:FOLDER`` for a folder that holds one.
+        pretrained: Whether to start from the network's ImageNet weights.
+        people: The number of outputs of the head, which is the most people that the training set may show.
+        learning_rate: The learning rate at the peak of its schedule.
+        weight_decay: The weight decay of the AdamW optimiser.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class ReIdentifier(ScoredModule):
     def on_fit_start(self) -> None:
         people = getattr(getattr(self.trainer, "datamodule", None), "people", 0)
         if people > self.head.out_features:
-            raise PMHError(f"model.people: the training set shows {people} people. Pass --model.people {people}.")
+            raise PMHError(f"`model.people`: the training set shows {people} people. Pass `--model.people {people}`.")
 
     def training_step(self, batch: Any) -> Tensor:
         pixels, classes, _ = batch

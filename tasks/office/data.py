@@ -18,25 +18,26 @@ from pmh_lightning.errors import PMHError, require_choice
 Domain = Literal["amazon", "webcam", "dslr", "caltech"]
 
 _HELD_OUT = 0.15
-_POOL_SHARE = 0.35  # of the target's rows
+_POOL_SHARE = 0.35  # of the target's samples
 _ARCHIVES = ("domain_adaptation_images.tar.gz", "office*31*.zip", "office*31*.tar.gz")
 
 
 class OfficeData(SplitDataModule):
-    """Two domains of Office-Caltech-10's SURF histograms (Gong et al., 2012), or of Office-31's photographs (Saenko et
-    al., 2010) as a frozen network's features.
+    """Two domains of photographed office objects, one to train on and one to be deployed on.
 
-    The target domain is split into ``target_set``, which methods may estimate from, and validation and test rows.
+    The samples are Office-Caltech-10's SURF histograms (Gong et al., 2012), or a frozen network's features of
+    Office-31's photographs (Saenko et al., 2010). The target domain is split into ``target_set``, which methods may
+    estimate from, and validation and test samples.
 
     Args:
-        root: A folder that holds the files ``DOMAIN_SURF_L10.mat`` or else Office-31's folders, at any depth.
+        root: The folder that holds the files ``DOMAIN_SURF_L10.mat`` or else Office-31's folders, at any depth.
         source: The domain that is trained on.
-        target: The deployment domain.
-        batch_size: Rows in a batch.
-        network: For photographs, the name of one of timm's networks, or local-dir:FOLDER.
+        target: The domain of the deployment.
+        batch_size: The number of samples in a batch.
+        network: The network that turns photographs into features, as the name of a timm model or ``local-dir:FOLDER``.
     """
 
-    #: The length of a row, and the number of classes.
+    #: The length of a sample, and the number of classes.
     shape: tuple[int, int]
 
     def __init__(
@@ -62,7 +63,7 @@ class OfficeData(SplitDataModule):
         source, target = self._domains()
         self.shape = source[0].shape[1], int(source[1].max()) + 1
         source_rows, target_rows = _split(source[1], 1 - 2 * _HELD_OUT, 0.5), _split(target[1], _POOL_SHARE, 0.25)
-        # By the training rows alone: scaling each domain by its own statistics would already be an adaptation.
+        # By the training samples alone: scaling each domain by its own statistics would already be an adaptation.
         training = source[0][source_rows[0]]
         mean, std = training.mean(dim=0), training.std(dim=0)
         std = std.where(std > 0, 1)  # a feature that training never shows must not swamp the others in the target
@@ -80,7 +81,7 @@ class OfficeData(SplitDataModule):
         if source is None or _surf_files(self._root, self._source):
             return [_read(self._root, domain) for domain in (self._source, self._target)]
         if target is None:
-            raise PMHError(f"data.target: {self._root} has {source}, but no folder {self._target}. Choose another.")
+            raise PMHError(f"`data.target`: {self._root} has {source}, but no folder {self._target}. Choose another.")
         from pmh_tasks.office import images  # only photographs need the vision extra
 
         return images.read([source, target], self._network)
@@ -97,8 +98,8 @@ def _read(root: Path, domain: str) -> tuple[Tensor, Tensor]:
     """The root of each word's share of its image's words, and classes from 0."""
     if not (files := _surf_files(root, domain)):
         raise PMHError(
-            f"data.root: {root} {'holds no' if root.exists() else 'does not exist, so there is no'} SURF features of "
-            f"{domain}. Give a folder with amazon_SURF_L10.mat, webcam_SURF_L10.mat, dslr_SURF_L10.mat and "
+            f"`data.root`: {root} {'holds no' if root.exists() else 'does not exist, so there is no'} SURF features "
+            f"of {domain}. Give a folder with amazon_SURF_L10.mat, webcam_SURF_L10.mat, dslr_SURF_L10.mat and "
             "Caltech10_SURF_L10.mat, which come with the geodesic flow kernel's code (Gong et al., 2012). Or give "
             "Office-31's photographs, as amazon/images/back_pack/frame_0001.jpg or domain_adaptation_images.tar.gz."
         )
@@ -118,4 +119,4 @@ def _split(labels: Tensor, first_share: float, val_share_of_rest: float) -> list
         first, rest = train_test_split(np.arange(len(labels)), train_size=first_share, stratify=labels, random_state=0)
         return [first, *train_test_split(rest, train_size=val_share_of_rest, stratify=labels[rest], random_state=0)]
     except ValueError as error:
-        raise PMHError(f"data.root: some split would lack a class ({error}). Give the whole data set.") from error
+        raise PMHError(f"`data.root`: some split would lack a class ({error}). Give the whole data set.") from error

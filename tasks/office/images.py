@@ -24,8 +24,8 @@ def read(folders: list[Path], network: str) -> list[tuple[Tensor, Tensor]]:
     for folder, classes in zip(folders[1:], others, strict=True):
         if unshared := classes.keys() ^ first.keys():
             raise PMHError(
-                f"data.root: only one of {folders[0]} and {folder} has images of {min(unshared)!r}. "
-                "The domains must have the same classes, so unpack the data again."
+                f"`data.root`: only one of {folders[0]} and {folder} has images of {min(unshared)!r}. The domains "
+                "must have the same classes, so unpack the data again."
             )
     return [
         (
@@ -44,7 +44,7 @@ def _by_class(folder: Path) -> dict[str, list[Path]]:
     }
     if len(classes := {name: found[name] for name in sorted(found) if found[name]}) < 2:
         raise PMHError(
-            f"data.root: {top} must hold a folder of images for each class, such as back_pack/frame_0001.jpg."
+            f"`data.root`: {top} must hold a folder of images for each class, such as back_pack/frame_0001.jpg."
         )
     return classes
 

@@ -4,14 +4,15 @@ from torch import nn
 
 
 class OfficeMLP(Classifier):
-    """One hidden layer over a row's features, trained with AdamW.
+    """A classifier with one hidden layer over each sample's features, trained with AdamW.
 
     Args:
-        width: Units in the hidden layer.
-        learning_rate: AdamW's.
-        weight_decay: AdamW's.
-        features: The length of a row. ``OfficeData`` corrects it, and the checkpoint then holds the right one.
-        classes: Likewise.
+        width: The number of units in the hidden layer.
+        learning_rate: The learning rate of the AdamW optimiser.
+        weight_decay: The weight decay of the AdamW optimiser.
+        features: The number of input features. ``OfficeData`` corrects it, and the checkpoint then holds the right
+            number.
+        classes: The number of classes. ``OfficeData`` corrects it, and the checkpoint then holds the right number.
     """
 
     def __init__(

@@ -61,19 +61,19 @@ def features_of(
     left_out = {c.name: why for c in columns if (why := _why_left_out(c, deployment.find(c.name), label, choices))}
     for why in dict.fromkeys(left_out.values()):
         names = [name for name in left_out if left_out[name] == why]
-        note(f"Left out, as {why}: the columns {listed(names)}.")
+        note(f"The columns {listed(names)} are left out, as {why}.")
     if left_out and choices.safeguards:
-        note("To use a column that was left out, give --data.keep '[NAME]'.")
+        note("To use a column that was left out, give `--data.keep '[NAME]'`.")
     if not (columns := [column for column in columns if column.name not in left_out]):
         raise PMHError(
             f"{source.origin} has no column to learn from besides the label"
             + "".join(f"; {name!r} is left out, as {why}" for name, why in list(left_out.items())[:3])
-            + ". Give columns of numbers, or name some in --data.keep."
+            + ". Give columns of numbers, or name some in `--data.keep`."
         )
     if missing := [column.name for column in columns if deployment.find(column.name) is None]:
         raise PMHError(
             f"{deployment.origin} lacks the source's columns {listed(missing)}; it has {listed(deployment.columns)}. "
-            f"Name them alike, or leave them out with --data.ignore '[{missing[0]}]'."
+            f"Name them alike, or leave them out with `--data.ignore '[{missing[0]}]'`."
         )
     features = [_feature(source, deployment, column, choices) for column in columns]
     _note_what_was_read(features)
@@ -104,7 +104,7 @@ def _why_left_out(column: Column, other: Column | None, label: np.ndarray, choic
 def _feature(source: DataTable, deployment: DataTable, column: Column, choices: Choices) -> Feature:
     other = deployment.require("columns", column.name)
     if not _is_category(column, choices):
-        advice = f", or read the column as categories with --data.categories '[{column.name}]'"
+        advice = f", or read the column as categories with `--data.categories '[{column.name}]'`"
         sides = [source.numbers_of(column, advice), deployment.numbers_of(other, advice)]
         (first, second), codes = numbers_of(column.name, sides, choices)
         return Feature(column.name, first, second, None, codes)
@@ -119,11 +119,11 @@ def _feature(source: DataTable, deployment: DataTable, column: Column, choices: 
 def _note_what_was_read(features: list[Feature]) -> None:
     numbers = [feature for feature in features if feature.names is None]
     if texts := [feature.name for feature in features if feature.names is not None]:
-        note(f"Read as categories: the columns {listed(texts)}.")
+        note(f"The columns {listed(texts)} are read as categories.")
     if coded := [f"{code:g} in {feature.name}" for feature in numbers for code in feature.codes]:
         note(
-            f"Read as codes for a missing value: {listed(coded)}. To name a column's codes yourself, or none, give "
-            "--data.missing '{NAME: []}'."
+            f"These are read as codes for a missing value: {listed(coded)}. To name a column's codes yourself, or "
+            "none, give `--data.missing '{NAME: []}'`."
         )
     for side in ("source", "deployment"):
         gaps = {feature.name: int(np.isnan(getattr(feature, side)).sum()) for feature in numbers}
@@ -135,7 +135,7 @@ def _note_what_was_read(features: list[Feature]) -> None:
     if apart := [feature.name for feature in numbers if _lie_apart(feature.source, feature.deployment)]:
         note(
             f"In the columns {listed(apart)}, no value of the deployment lies within the source's range. Look for "
-            "other units. If one only tells where or when a row was recorded, leave it out with --data.ignore."
+            "other units. If one only tells where or when a row was recorded, leave it out with `--data.ignore`."
         )
 
 

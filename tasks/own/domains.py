@@ -1,4 +1,4 @@
-"""How the rows of a source and a deployment are split and served, whatever the rows are."""
+"""How the samples of a source and a deployment are split and served, whatever the samples are."""
 
 import json
 import warnings
@@ -41,7 +41,7 @@ class Reading(Protocol):
     pairs: int
 
     def learn_from(self, training_rows: Tensor) -> dict[str, int]:
-        """Fits a scale or the like to these rows of the source alone, and returns the sizes that a model needs."""
+        """Fits a scale or the like to these samples of the source alone, and returns the sizes that a model needs."""
 
     def dataset(self, side: Side, rows: Tensor, labels: Tensor) -> Dataset[Any]: ...
 
@@ -53,15 +53,17 @@ class Reading(Protocol):
 
 
 class TwoDomains(SplitDataModule, ABC):
-    """The deployment is split into ``target_set``, which methods may learn from, and validation and test rows.
+    """The base class of a source and a deployment, which it splits and serves.
 
-    Its rows without labels all go into ``target_set``. Predictions are of all its rows, in their order.
+    The deployment is split into ``target_set``, which methods may learn from, and validation and test samples. Its
+    samples without labels all go into ``target_set``. Predictions are of all its samples, in their order.
 
     Attributes:
-        labelled_set: The rows of ``target_set`` that have labels.
-        source_pairs: With ``deployment_pairs``, the same samples as each side measures them. None without pairs.
-        classes: Their names, or None if the label is a quantity.
-        quantity: The mean and the standard deviation of a quantity in the training rows, or None for classes.
+        labelled_set: The samples of ``target_set`` that have labels.
+        source_pairs: The paired samples as the source measures them, or None without pairs.
+        deployment_pairs: The same samples as the deployment measures them, or None without pairs.
+        classes: The names of the classes, or None if the label is a quantity.
+        quantity: The mean and the standard deviation of a quantity in the training samples, or None for classes.
     """
 
     drops_lone_row = True
@@ -94,10 +96,14 @@ class TwoDomains(SplitDataModule, ABC):
             require_number("train_share", train_share, at_most=1)
         if source is None or deployment is None:
             raise PMHError(
-                "name your labelled data and a sample from deployment: pmh study SOURCE DEPLOYMENT --out DIR"
+                "no data was given. Name your labelled data and a sample from deployment, as in `pmh study SOURCE "
+                "DEPLOYMENT --out DIR`."
             )
         if pairs is not None and len(pairs) != 2:
-            raise PMHError("pairs: give two, as the source and as the deployment measure the samples: --pairs A B")
+            raise PMHError(
+                "`pairs`: give two, which hold the same samples as the source and as the deployment measure them, as "
+                "in `--pairs A B`."
+            )
         self.source, self.deployment = Path(source).expanduser(), Path(deployment).expanduser()
         self.pairs = [Path(path).expanduser() for path in pairs or ()]
         self._pool_share, self._train_share, self._safeguards = pool_share, train_share, safeguards
@@ -112,7 +118,7 @@ class TwoDomains(SplitDataModule, ABC):
 
     @abstractmethod
     def read_frozen(self, inputs: dict[str, Any]) -> Dataset[Any]:
-        """The deployment's rows under the preprocessing that a checkpoint was trained with."""
+        """The deployment's samples under the preprocessing that a checkpoint was trained with."""
 
     @property
     def is_quantity(self) -> bool:
@@ -127,7 +133,9 @@ class TwoDomains(SplitDataModule, ABC):
         if hasattr(self, "test_set"):
             return
         if stage != "predict" and self.source.resolve() == self.deployment.resolve():
-            raise PMHError("the source and the deployment are the same, so there is no shift. Give two samples.")
+            raise PMHError(
+                "the source and the deployment are the same, so there is no shift. Give two different sets of data."
+            )
         files = tuple(map(_stamps, (self.source, self.deployment, *self.pairs)))
         key = type(self), files, repr(self.options()), self._pool_share, self._train_share, stage == "predict"
         if key not in _last_read:
@@ -180,7 +188,7 @@ class TwoDomains(SplitDataModule, ABC):
             return reading.dataset("deployment", rows, labels.deployment[rows])
 
         found["_all_deployment"] = of_deployment(torch.arange(len(labels.deployment)))
-        if stage == "predict":  # of any rows, however few
+        if stage == "predict":  # of any samples, however few
             return found
         pool, *scored = self._split_deployment(labels, reading.kinship)
         for name, rows in (("train_set", train), ("val_set", val), ("test_set", test)):
@@ -199,17 +207,18 @@ class TwoDomains(SplitDataModule, ABC):
     def _split_source(self, labels: Labels, kinship: Kinship) -> list[Tensor]:
         is_taken = has_label(labels.source)
         if kinship.is_named and len(kinship.source[is_taken].unique()) < _FEWEST_NAMED_GROUPS:
-            raise PMHError(f"group: {self.source} has too few groups to split. Give {_FEWEST_NAMED_GROUPS} or more.")
+            raise PMHError(f"`group`: {self.source} has too few groups to split. Give {_FEWEST_NAMED_GROUPS} or more.")
         classes = None if labels.classes is None or kinship.is_named else labels.source
         train, val, test = split(is_taken, [HELD_OUT, HELD_OUT], kinship.source, classes, int(kinship.is_named))
         if not len(val) or not len(test):
             raise PMHError(
-                f"{self.source}: its classes have too few different rows each to set any aside. Give 7 or more."
+                f"{self.source}: its classes have too few different samples each to set any aside. Give 7 or more of "
+                "each class."
             )
         return [train, val, test]
 
     def _split_deployment(self, labels: Labels, kinship: Kinship) -> list[Tensor]:
-        """The pool and, if enough rows have labels, the validation and the test rows."""
+        """The pool and, if enough samples have labels, the validation and the test samples."""
         self._check_deployment(labels)
         is_scorable = has_label(labels.deployment) & ~kinship.is_from_source
         others, known = (~is_scorable & ~labels.is_foreign).nonzero()[:, 0], int(is_scorable.sum())
@@ -222,17 +231,17 @@ class TwoDomains(SplitDataModule, ABC):
             test, val, pool = split(is_scorable, [(1 - pooled) / 3, pooled], kinship.deployment, classes)
             scored = [val, test] if len(val) and len(test) else []
         if not scored:
-            how_many = f"only {known} labelled rows, too few to score on" if known else "no labels"
+            how_many = f"only {known} labelled samples, too few to score on" if known else "no labels"
             note(f"The deployment has {how_many}, so the accuracy there is unknown.")
             return [(~labels.is_foreign).nonzero()[:, 0]]
         present = set(labels.deployment.unique().tolist())
         if absent := [name for index, name in enumerate(labels.classes or ()) if index not in present]:
             note(
-                f"The deployment has no labelled row of the classes {listed(absent)}. An estimate without "
-                "by_class may take the change in the classes' shares for a nuisance."
+                f"The deployment has no labelled sample of the classes {listed(absent)}. An estimate without "
+                "`by_class` may take the change in the classes' shares for a nuisance."
             )
         note(
-            f"Of the deployment's rows, {len(others) + len(pool):,} give the estimate, {len(val):,} are for "
+            f"Of the deployment's samples, {len(others) + len(pool):,} give the estimate, {len(val):,} are for "
             f"validation and {len(test):,} are the test."
         )
         return [torch.cat([others, pool]), *scored]
@@ -241,16 +250,16 @@ class TwoDomains(SplitDataModule, ABC):
         if labels.foreign and not has_label(labels.deployment).any():
             raise PMHError(
                 f"{self.deployment} has the classes {listed(labels.foreign)}, and {self.source} has "
-                f"{listed(labels.classes or ())}. None is shared: spell them alike."
+                f"{listed(labels.classes or ())}. None is shared, so spell the classes alike on both sides."
             )
         if labels.foreign:
             note(
                 f"Only the deployment has the classes {listed(labels.foreign)}. No model could predict them, so their "
-                f"{labels.foreign.total()} rows are left out of the estimate and the scores."
+                f"{labels.foreign.total()} samples are left out of the estimate and the scores."
             )
         if (usable := int((~labels.is_foreign).sum())) < _FEWEST_DEPLOYMENT_ROWS:
             raise PMHError(
-                f"{self.deployment} has {usable} usable rows. An estimate of the shift needs "
+                f"{self.deployment} has {usable} usable samples. An estimate of the shift needs "
                 f"{_FEWEST_DEPLOYMENT_ROWS} at the very least, and a few hundred are better."
             )
 

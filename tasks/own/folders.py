@@ -27,18 +27,19 @@ _IMAGES_SHOWN, _SIZE_SHOWN = 8, 96
 
 
 class FolderData(TwoDomains):
-    """Two folders of images, which reach the model as squares of pixels from 0 to 1.
+    """Your own two folders of images, which reach the model as squares of pixels from 0 to 1.
 
     Args:
-        source: A folder that holds a folder of images for each class.
-        deployment: A sample of the images that the model will meet. Those in a class's folder are labelled.
-        size: The side of the square that is cut from each image's middle, after scaling its shorter side to fit.
+        source: The folder of labelled images, which holds a folder for each class.
+        deployment: The folder with a sample of the images that the model will meet. Those in a class's folder count as
+            labelled.
+        size: The side of the square that is cut from each image's middle, after its shorter side is scaled to fit.
         pool_share: The share of the deployment's images that the nuisance is estimated from, if they have labels.
-        batch_size: Images in a batch.
-        num_workers: Processes that load data. Without any, the first 2 GiB of squares are kept in memory.
-        pairs: Two folders of the same samples, as the source and as the deployment show them, under the same names.
+        batch_size: The number of images in a batch.
+        num_workers: The number of processes that load data. With 0, the first 2 GiB of squares are kept in memory.
+        pairs: Two folders of the same samples under the same names, as the source and as the deployment show them.
         case_sensitive: Whether letter case tells classes apart.
-        train_share: The share of the deployment's labelled images that methods may learn from. By default, what
+        train_share: The share of the deployment's labelled images that methods may learn from. By default it is what
             ``pool_share`` leaves for them.
         safeguards: Whether copies of a file stay on one side of each split. Version 0.1 did not look for them.
     """
@@ -77,7 +78,7 @@ class FolderData(TwoDomains):
 
 
 class _Squares(ImageFiles):
-    """Items ``(image, label, row)``. ``kept`` holds, by path, the squares that any data set has decoded."""
+    """Items ``(image, label, index)``. ``kept`` holds, by path, the squares that any data set has decoded."""
 
     def __init__(self, paths: Sequence[Path], size: int, labels: Tensor, kept: dict[str, Tensor] | None) -> None:
         super().__init__(map(str, paths))
@@ -150,10 +151,15 @@ def _as_labels(source: Path, of_source: list[str], of_deployment: list[str]) -> 
     classes = {name.casefold() for name in of_source if name}
     if classes <= _SPLIT_NAMES or len(set(of_source) - {""}) < 2:
         found = f"its images are in {listed(sorted(classes))}" if classes else "its images are in no folder"
-        raise PMHError(f"{source} needs a folder for each class, but {found}. Give the one that holds those.")
+        raise PMHError(
+            f"{source} needs a folder for each class, but {found}. Give the folder that holds the classes' folders."
+        )
     folders = sorted(set(of_deployment) - {""})
     if folders and classes.isdisjoint(name.casefold() for name in folders):
-        note(f"The deployment's folders, {listed(folders)}, are none of the source's classes, so they are no labels.")
+        note(
+            f"The deployment's folders, {listed(folders)}, are none of the source's classes, so they are not read as "
+            "labels."
+        )
         return [""] * len(of_deployment)
     return of_deployment
 

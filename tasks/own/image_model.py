@@ -10,15 +10,16 @@ from pmh_lightning._portable import Affine, Chain, Rescale, Stage, TimmBackbone
 
 
 class ImageClassifier(SizedByData):
-    """A timm backbone under a new head, fine-tuned whole with AdamW on a cosine.
+    """A classifier of your own images: a timm backbone under a new head, all fine-tuned with AdamW.
 
     Args:
-        network: timm's name for it, or ``local-dir:FOLDER``.
-        pretrained: Whether it starts from its published weights.
-        learning_rate: AdamW's peak. The default suits timm's ResNets; give a transformer far less.
-        weight_decay: AdamW's.
-        size: The images' side. By default, the data's.
-        classes: Their names, in the order of the outputs. By default, the data's.
+        network: The name of a timm model, or ``local-dir:FOLDER`` for a folder that holds one.
+        pretrained: Whether to start from the network's published weights.
+        learning_rate: The learning rate at the peak of its cosine schedule. The default suits timm's ResNets, and a
+            transformer needs far less.
+        weight_decay: The weight decay of the AdamW optimiser.
+        size: The side of the images, in pixels. By default it is taken from the data.
+        classes: The names of the classes, in the order of the outputs. By default they are taken from the data.
     """
 
     sizes = ("size", "classes")

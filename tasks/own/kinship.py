@@ -1,4 +1,4 @@
-"""Which rows must not stand on both sides of a split: copies, and those of one patient, site or the like."""
+"""Which samples must not stand on both sides of a split: copies, and those of one patient, site or the like."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ _FEWEST_DISTINCT = 20
 
 @dataclass(frozen=True)
 class Kinship:
-    """A group's number for each row of each side, and which rows of the deployment are copies of the source's."""
+    """A group's number for each sample of each side, and which samples of the deployment are copies of the source's."""
 
     source: Tensor
     deployment: Tensor
@@ -31,10 +31,10 @@ class Kinship:
 
     @staticmethod
     def of_copies(contents: np.ndarray, source_rows: int, chance: float = 0.0) -> "Kinship":
-        """``contents`` is equal for equal rows, of the source and then the deployment.
+        """``contents`` is equal for equal samples, of the source and then the deployment.
 
-        ``chance`` is that of two unrelated rows being equal. Rows that repeat no more than it explains, as answers
-        to a few questions do, are no copies: the deployment will repeat them too.
+        ``chance`` is that of two unrelated samples being equal. Samples that repeat no more than it explains, as
+        answers to a few questions do, are no copies: the deployment will repeat them too.
         """
         groups = torch.from_numpy(pd.factorize(contents)[0])
         source, deployment, counts = groups[:source_rows], groups[source_rows:], groups.bincount().double()
@@ -43,19 +43,22 @@ class Kinship:
         equal_pairs = float((counts * (counts - 1)).sum()) / (len(groups) * (len(groups) - 1))
         if len(source.unique()) < _FEWEST_DISTINCT or equal_pairs < 2 * chance:
             note(
-                f"Only {len(counts):,} of the {len(groups):,} rows differ. With so few possible rows, identical ones "
-                "are taken for separate samples, and may be both trained and tested on."
+                f"Only {len(counts):,} of the {len(groups):,} samples differ. With so few possible samples, identical "
+                "ones are taken for separate samples, and may be both trained and tested on."
             )
             return Kinship.none(len(source), len(deployment))
         for name, side in (("source", source), ("deployment", deployment)):
             if copies := len(side) - len(side.unique()):
-                note(f"{copies:,} rows of the {name} are copies of others. Copies stay on one side of each split.")
+                note(f"{copies:,} samples of the {name} are copies of others. Copies stay on one side of each split.")
         if (is_from_source := torch.isin(deployment, source)).any():
-            note(f"{int(is_from_source.sum()):,} rows of the deployment are copies of the source's, and go unscored.")
+            note(
+                f"{int(is_from_source.sum()):,} samples of the deployment are copies of the source's, so they are not "
+                "scored."
+            )
         return Kinship(source, deployment, is_from_source)
 
     def joined_by(self, source: np.ndarray, deployment: np.ndarray | None) -> "Kinship":
-        """Rows that share a number there are of one group too. A negative number joins none."""
+        """Samples that share a number there are of one group too. A negative number joins none."""
         second = self.deployment if deployment is None else _joined(self.deployment.numpy(), deployment)
         return Kinship(_joined(self.source.numpy(), source), second, self.is_from_source, is_named=True)
 

@@ -1,4 +1,4 @@
-"""From what each row is called to what a model learns: a class's number, or a quantity."""
+"""From what each sample is called to what a model learns: a class's number, or a quantity."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -21,9 +21,10 @@ _FEWEST_SOURCE_ROWS = 20
 
 @dataclass(frozen=True)
 class Labels:
-    """Where a row has none, a class is ``NO_CLASS`` and a quantity is NaN. A quantity has no ``classes``.
+    """Where a sample has none, a class is ``NO_CLASS`` and a quantity is NaN. A quantity has no ``classes``.
 
-    ``foreign`` counts, by name, the deployment's rows of classes that the source lacks, and ``is_foreign`` marks them.
+    ``foreign`` counts, by name, the deployment's samples of classes that the source lacks, and ``is_foreign`` marks
+    them.
     """
 
     source: Tensor
@@ -42,7 +43,7 @@ def unlabelled(rows: int, like: Tensor) -> Tensor:
 
 
 def of_classes(path: Path, source: Sequence[str], deployment: Sequence[str], case_sensitive: bool) -> Labels:
-    """A row without a label has an empty name."""
+    """A sample without a label has an empty name."""
     classes = _classes(path, Counter(source), case_sensitive)
     names = list({*source, *deployment})
     numbers = dict(zip(names, places(names, classes, case_sensitive=case_sensitive).tolist(), strict=True))
@@ -77,21 +78,21 @@ def _classes(path: Path, counts: Counter[str], case_sensitive: bool) -> list[str
         spellings.setdefault(name if case_sensitive else name.casefold(), []).append(name)
     if len(spellings) < 2 or counts.total() < _FEWEST_SOURCE_ROWS:
         raise PMHError(
-            f"{path} has {counts.total()} labelled rows in {len(spellings)} classes. A study needs two classes or "
-            f"more, and {_FEWEST_SOURCE_ROWS} rows at the very least."
+            f"{path} has {counts.total()} labelled samples in {len(spellings)} classes. A study needs two classes or "
+            f"more, and {_FEWEST_SOURCE_ROWS} samples at the very least."
         )
     if len(spellings) > MOST_CLASSES:
         raise PMHError(f"{path} has {len(spellings):,} classes, and the limit is {MOST_CLASSES:,}. Join some of them.")
     if joined := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
         note(
             f"Labels that differ only in letter case are one class: {listed(joined)}. To keep them apart, give "
-            "--data.case_sensitive true."
+            "`--data.case_sensitive true`."
         )
     if rare := [names[0] for names in spellings.values() if sum(counts[name] for name in names) * HELD_OUT < 1]:
-        note(f"The source's classes {listed(rare)} have too few rows to be tested. Are they misspelt?")
+        note(f"The source's classes {listed(rare)} have too few samples to be tested. Check whether they are misspelt.")
     return [spellings[key][0] for key in sorted(spellings)]
 
 
 def _note_unlabelled(rows: int) -> None:
     if rows:
-        note(f"{rows:,} rows of the source have no label, and are left out.")
+        note(f"{rows:,} samples of the source have no label, and are left out.")

@@ -50,7 +50,9 @@ class SizedByData(Classifier):
         for name in self._needed():
             own, found = self.hparams[name], getattr(data, name, self.hparams[name])
             if found is None or own not in (None, found):
-                raise PMHError(f"model.{name}: it is {own}, and the data's is {found}. Give the data it was made for.")
+                raise PMHError(
+                    f"`model.{name}`: it is {own}, but the data has {found}. Give the data that the model was made for."
+                )
             self.hparams[name] = found
         if not self._is_built:
             self.build_if_sized()
@@ -60,15 +62,18 @@ class SizedByData(Classifier):
 
 
 class TableMLP(SizedByData):
-    """Two hidden layers, trained with AdamW. Classes are scored by ``accuracy``, and a quantity by ``rmse``.
+    """A network with two hidden layers for your own table, trained with AdamW.
+
+    Classes are scored by ``accuracy``, and a quantity by ``rmse``.
 
     Args:
-        width: Units in each hidden layer.
-        learning_rate: AdamW's.
-        weight_decay: AdamW's.
-        features: Numbers in a row. By default, the data's.
-        classes: Their names, in the order of the outputs. By default, the data's.
-        quantity: The mean and the standard deviation of a label that is no class. By default, the data's.
+        width: The number of units in each hidden layer.
+        learning_rate: The learning rate of the AdamW optimiser.
+        weight_decay: The weight decay of the AdamW optimiser.
+        features: The number of inputs that a row is encoded as. By default it is taken from the data.
+        classes: The names of the classes, in the order of the outputs. By default they are taken from the data.
+        quantity: The mean and the standard deviation of a label that is a quantity. By default they are taken from the
+            data.
     """
 
     sizes = ("features", "classes")
@@ -92,7 +97,7 @@ class TableMLP(SizedByData):
         self.head = nn.Linear(width, 1 if self.hparams["quantity"] else len(self.hparams["classes"]))
 
     def forward(self, x: Tensor) -> Tensor:
-        """Logits, or the quantity in its own units, of shape ``(rows, 1)``."""
+        """Logits, or the quantity in its own units, of shape ``(batch, 1)``."""
         outputs = super().forward(x)
         if (quantity := self.hparams["quantity"]) is None:
             return outputs

@@ -13,7 +13,7 @@ _FALSE_ALARMS = 0.05
 
 
 def label_shift(labels: Labels) -> dict[str, Any]:
-    """Each side's rows and, of those that have labels, the count of each class or the quantity's quantiles."""
+    """Each side's samples and, of those that have labels, the count of each class or the quantity's quantiles."""
     sides = [side[has_label(side)] for side in (labels.source, labels.deployment)]
     rows = {"rows": [len(labels.source), len(labels.deployment)]}
     if labels.classes is None:
@@ -48,7 +48,7 @@ def column_shift(features: Sequence[Feature]) -> dict[str, Any]:
 
 
 def _sampled(values: np.ndarray) -> np.ndarray:
-    """In order, and without what is missing."""
+    """A sample of the values, in order and without those that are missing."""
     if len(values) > _MOST_ROWS_COMPARED:
         values = np.random.default_rng(0).choice(values, _MOST_ROWS_COMPARED, replace=False)
     return np.sort(values[~np.isnan(values)])
@@ -60,7 +60,7 @@ def _shares(feature: Feature) -> list[np.ndarray]:
 
 
 def _distance(feature: Feature) -> tuple[float, float]:
-    """And the number of rows that it is worth."""
+    """The distance between the two sides, and the number of rows that it rests on."""
     first, second = _sampled(feature.source), _sampled(feature.deployment)
     if not len(first) or not len(second):
         return 0.0, 0.0

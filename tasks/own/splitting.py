@@ -1,4 +1,4 @@
-"""Splits that are the same whatever the run's seed, and that keep related rows together."""
+"""Splits that are the same whatever the run's seed, and that keep related samples together."""
 
 from collections.abc import Sequence
 
@@ -11,10 +11,10 @@ HELD_OUT = 0.15
 def split(
     is_taken: Tensor, shares: Sequence[float], groups: Tensor, classes: Tensor | None = None, at_least: int = 0
 ) -> list[Tensor]:
-    """Of the rows that are taken, those that are left, and then each share of them.
+    """Of the samples that are taken, those that are left, and then each share of them.
 
-    The rows of one of the ``groups`` stay together, and count as one. With ``classes``, the shares are of each class.
-    Each part is shuffled, so that its first batch has every class.
+    The samples of one of the ``groups`` stay together, and count as one. With ``classes``, the shares are of each
+    class. Each part is shuffled, so that its first batch has every class.
     """
     order = torch.randperm(len(is_taken), generator=torch.Generator().manual_seed(0))
     order = order[is_taken[order]]

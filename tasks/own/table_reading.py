@@ -30,7 +30,7 @@ _FEWEST_CLASSES_TO_DOUBT = 20
 
 @dataclass(frozen=True)
 class TableOptions:
-    """As ``TableData`` describes them."""
+    """The arguments of ``TableData`` that say how its tables are read."""
 
     label: str
     task: Task | None
@@ -52,7 +52,7 @@ class TableReading:
         self._deployment = second = read_rows(deployment, list(first.columns), options.decimal)
         shared = {column.name for name in first.columns if (column := second.find(name))}
         if extra := [name for name in second.columns if name not in shared]:
-            note(f"Left out, as only the deployment has them: the columns {listed(extra)}.")
+            note(f"The columns {listed(extra)} are left out, as only the deployment has them.")
         choices = _choices(first, options, bool(paired))
         self.labels = self._labels(source, choices)
         known = self.labels.source.double().where(labels.has_label(self.labels.source), np.nan).numpy()
@@ -69,8 +69,8 @@ class TableReading:
         for own, column in encoding.matched(self._deployment):
             if isinstance(own, Categories) and (new := own.unknown_in(column)):
                 note(
-                    f"In the deployment, {own.name!r} has the values {listed(new)}, which training lacks. They count "
-                    "as none."
+                    f"In the deployment, the column {own.name!r} has the values {listed(new)}, which the training "
+                    "rows lack. The model reads them as belonging to none of the categories that it knows."
                 )
         self._values = {"source": encoding.encode(self._source), "deployment": encoding.encode(self._deployment)}
         if self._paired:
@@ -91,7 +91,10 @@ class TableReading:
         options, own = self._options, self._source.require("label", self._options.label)
         other = self._deployment.find(own.name)
         if not own.is_present.all():
-            note(f"These count as no label, in any letter case: {listed(MISSING)}. If one is a class, rename it.")
+            note(
+                f"These values are read as a missing label, in any letter case: {listed(MISSING)}. If one is a class, "
+                "rename it."
+            )
         if (options.task or _guessed_task(own, options.safeguards)) == "classification":
             first = _names(own, by_value=not options.safeguards)
             second = [""] * len(self._deployment)
@@ -100,11 +103,14 @@ class TableReading:
             found = labels.of_classes(path, first, second, options.case_sensitive)
             _note_equal_numbers(found.classes or [])
             return found
-        advice = ", or give --data.task classification"
+        advice = ", or give `--data.task classification`"
         there = np.full(len(self._deployment), np.nan) if other is None else self._deployment.numbers_of(other, advice)
         sides, codes = numbers_of(own.name, [self._source.numbers_of(own, advice), there], choices)
         if codes:
-            note(f"The label's values {listed(codes)} are read as codes for a missing value, so they are no labels.")
+            note(
+                f"The label's values {listed(codes)} are read as codes for a missing value, so those rows have no "
+                "label."
+            )
         return labels.of_quantity(path, *sides)
 
     def _kinship(self, left_out: dict[str, str]) -> Kinship:
@@ -121,7 +127,7 @@ class TableReading:
             if 1 < len(set(ids := _names(source.columns[name]))) < len(ids):
                 note(
                     f"Some rows share their {name!r}. If they are of one subject, testing on some after training on "
-                    f"others flatters the model: give --data.group {name}."
+                    f"others flatters the model. To keep them together, give `--data.group {name}`."
                 )
         return found
 
@@ -136,17 +142,20 @@ class TableReading:
         if len(ids) == 2 and (self._options.id or set(ids[0]) & set(ids[1])):
             rows, how = pairs.by_id(self._paired, ids), f"by {name!r}"
         else:
-            advice = "name a column that both have with --id"
+            advice = "name a column that both have with `--id`"
             rows, how = pairs.in_order(self._paired, [len(table) for table in tables], advice), "row by row"
         first, second = (self._encoding.encode(table)[own] for table, own in zip(tables, rows, strict=True))
         if first.equal(second):
-            raise PMHError("pairs: the two tables hold the same values, so they show no shift. Give each side's own.")
+            raise PMHError(
+                "`pairs`: the two tables hold the same values, so they show no shift. Give each side's own "
+                "measurements."
+            )
         note(f"{len(first):,} pairs are matched {how}.")
         return [first, second]
 
 
 def read_rows(path: Path, some_columns: Sequence[str], decimal: Decimal | None) -> DataTable:
-    """Without those that hold no data."""
+    """Read a table's rows, without those that hold no data."""
     table = DataTable.of(path, read_cells(path, some_columns), decimal)
     is_stray = table.holds_no_data([c for c in table.columns.values() if c.holds_numbers], lone_values=True)
     if is_stray.all():
@@ -154,7 +163,7 @@ def read_rows(path: Path, some_columns: Sequence[str], decimal: Decimal | None) 
     if not is_stray.any():
         return table
     stray = table.rows[is_stray].tolist()
-    note(f"Left out of {path.name}, as they hold a total, units or a remark: the rows {listed(stray)}.")
+    note(f"The rows {listed(stray)} of {path.name} are left out, as they hold a total, units or a remark.")
     return table.take(np.flatnonzero(~is_stray))
 
 
@@ -181,8 +190,8 @@ def _guessed_task(label: Column, safeguards: bool) -> Task:
         count = len(set(label.names()[1]) - {""})
         if count > max(_FEWEST_CLASSES_TO_DOUBT, rows / 5):
             raise PMHError(
-                f"label: {label.name!r} has {count:,} different values in {rows:,} rows, so it does not hold classes. "
-                "Name the column that does, or give --data.task classification."
+                f"`label`: {label.name!r} has {count:,} different values in {rows:,} rows, so it does not hold "
+                "classes. Name the column that does, or give `--data.task classification`."
             )
         return "classification"
     values, counts = np.unique(label.numbers[np.isfinite(label.numbers)], return_counts=True)
@@ -190,9 +199,9 @@ def _guessed_task(label: Column, safeguards: bool) -> Task:
         (values % 1 != 0).any() or len(values) > rows / 5 or (safeguards and _thins_out(values, counts))
     )
     if is_quantity:
-        note(f"{label.name!r} is read as a quantity. If its values are classes, give --data.task classification.")
+        note(f"{label.name!r} is read as a quantity. If its values are classes, give `--data.task classification`.")
     elif len(values) > 2:
-        note(f"{label.name!r} is read as classes. If it is a quantity, give --data.task regression.")
+        note(f"{label.name!r} is read as classes. If it is a quantity, give `--data.task regression`.")
     return "regression" if is_quantity else "classification"
 
 

@@ -16,28 +16,31 @@ _SCORED_BATCHES, _MOST_ROWS_SCORED_AT_ONCE = 32, 4096
 
 
 class TableData(TwoDomains):
-    """Two tables, whose columns are matched by name.
+    """Your own two tables, a labelled source and a sample from deployment, whose columns are matched by name.
 
     Args:
-        source: A labelled table: CSV or other delimited text, ``.xlsx``, Parquet, ``.npz`` or ``.npy``.
-        deployment: A sample of the rows that the model will meet, with labels for all, some or none.
+        source: The labelled table, as CSV or other delimited text, ``.xlsx``, Parquet, ``.npz`` or ``.npy``.
+        deployment: The table with a sample of the rows that the model will meet. All, some or none of them may have
+            labels.
         label: The column that holds the class or the quantity.
-        ignore: Columns to leave out.
-        categories: Columns to read as categories, even if they hold numbers.
-        decimal: The mark before decimals. By default, it follows from each file's numbers.
+        ignore: The columns to leave out.
+        categories: The columns to read as categories, even if they hold numbers.
+        decimal: The decimal mark of the numbers. By default it follows from each file's numbers.
         pool_share: The share of the deployment's rows that the nuisance is estimated from, if they have labels.
-        batch_size: Rows in a batch. A long table is scored in larger ones.
-        task: Whether the label is a class or a quantity. By default, it follows from the label's values.
+        batch_size: The number of rows in a training batch. A long table is scored in larger batches.
+        task: Whether the label is a class or a quantity. By default it follows from the label's values.
         pairs: Two tables of the same samples, as the source and as the deployment measure them. They need no labels.
-        id: The column that names each row, by which pairs are matched. By default, one that looks like it.
-        group: A column, such as a patient's number, whose rows stay on one side of each split.
-        keep: Columns to use even if they look as if they would mislead.
-        missing: By column, the numbers that stand for a missing value. By default, those that look like such codes.
+        id: The column that names each row, by which pairs are matched. By default it is one that looks like an id.
+        group: The column, such as a patient's number, whose rows stay on one side of each split if they share its
+            value.
+        keep: The columns to use even if they look as if they would mislead.
+        missing: The numbers that stand for a missing value, by column. By default they are those that look like such
+            codes.
         case_sensitive: Whether letter case tells classes and categories apart.
-        train_share: The share of the deployment's labelled rows that methods may learn from. By default, what
+        train_share: The share of the deployment's labelled rows that methods may learn from. By default it is what
             ``pool_share`` leaves for them.
-        safeguards: Whether to look for copies, misleading columns, codes and numbers that differ only as text.
-            Without them, tables are read as version 0.1 read them.
+        safeguards: Whether to look for copies, misleading columns, codes and numbers that differ only as text. Without
+            that, tables are read as version 0.1 read them.
     """
 
     collate = staticmethod(collated)

@@ -22,10 +22,10 @@ class ProgramData(SplitDataModule):
     A batch is a list of programs and their labels; the model tokenises it.
 
     Args:
-        root: A folder that holds ``ProgramData``, or the classes' folders.
-        batch_size: Programs in a batch.
-        num_workers: Processes that load data.
-        per_class: Take at most this many programs of each class, for a reduced run.
+        root: The folder that holds ``ProgramData``, or the classes' folders.
+        batch_size: The number of programs in a batch.
+        num_workers: The number of processes that load data. With 0, the main process loads it.
+        per_class: The most programs to take of each class, for a reduced run. By default all are used.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class ProgramData(SplitDataModule):
             distinct = list({"".join(row[0].split()): row for row in sources[name] if row[0].strip()}.values())
             kept = random.Random(0).sample(distinct, len(distinct))[: self._per_class]
             if len(kept) < _PARTS:
-                raise PMHError(f"data: class {name!r} has {len(kept)} distinct programs, but a split needs {_PARTS}.")
+                raise PMHError(f"`data`: class {name!r} has {len(kept)} distinct programs, but a split needs {_PARTS}.")
             for index, (text, syntax) in enumerate(kept):
                 (test, val, train)[min(index % _PARTS, 2)].append(parsed(text, label, syntax))
         self._training_programs = random.Random(0).sample(train, len(train))

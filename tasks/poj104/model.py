@@ -13,10 +13,10 @@ class CodeClassifier(Classifier):
 
     Args:
         pretrained: The name on Hugging Face, or the folder, of an encoder such as CodeBERT and its tokeniser.
-        classes: How many the data has.
-        max_tokens: Longer programs are cut.
-        learning_rate: The schedule's peak.
-        weight_decay: AdamW's.
+        classes: The number of classes that the data has.
+        max_tokens: The most tokens of a program that are read. Longer programs are cut.
+        learning_rate: The learning rate at the peak of its schedule.
+        weight_decay: The weight decay of the AdamW optimiser.
     """
 
     def __init__(
@@ -37,8 +37,8 @@ class CodeClassifier(Classifier):
         names = getattr(self.trainer.datamodule, "classes", None)  # type: ignore[attr-defined]
         if names is not None and len(names) != self.head.out_features:
             raise PMHError(
-                f"The data has {len(names)} classes and the model {self.head.out_features}. "
-                f"Pass --model.classes {len(names)}."
+                f"The data has {len(names)} classes and the model {self.head.out_features}. Pass `--model.classes "
+                f"{len(names)}`."
             )
 
     def forward(self, programs: list[Program]) -> Tensor:  # type: ignore[override]

@@ -11,10 +11,10 @@ _LENGTHS = range(80, 500)
 
 
 class StandardLibraryData(ProgramData):
-    """Real code that needs no download: which of eight packages of this Python's own library is a function from?
+    """Functions from eight packages of Python's own library, to be classified by package. It needs no download.
 
-    It takes the short functions that have something to rename, without their comments and docstrings. ``root`` is not
-    read, and the rest is as in ``ProgramData``.
+    It takes the short functions that have something to rename, without their comments and docstrings. It takes the
+    arguments of ``ProgramData``, but does not read ``root``.
     """
 
     def read(self) -> Sources:

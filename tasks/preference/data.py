@@ -23,12 +23,13 @@ class PreferenceData(SplitDataModule):
     A batch is a list of answers, first the chosen and then the rejected ones, and their labels, 1 and 0.
 
     Args:
-        root: A folder that holds the training and the test pairs.
-        download: Whether to fetch the data if ``root`` lacks it. By default, only into the default ``root``.
-        batch_size: Pairs in a batch.
-        num_workers: Processes that load data.
-        train_rows: Train on this many, for a reduced run.
-        test_rows: Test on this many pairs, for a reduced run.
+        root: The folder that holds the training and the test pairs.
+        download: Whether to fetch the data if ``root`` lacks it. By default it is fetched only into the default
+            ``root``, so that a mistyped path is reported.
+        batch_size: The number of pairs in a batch.
+        num_workers: The number of processes that load data. With 0, the main process loads it.
+        train_rows: The number of pairs to train on, for a reduced run. By default all are used.
+        test_rows: The number of pairs to test on, for a reduced run. By default all are used.
     """
 
     def __init__(
@@ -58,7 +59,9 @@ class PreferenceData(SplitDataModule):
         pairs, test = (random.Random(0).sample(rows, len(rows)) for rows in self.read())
         held_out = max(1, round(_VAL_SHARE * len(pairs)))
         if held_out == len(pairs):
-            raise PMHError(f"data.root: no training pairs are left in {self._root} beside those for validation.")
+            raise PMHError(
+                f"`data.root`: no training pairs are left in {self._root} beside those for validation. Give more pairs."
+            )
         self.val_set = pairs[:held_out]  # type: ignore[assignment]
         self.train_set = first_rows("train_rows", self._train_rows, pairs[held_out:])
         self.test_set = first_rows("test_rows", self._test_rows, test)

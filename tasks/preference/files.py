@@ -28,7 +28,7 @@ def _named(split: str) -> tuple[str, ...]:
 _HUB = "https://huggingface.co/datasets/HuggingFaceH4/ultrafeedback_binarized"
 _LAYOUT = Layout(
     "preference pairs",
-    f"Pass --data.download true, or get UltraFeedback Binarized from {_HUB}.",
+    f"Pass `--data.download true`, or get UltraFeedback Binarized from {_HUB}.",
     """
     in any subfolder, with the columns prompt, chosen and rejected:
       train_prefs-00000-of-00001.parquet  (or train.jsonl, train.parquet, train.csv)
@@ -91,7 +91,7 @@ def _pair(given: Any) -> Pair:
     row = {name.strip().lower(): value for name, value in given.items()} if isinstance(given, Mapping) else {}
     chosen, rejected = (_messages(row, side, "assistant") for side in _SIDES)
     if chosen[:-1] != rejected[:-1] or {chosen[-1].role, rejected[-1].role} != {"assistant"}:
-        raise PMHError("chosen and rejected must be one conversation, and differ in the assistant's last message.")
+        raise PMHError("`chosen` and `rejected` must be one conversation, and differ in the assistant's last message.")
     prompt = chosen[:-1] or _messages(row, "prompt", "user")
     if not any(message.content for message in prompt):
         raise PMHError("the prompt is empty. Give one, or remove the row.")

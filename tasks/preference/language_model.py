@@ -75,7 +75,7 @@ class Template:
 
     def __init__(self, tokenizer: Any, max_tokens: int, positions: int | None) -> None:
         if max_tokens < 2:
-            raise PMHError(f"max_tokens: got {max_tokens}, but a prompt and an answer need one each.")
+            raise PMHError(f"`max_tokens`: got {max_tokens}, but a prompt and an answer need one each.")
         self._tokenizer, self._max_tokens = tokenizer, min(max_tokens, positions or max_tokens)
 
     def __call__(self, answers: list[Answer]) -> Tokens:

@@ -85,13 +85,13 @@ class _PreferenceModule(LightningModule, ABC):
 
 
 class RewardModel(_PreferenceModule):
-    """A linear head on an answer's mean hidden state, trained with LoRA.
+    """A reward model, which is a linear head on an answer's mean hidden state, trained with LoRA.
 
     Args:
         pretrained: The name on Hugging Face, or the folder, of a causal language model and its tokeniser.
-        lora_rank: Of the update to each linear layer.
-        max_tokens: Of a prompt and an answer together. The prompt gets up to half.
-        learning_rate: The schedule's peak.
+        lora_rank: The rank of LoRA's update to each linear layer.
+        max_tokens: The most tokens of a prompt and an answer together. The prompt gets up to half.
+        learning_rate: The learning rate at the peak of its schedule.
     """
 
     def __init__(
@@ -112,10 +112,11 @@ class DPO(_PreferenceModule):
 
     Args:
         pretrained: The name on Hugging Face, or the folder, of a causal language model and its tokeniser.
-        lora_rank: Of the update to each linear layer.
-        max_tokens: Of a prompt and an answer together. The prompt gets up to half.
-        learning_rate: The schedule's peak.
-        beta: An answer's reward is this times the log of its probability's ratio to the reference's.
+        lora_rank: The rank of LoRA's update to each linear layer.
+        max_tokens: The most tokens of a prompt and an answer together. The prompt gets up to half.
+        learning_rate: The learning rate at the peak of its schedule.
+        beta: The scale of the rewards. An answer's reward is this times the log of its probability over the
+            reference's.
     """
 
     def __init__(

@@ -11,7 +11,8 @@ _WORDS = range(4, 15)
 class SentimentPairs(PreferenceData):
     """Generated pairs that a small model can learn on a CPU: a positive review of SST-2 is chosen over a negative one.
 
-    The test pairs come from SST-2's development set. ``root`` holds SST-2, and the rest is as in ``PreferenceData``.
+    The test pairs come from SST-2's development set. It takes the arguments of ``PreferenceData``, but ``root`` must
+    hold SST-2.
     """
 
     def prepare_data(self) -> None:

@@ -18,11 +18,12 @@ class ProteinsData(GraphDataModule):
     """PROTEINS (Borgwardt et al., 2005) in ten stratified folds: one to test, the next to validate, eight to train.
 
     Args:
-        root: A folder that holds TU Dortmund's files, unpacked or as the archive, or Hugging Face's.
-        download: Whether to fetch the data if ``root`` lacks it. By default, only into the default ``root``.
-        batch_size: Graphs in a batch.
-        num_workers: Processes that load data.
-        fold: The one to test on, from 0 to 9. The folds are the same whatever the run's seed.
+        root: The folder that holds TU Dortmund's files, unpacked or as the archive, or Hugging Face's.
+        download: Whether to fetch the data if ``root`` lacks it. By default it is fetched only into the default
+            ``root``, so that a mistyped path is reported.
+        batch_size: The number of graphs in a batch.
+        num_workers: The number of processes that load data. With 0, the main process loads it.
+        fold: The fold to test on, from 0 to 9. The folds are the same whatever the run's seed.
     """
 
     def __init__(
@@ -47,7 +48,9 @@ class ProteinsData(GraphDataModule):
         items: Any = files.read(self._root)
         labels = [int(label) for _, label in items]
         if (fewest := min(map(labels.count, (0, 1)))) < _FOLDS:
-            raise PMHError(f"data.root: a class has {fewest} graphs in {self._root}, and {_FOLDS} folds need {_FOLDS}.")
+            raise PMHError(
+                f"`data.root`: a class has {fewest} graphs in {self._root}, and {_FOLDS} folds need {_FOLDS}."
+            )
         splits = StratifiedKFold(_FOLDS, shuffle=True, random_state=0).split(labels, labels)
         # The files are sorted by class, and the first few batches alone should hold both.
         folds = [shuffle(fold, random_state=0).tolist() for _, fold in splits]
@@ -64,5 +67,6 @@ class ProteinsData(GraphDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if (fold := state_dict["fold"]) != self._fold:
             raise PMHError(
-                f"data.fold: the checkpoint has seen the test graphs of fold {self._fold}. Pass {fold}, its own."
+                f"`data.fold`: the checkpoint has seen the test graphs of fold {self._fold}. Pass {fold}, which is "
+                "the fold that it was trained for."
             )

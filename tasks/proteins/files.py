@@ -19,7 +19,7 @@ NODE_KINDS = 3  # helix, sheet and turn
 _URL = "https://www.chrsmrrs.com/graphkerneldatasets/PROTEINS.zip"
 _LAYOUT = Layout(
     "PROTEINS",
-    f"Pass --data.download true, or get it from {_URL}.",
+    f"Pass `--data.download true`, or get it from {_URL}.",
     """
     PROTEINS.zip, or its files in any subfolder:
       PROTEINS_A.txt

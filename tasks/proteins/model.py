@@ -13,12 +13,12 @@ from torchmetrics.classification import BinaryAccuracy, BinaryAUROC
 
 
 class ProteinsGCN(Classifier):
-    """Graph convolutions with BatchNorm and a mean over the nodes, scored by ``accuracy`` and ``auc``.
+    """A classifier of graph convolutions with BatchNorm and a mean over the nodes, scored by ``accuracy`` and ``auc``.
 
     Args:
-        width: Features of a node.
-        depth: Convolutions.
-        learning_rate: Adam's. It is halved every 50 epochs.
+        width: The number of features of a node.
+        depth: The number of graph convolutions.
+        learning_rate: The learning rate that the Adam optimiser starts with. It is halved every 50 epochs.
     """
 
     def __init__(self, width: int = 128, depth: int = 4, learning_rate: float = 0.01) -> None:

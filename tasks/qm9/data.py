@@ -18,13 +18,14 @@ class QM9Data(GraphDataModule):
     """QM9 (Ramakrishnan et al., 2014), split 110,000 / 10,000 / 10,831, or in those shares if there are fewer.
 
     Args:
-        root: A folder that holds its makers' files or MoleculeNet's, unpacked or as the archive, or PyG's or
-            Hugging Face's.
-        download: Whether to fetch the data if ``root`` lacks it. By default, only into the default ``root``.
-        batch_size: Molecules in a batch.
-        num_workers: Processes that load data.
-        train_molecules: Train on this many, for a reduced run.
-        noise_levels: The σ of each shift's noise on the positions, in ångström.
+        root: The folder that holds its makers' files or MoleculeNet's, unpacked or as the archive, or PyG's or Hugging
+            Face's.
+        download: Whether to fetch the data if ``root`` lacks it. By default it is fetched only into the default
+            ``root``, so that a mistyped path is reported.
+        batch_size: The number of molecules in a batch.
+        num_workers: The number of processes that load data. With 0, the main process loads it.
+        train_molecules: The number of molecules to train on, for a reduced run. By default all are used.
+        noise_levels: The standard deviations of the noise on the atoms' positions, in ångström. Each is one shift.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class QM9Data(GraphDataModule):
             return
         molecules = files.read(self._root)
         if (count := len(molecules)) < 3:
-            raise PMHError(f"data.root: {self._root} holds {count} molecules, which is too few to split in three.")
+            raise PMHError(f"`data.root`: {self._root} holds {count} molecules, which is too few to split in three.")
         # A place in the order follows from the molecule's number, so a lost molecule does not deal all others anew.
         order = np.random.default_rng(0).random(molecules.numbers.max() + 1)[molecules.numbers].argsort()
         test, val, train = np.split(order, np.cumsum([max(1, round(count * size / _ALL)) for size in (_TEST, _VAL)]))

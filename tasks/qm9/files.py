@@ -28,7 +28,7 @@ _UNCHARACTERIZED = "uncharacterized.txt"
 _MOST_NAMED = 5
 _LAYOUT = Layout(
     "QM9",
-    "Pass --data.download true, or get it from https://doi.org/10.6084/m9.figshare.c.978904.",
+    "Pass `--data.download true`, or get it from https://doi.org/10.6084/m9.figshare.c.978904.",
     f"""
     {_UNCHARACTERIZED} and, in any subfolder, one of:
       dsgdb9nsd_000001.xyz, ...    (or dsgdb9nsd.xyz.tar.bz2)

@@ -21,10 +21,10 @@ class MoleculeRegressor(ScoredModule):
     It predicts what a linear fit to the counts of the elements leaves over. The score is ``mae_UNIT``.
 
     Args:
-        target: The property to predict.
-        width: Features of an atom.
-        depth: Rounds of message passing.
-        learning_rate: The peak of Adam's one-cycle schedule.
+        target: The property of the molecules to predict.
+        width: The number of features of an atom.
+        depth: The number of rounds of message passing.
+        learning_rate: The learning rate at the peak of Adam's one-cycle schedule.
     """
 
     per_element: Tensor

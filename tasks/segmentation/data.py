@@ -20,22 +20,22 @@ _STRETCHES = 250
 
 
 class StreetScenesData(ImageDataModule):
-    """GTA5 (Richter et al., 2016) to train on, and Cityscapes (Cordts et al., 2016) as the shift. Batches are (pixels,
-    classes, row).
+    """GTA5 (Richter et al., 2016) to train on, and Cityscapes (Cordts et al., 2016) as the shift.
 
-    Cityscapes' val is the shifted test set. Some cities of its train are the shifted validation set, and
-    ``target_dataloader`` gives images of the others without labels.
+    A batch holds the pixels, each pixel's class and each image's index. Cityscapes' val is the shifted test set. Some
+    cities of its train are the shifted validation set, and ``target_dataloader`` gives images of the others without
+    labels.
 
     Args:
-        root: A folder that holds both data sets, unpacked or as their zip files.
-        batch_size: Images in a batch.
-        num_workers: Processes that load data.
-        height: That GTA5's images are resized to, at 16:9.
-        target_height: That Cityscapes' images are resized to, at 2:1.
-        crop: The side of a training crop.
-        val_share: The share of GTA5 that is set aside for validation, and again for the clean test. Likewise the share
-            of Cityscapes' training cities, at least one.
-        target_images: How many images of Cityscapes methods may estimate from. With null, all.
+        root: The folder that holds both data sets, unpacked or as their zip files.
+        batch_size: The number of images in a batch.
+        num_workers: The number of processes that load data. With 0, the main process loads it.
+        height: The height that GTA5's images are resized to, at 16:9.
+        target_height: The height that Cityscapes' images are resized to, at 2:1.
+        crop: The side of a training crop, in pixels.
+        val_share: The share of GTA5 that is set aside for validation, and again for the clean test. It is also the
+            share of Cityscapes' training cities that is set aside, with a minimum of one.
+        target_images: The number of Cityscapes images that methods may estimate from, or null for all.
     """
 
     all_shifts: Mapping[str, Shift] = {}
@@ -73,7 +73,7 @@ class StreetScenesData(ImageDataModule):
         pool, val = _split(scenes, [Path(scene.image).parent.name for scene in scenes], self.val_share, "validation")
         if not pool:
             raise PMHError(
-                f"data.root: Cityscapes' train under {self.root} has one city, but needs two. Add more of it."
+                f"`data.root`: Cityscapes' train under {self.root} has one city, but needs two. Add more of it."
             )
         self._target_val = self._scored_target("Cityscapes validation", val)
         chosen = in_fixed_order(list(range(len(pool))), "target")[: self._target_images]

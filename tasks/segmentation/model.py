@@ -15,15 +15,15 @@ from pmh_lightning.errors import require_choice
 
 
 class Segmenter(ScoredModule):
-    """Cityscapes' 19 classes for each pixel, from a feature pyramid over a pretrained network.
+    """A feature pyramid over a pretrained network that gives each pixel one of Cityscapes' 19 classes.
 
     Args:
-        network: The name of one of timm's convolutional networks, or local-dir:FOLDER.
-        pretrained: Whether to start from its ImageNet weights.
-        pyramid_width: Channels of the pyramid.
-        rare_classes: Those that ``rare_miou`` is the mean over.
-        learning_rate: The schedule's peak.
-        weight_decay: AdamW's.
+        network: The name of one of timm's convolutional networks, or ``local-dir:FOLDER`` for a folder that holds one.
+        pretrained: Whether to start from the network's ImageNet weights.
+        pyramid_width: The number of channels in the feature pyramid.
+        rare_classes: The classes that the score ``rare_miou`` is the mean over.
+        learning_rate: The learning rate at the peak of its schedule.
+        weight_decay: The weight decay of the AdamW optimiser.
     """
 
     def __init__(

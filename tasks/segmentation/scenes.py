@@ -24,7 +24,7 @@ _CLASS_OF_ID[[entry.id for entry in _SCORED]] = [entry.train_id for entry in _SC
 
 
 class Scenes(ImageFiles):
-    """Items ``(image, classes, row)``. Sizes are (height, width).
+    """Items ``(image, classes, index)``. Sizes are (height, width).
 
     Args:
         scenes: The files.

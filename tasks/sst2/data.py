@@ -15,7 +15,7 @@ from pmh_lightning.errors import PMHError
 
 _LONGEST_SHARE = 0.2
 _SHARED_WORDS = 5
-_TRAINING_POOL, _EVALUATION_POOL = 50, 8  # batches whose rows are sorted by length together
+_TRAINING_POOL, _EVALUATION_POOL = 50, 8  # batches whose samples are sorted by length together
 _VAL_SHARE = 0.005
 
 
@@ -25,11 +25,12 @@ class SST2Data(SplitDataModule):
     A batch is a list of sentences and their labels; the model tokenises it. Predictions are of GLUE's test file.
 
     Args:
-        root: A folder that holds GLUE's files, unpacked or as the archive, or Hugging Face's or Kaggle's.
-        download: Whether to fetch the data if ``root`` lacks it. By default, only into the default ``root``.
-        batch_size: Sentences in a batch.
-        num_workers: Processes that load data.
-        train_rows: Train on this many, for a reduced run.
+        root: The folder that holds GLUE's files, unpacked or as the archive, or Hugging Face's or Kaggle's.
+        download: Whether to fetch the data if ``root`` lacks it. By default it is fetched only into the default
+            ``root``, so that a mistyped path is reported.
+        batch_size: The number of sentences in a batch.
+        num_workers: The number of processes that load data. With 0, the main process loads it.
+        train_rows: The number of sentences to train on, for a reduced run. By default all are used.
     """
 
     def __init__(
@@ -54,7 +55,9 @@ class SST2Data(SplitDataModule):
         rows, dev = files.read_labelled(self._root)
         train, val = _split(rows)
         if not train:
-            raise PMHError(f"data.root: no training rows are left in {self._root} beside those for validation.")
+            raise PMHError(
+                f"`data.root`: no training rows are left in {self._root} beside those for validation. Give more rows."
+            )
         train = first_rows("train_rows", self._train_rows, train)
         self._train_lengths = _lengths(train)
         self.train_set = train
@@ -85,7 +88,7 @@ class SST2Data(SplitDataModule):
 
 
 class _SimilarLengths(BatchSampler):
-    """Random batches of rows of like length. In batches of any rows, two thirds of the tokens would be padding."""
+    """Random batches of sentences of like length. Otherwise two thirds of the tokens would be padding."""
 
     def __init__(self, sampler: Iterable[int], batch_size: int, drop_last: bool, lengths: Sequence[int]) -> None:
         super().__init__(sampler, batch_size, drop_last)

@@ -29,7 +29,7 @@ def _named(*splits: str) -> tuple[str, ...]:
 _URL = "https://dl.fbaipublicfiles.com/glue/data/SST-2.zip"
 _LAYOUT = Layout(
     "SST-2",
-    f"Pass --data.download true, or get it from {_URL}.",
+    f"Pass `--data.download true`, or get it from {_URL}.",
     """
     SST-2.zip, or its files in any subfolder, as .tsv, .csv or Hugging Face's .parquet:
       train.tsv

@@ -12,9 +12,9 @@ class SentimentClassifier(Classifier):
 
     Args:
         pretrained: The name on Hugging Face, or the folder, of an encoder such as BERT and its tokeniser.
-        max_tokens: Longer sentences are cut.
-        learning_rate: The schedule's peak.
-        weight_decay: AdamW's.
+        max_tokens: The most tokens of a sentence that are read. Longer sentences are cut.
+        learning_rate: The learning rate at the peak of its schedule.
+        weight_decay: The weight decay of the AdamW optimiser.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class SentimentClassifier(Classifier):
         return adamw_on_a_line(self, self.learning_rate, self.weight_decay)
 
     def _noise(self, sentences: list[Sentence], is_token: Tensor) -> Tensor:
-        """``(rows, positions, width)``. A sentence's noise does not depend on its batch."""
+        """``(batch, positions, width)``. A sentence's noise does not depend on its batch."""
         noise = torch.zeros(*is_token.shape, self._embedding_width)
         for row, sentence in enumerate(sentences):
             sigma, seed = sentence.noise or (0.0, 0)

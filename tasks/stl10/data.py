@@ -19,14 +19,15 @@ class STL10Data(SplitDataModule):
     """STL-10 (Coates, Ng and Lee, 2011), CIFAR-10 or a folder of images, as pixels from 0 to 1 in a fixed order.
 
     Args:
-        root: A folder that holds one of them.
-        batch_size: Images in a batch.
-        num_workers: Processes that load data.
-        train_images: Use this many of the training images, for a reduced run.
-        val_images: Likewise, of the validation images.
-        test_images: Likewise, of the test images.
-        unlabelled_images: Add this many of STL-10's 100,000 unlabelled images to the training set, with the label -1.
-        side: The images of a folder are resized and cropped to a square of this many pixels.
+        root: The folder that holds STL-10, CIFAR-10, or a folder of images for each class.
+        batch_size: The number of images in a batch.
+        num_workers: The number of processes that load data. With 0, the main process loads it.
+        train_images: The number of training images to use, for a reduced run. By default all are used.
+        val_images: The number of validation images to use, for a reduced run. By default all are used.
+        test_images: The number of test images to use, for a reduced run. By default all are used.
+        unlabelled_images: The number of STL-10's 100,000 unlabelled images to add to the training set, with the label
+            -1.
+        side: The side of the square that the images of a folder are resized and cropped to, in pixels.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class STL10Data(SplitDataModule):
 
     def _first(self, part: str, images: files.Images, rows: list[int]) -> "_Pixels":
         if not rows:
-            raise PMHError(f"data.root: {self._root} holds too little to leave any {part} images. Add more.")
+            raise PMHError(f"`data.root`: {self._root} holds too little to leave any {part} images. Add more.")
         return _Pixels(images, first_rows(f"{part}_images", self._counts[part], rows))
 
 

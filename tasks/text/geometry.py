@@ -8,7 +8,7 @@ from pmh_lightning.metrics import TDI
 
 
 class ShiftTDI(Callback):
-    """Logs ``test/shift_tdi/SHIFT``: the TDI between each test row's features and those of its shifted copy.
+    """Logs ``test/shift_tdi/SHIFT``: the TDI between each test sample's features and those of its shifted copy.
 
     ``GeometryMonitor`` cannot measure this for a changed text, which is no δ that could be added to the embeddings.
     """

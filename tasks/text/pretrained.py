@@ -23,6 +23,6 @@ def require_vocabulary(tokenizer: Any, pretrained: str, kind: str) -> None:
 
 def refusal(pretrained: str, problem: str, kind: str) -> PMHError:
     return PMHError(
-        f"model.pretrained: {pretrained!r} {problem} Give the name on Hugging Face of {kind}, or a folder with its "
+        f"`model.pretrained`: {pretrained!r} {problem} Give the name on Hugging Face of {kind}, or a folder with its "
         "weights and its tokeniser."
     )

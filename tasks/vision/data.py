@@ -63,7 +63,9 @@ class ImageDataModule(SplitDataModule, ABC):
 
     def _checked(self, part: str, images: ImageFiles) -> ImageFiles:
         if not len(images):
-            raise PMHError(f"data.root: {self.root} holds too little to leave any {part} images. Add more of the data.")
+            raise PMHError(
+                f"`data.root`: {self.root} holds too little to leave any {part} images. Add more of the data."
+            )
         rank_zero_info(f"{type(self).__name__}: {len(images):,} {part} images")
         if part != "training":  # the first epoch reads those
             images.require_whole()

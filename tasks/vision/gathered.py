@@ -5,7 +5,7 @@ from torchmetrics.utilities import dim_zero_cat
 
 
 class Gathered(Metric):
-    """A score of the whole set at once. Each row counts once, though DDP repeats some to even out its ranks."""
+    """A score of the whole set at once. Each sample counts once, though DDP repeats some to even out its ranks."""
 
     full_state_update = False
 
@@ -20,7 +20,7 @@ class Gathered(Metric):
             getattr(self, name).append(value.float() if value.is_floating_point() else value)
 
     def gathered(self) -> list[Tensor]:
-        """The rows, in order, and each column."""
+        """The samples' indices in order, and each column."""
         columns = [dim_zero_cat(getattr(self, name)) for name in self._columns]
         rows, order = columns[0].sort(stable=True)
         is_first = torch.cat([torch.ones_like(rows[:1], dtype=torch.bool), rows.diff() > 0])

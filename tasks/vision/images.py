@@ -28,7 +28,7 @@ def is_image(name: str) -> bool:
 
 
 class ImageFiles(Dataset[tuple[Any, ...]]):
-    """A subclass's items start with a ``uint8`` image, and end with the row, by which a score drops DDP's repeats."""
+    """A subclass's items start with a ``uint8`` image, and end with their index, by which DDP's repeats are dropped."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         # In one array: a forked worker copies a list's strings as it touches their reference counts.
@@ -50,7 +50,7 @@ class ImageFiles(Dataset[tuple[Any, ...]]):
 
 
 class LabelledImages(ImageFiles):
-    """Items ``(image, the row's value in each column, row)``."""
+    """Its items are ``(image, the image's value in each column, index)``."""
 
     def __init__(self, paths: Iterable[str], transform: Callable[[Image.Image], Image.Image], *columns: Tensor) -> None:
         super().__init__(paths)

@@ -32,15 +32,15 @@ class Normalize(nn.Module):
 def timm_network(name: str, pretrained: bool, argument: str = "model.network", **options: Any) -> Any:
     """``name`` is timm's, or ``local-dir:FOLDER`` for a folder that holds a download from its hub."""
     if ":" not in name and not timm.is_model(name):
-        raise PMHError(f"{argument}: timm has no {name!r}. {choices_hint(name, timm.list_models())}")
+        raise PMHError(f"`{argument}`: timm has no {name!r}. {choices_hint(name, timm.list_models())}")
     try:
         return timm.create_model(name, pretrained=pretrained, **options)
     except (OSError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
-        untrained = ", or start from random weights with --model.pretrained false" if "model." in argument else ""
+        untrained = ", or start from random weights with `--model.pretrained false`" if "model." in argument else ""
         raise PMHError(
-            f"{argument}: {name!r} could not be loaded ({reason}). Give a local copy as --{argument} "
-            f"local-dir:FOLDER{untrained}."
+            f"`{argument}`: {name!r} could not be loaded ({reason}). Give a local copy as `--{argument} "
+            f"local-dir:FOLDER`{untrained}."
         ) from error
 
 

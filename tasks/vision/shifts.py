@@ -15,10 +15,13 @@ Shift = Callable[[Tensor], Tensor]
 
 
 def pixel_noise(sigma: float = 0.1) -> InPixels:
-    """Gaussian noise on the pixels, which are then clamped to [0, 1].
+    """Make a nuisance that adds Gaussian noise to the pixels, and then clamps them to [0, 1].
 
     Args:
-        sigma: Its standard deviation.
+        sigma: The standard deviation of the noise, for pixels that run from 0 to 1.
+
+    Returns:
+        The nuisance.
     """
     return InPixels(Isotropic(sigma), clamp=(0, 1))
 

@@ -94,9 +94,9 @@ def test_the_file_is_versioned_and_loads_again(result):
 
 
 def test_bad_input_is_named():
-    with pytest.raises(PMHError, match=r"val: .* needs labels"):
+    with pytest.raises(PMHError, match=r"`val`: .* needs labels"):
         compare(TRAIN, Features(VAL.clean, VAL.augmented), TEST)
     with pytest.raises(PMHError, match=r"widths \[4, 8\]"):
         compare(TRAIN, VAL, Features(TEST.clean[:, :4], TEST.augmented[..., :4], TEST.labels))
-    with pytest.raises(PMHError, match="seeds: got 0"):
+    with pytest.raises(PMHError, match="`seeds`: got 0"):
         compare(TRAIN, VAL, TEST, seeds=0)

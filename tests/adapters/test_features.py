@@ -206,16 +206,16 @@ def test_a_timm_name_gives_the_features_before_the_classifier(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"encoder": "dinov2"}, "encoder: got str"),
+        ({"encoder": "dinov2"}, "`encoder`: got str"),
         ({"encoder": nn.Flatten(0)}, r"it gave shape \(12,\)"),
         ({"encoder": nn.LSTM(6, 2)}, "it gave a tuple"),
         ({"nuisance": 0.1}, "not a nuisance"),
         ({"nuisance": ByLayer({"layers.9": NOISE})}, "Did you mean"),
         ({"nuisance": lambda x: x / 0, "encoder": nn.Identity()}, "NaN or infinity"),
         ({"data": X.to(torch.uint8)}, "images / 255"),
-        ({"data": []}, "no rows"),
+        ({"data": []}, "no samples"),
         ({"data": [["text"]]}, "without tensors"),
-        ({"draws": 0}, "draws: got 0"),
+        ({"draws": 0}, "`draws`: got 0"),
         ({"cache": Path(__file__)}, "cannot be written"),
     ],
 )
@@ -232,5 +232,5 @@ def test_a_layer_that_never_runs_is_refused():
 
 
 def test_features_of_ones_own_must_agree_in_shape():
-    with pytest.raises(PMHError, match=r"pass augmented\[None\]"):
+    with pytest.raises(PMHError, match=r"pass `augmented\[None\]"):
         Features(X, X)

@@ -131,15 +131,15 @@ def test_other_files_are_refused():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: fit(TRAIN.clean), "Give what extract"),
+        (lambda: fit(TRAIN.clean), "Give what `extract"),
         (lambda: fit(TRAIN, "simclear"), "Did you mean 'simclr'"),
-        (lambda: fit(TRAIN, settings={"epochs": 1}), r"Give Settings\("),
+        (lambda: fit(TRAIN, settings={"epochs": 1}), r"Give a Settings"),
         (lambda: fit(TRAIN, settings=Settings(width=3)), "keeps the encoder's width"),
         (lambda: fit(TRAIN, "hsic", Settings(width=9)), "only 8 features"),
-        (lambda: fit(TRAIN, trainer={"device": 1}), "trainer: .*'device'"),
+        (lambda: fit(TRAIN, trainer={"device": 1}), "`trainer`: .*'device'"),
         (lambda: fit(TRAIN, settings=replace(QUICK, learning_rate=1e30)), "diverged"),
         (lambda: fit(Features(TRAIN.clean, TRAIN.clean[None])), "does not move them"),
-        (lambda: fit(TRAIN[:1]), "all rows are alike"),
+        (lambda: fit(TRAIN[:1]), "all samples are alike"),
         (lambda: Settings(epochs=0.5), "whole number"),
     ],
 )

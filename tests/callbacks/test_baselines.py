@@ -270,12 +270,12 @@ def test_one_environment_is_warned_of():
         (lambda: Projection(Isotropic(0.1)), "not confined to a subspace"),
         (lambda: Projection(Subspace(torch.eye(6), 1.0)), "all of them"),
         (lambda: AdversarialTraining(0.1), r"PGD\(radius"),
-        (lambda: VAT(0), "radius: got 0"),
+        (lambda: VAT(0), "`radius`: got 0"),
         (lambda: VAT(1, output="haed"), "Did you mean 'head'"),
-        (lambda: DeepCORAL(TARGET[:1]), "2 or more rows"),
+        (lambda: DeepCORAL(TARGET[:1]), "2 or more samples"),
         (lambda: DeepCORAL("night"), "neither the DataModule nor the module has 'night'"),
-        (lambda: IRM("site"), "environment: the batch holds no tensor 'site'"),
-        (lambda: IRM(0), "each of the 8 rows needs one whole number"),
+        (lambda: IRM("site"), "`environment`: the batch holds no tensor 'site'"),
+        (lambda: IRM(0), "each of the 8 samples needs one whole number"),
         (lambda: IRM(2, F.cross_entropy), "reduction='none'"),
         (lambda: IRM(2, "crossentropy"), "Did you mean 'cross_entropy'"),
         (lambda: IRM(2, warmup=100), "cover all of training"),
@@ -314,7 +314,7 @@ def test_a_named_loss_allows_for_the_steps_own_activation(make, name, activation
 
 @pytest.mark.parametrize(
     ("batch", "environment", "message"),
-    [((X, X[:, :3], SITE), 2, "cross_entropy needs"), ((X, SITE, Y), 1, "are the environments")],
+    [((X, X[:, :3], SITE), 2, "'cross_entropy' needs"), ((X, SITE, Y), 1, "are the environments")],
 )
 def test_irm_does_not_take_values_or_environments_for_classes(batch, environment, message):
     with pytest.raises(PMHError, match=message):

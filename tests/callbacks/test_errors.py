@@ -27,14 +27,14 @@ def assert_refused(message, module, *callbacks, **options):
     [
         ({"arm": "mached"}, "Did you mean 'matched'. Valid choices: 'erm', 'augment'"),
         ({"scheme": "pair"}, "Did you mean 'paired'"),
-        ({"fraction": 0}, "fraction: got 0, but it must be a finite number above 0 and at most 1"),
-        ({"fraction": 25}, "fraction: got 25"),
+        ({"fraction": 0}, "`fraction`: got 0, but it must be a finite number above 0 and at most 1"),
+        ({"fraction": 25}, "`fraction`: got 25"),
         ({"weight": -1}, "weight"),
         ({"cap": 0}, "cap"),
-        ({"warmup": 100.0}, "For steps, write 100"),
+        ({"warmup": 100.0}, "training steps, write 100"),
         ({"ramp": -1}, "ramp"),
-        ({"stop_gradient": False}, "needs scheme='paired'"),
-        ({"task_mix": 0.2}, "needs scheme='paired'"),
+        ({"stop_gradient": False}, "needs `scheme='paired'`"),
+        ({"task_mix": 0.2}, "needs `scheme='paired'`"),
     ],
 )
 def test_bad_arguments_are_refused_at_once(options, message):
@@ -56,9 +56,9 @@ def test_a_bare_function_is_not_a_nuisance():
         ),
         ({"layers": "backbon.2", "arm": "erm"}, "no submodule matches"),
         ({"layers": []}, "the list is empty"),
-        ({"encoder": "bakbone"}, "encoder: .* Did you mean 'backbone'"),
-        ({"inject": "backbone.9"}, "inject: no submodule is named"),
-        ({"inject": "input:z"}, "no floating-point input 'z'.*'input:x'"),
+        ({"encoder": "bakbone"}, "`encoder`: .* Did you mean 'backbone'"),
+        ({"inject": "backbone.9"}, "`inject`: no submodule is named"),
+        ({"inject": "input:z"}, "no dense floating-point input 'z'.*'input:x'"),
         ({"encoder": "backbone", "layers": "head"}, "'head' is not inside the encoder"),
         ({"inject": "backbone.2", "layers": "backbone.0"}, "δ cannot move it"),
         ({"layers": "unused"}, "'unused' is not called"),
@@ -80,7 +80,7 @@ def test_a_basis_of_the_wrong_size_is_refused_on_the_first_batch(options):
 def test_an_encoder_that_the_step_never_calls_is_refused():
     net = Net()
     net.other = nn.Linear(6, 6)
-    assert_refused("training_step does not call 'other'", net, exact(encoder="other"))
+    assert_refused("`training_step` does not call 'other'", net, exact(encoder="other"))
 
 
 def test_the_choices_are_announced_once(caplog):
@@ -127,7 +127,7 @@ def test_a_backbone_that_no_optimiser_holds_has_no_gradient_path():
 def test_one_number_cannot_be_normalised():
     net = Net()
     net.head = nn.Linear(8, 1)
-    assert_refused("one number a row", net, PMHCallback(Isotropic(0.1), layers="head"))
+    assert_refused("one number for each sample", net, PMHCallback(Isotropic(0.1), layers="head"))
 
 
 def test_a_step_that_chains_single_layers_warns():
@@ -165,7 +165,7 @@ def test_checkpointing_that_would_lose_the_noise_or_the_statistics_is_refused():
             return self.head(checkpoint(self.backbone, x, use_reentrant=False))
 
     assert_refused("holds the whole checkpoint", Outside(), exact())
-    assert_refused("Use scheme='mixed'", Inside(nn.BatchNorm1d(8)), exact("paired"))
+    assert_refused("Use `scheme='mixed'`", Inside(nn.BatchNorm1d(8)), exact("paired"))
 
 
 def test_task_mix_is_refused_with_manual_optimisation_or_a_second_callback():
@@ -176,7 +176,7 @@ def test_task_mix_is_refused_with_manual_optimisation_or_a_second_callback():
 
 
 def test_the_signal_arm_says_when_it_cannot_estimate_its_directions():
-    assert_refused("Pass them as signal=", Net(), exact(arm="signal"), data=batches(rows(8)))
+    assert_refused("Pass them as `signal`", Net(), exact(arm="signal"), data=batches(rows(8)))
 
 
 @pytest.mark.parametrize("callback", [exact, GeometryMonitor])

@@ -286,16 +286,16 @@ def test_the_signal_of_graphs_is_the_difference_of_the_classes_mean_nodes():
     ("call", "message"),
     [
         (lambda: Estimated("pair", target=X), "Did you mean 'pairs'"),
-        (lambda: Estimated("pairs"), "target: method='pairs' needs one"),
+        (lambda: Estimated("pairs"), "`target`: `method='pairs'` needs one"),
         (lambda: Estimated("class_scatter", target=X), "takes none"),
         (lambda: Estimated("domains", target=X, options={"by_classes": True}), "Did you mean 'by_class'"),
         (lambda: Estimated("augmentation"), "needs 'augmentation'"),
-        (lambda: Estimated("class_scatter", refresh=0), "refresh: got 0"),
+        (lambda: Estimated("class_scatter", refresh=0), "`refresh`: got 0"),
         (lambda: PMHCallback(InPixels(Estimated("class_scatter"))), "cannot be inside InPixels"),
-        (lambda: estimated(Estimated("pairs", target=X[:10] + 1)), "shifted ends after 10 rows"),
-        (lambda: estimated(Estimated("class_scatter"), data=batches((X, Y))), "Give some of them as source"),
-        (lambda: estimated(ByLayer({"backbone.9": Isotropic(1)})), "ByLayer: no submodule"),
-        (lambda: estimated(AtTokens(Isotropic(1), [1])), "no nn.Embedding"),
+        (lambda: estimated(Estimated("pairs", target=X[:10] + 1)), "`shifted` ends after 10 samples"),
+        (lambda: estimated(Estimated("class_scatter"), data=batches((X, Y))), "Pass some of them as `source`"),
+        (lambda: estimated(ByLayer({"backbone.9": Isotropic(1)})), "`ByLayer`: no submodule"),
+        (lambda: estimated(AtTokens(Isotropic(1), [1])), "not an nn.Embedding"),
     ],
 )
 def test_mistakes_are_named(call, message):

@@ -69,5 +69,5 @@ def test_a_misspelt_layer_is_found_before_training_and_an_idle_step_is_refused()
         def validation_step(self, batch, batch_idx):
             pass
 
-    with pytest.raises(PMHError, match="validation_step passes tensors to no submodule"):
+    with pytest.raises(PMHError, match="`validation_step` passes tensors to no submodule"):
         trainer(GeometryMonitor()).validate(Idle(), loader())

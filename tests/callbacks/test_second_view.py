@@ -160,10 +160,10 @@ def test_a_study_compares_a_second_view_with_its_controls(tmp_path):
         (SecondView("typo"), {}, "has no entry 'typo'"),
         (SecondView(fn=lambda sample: sample), {}, "the same input for both views"),
         (SecondView(fn=lambda sample: sample[0]), {}, "given a tuple of 2 and returned a Tensor"),
-        (SecondView(pairs=(X, X[:5])), {}, r"\[32, 5\] rows"),
+        (SecondView(pairs=(X, X[:5])), {}, r"\[32, 5\] samples"),
         (SecondView(pairs=DataLoader(X, 4)), {}, r"must be \(first view, second view\)"),
         (SecondView(pairs=(X, X[:, :4])), {}, "not in samples or in width"),
-        (SecondView(0), {"penalty": "jvp"}, "cannot be combined with penalty='jvp'"),
+        (SecondView(0), {"penalty": "jvp"}, "cannot be combined with `penalty='jvp'`"),
         (SecondView(0) + Isotropic(1), {}, "cannot be summed"),
     ],
 )

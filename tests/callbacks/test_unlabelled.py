@@ -105,12 +105,12 @@ def test_mistakes_are_named_before_the_first_step():
 
     for module, given, message in [
         (Manual(), SPARE, "under manual optimisation"),
-        (Net(), SPARE[:0], "unlabelled: it needs 1 or more rows, and it has 0"),
-        (Net(), "spare_set", "unlabelled: neither the DataModule nor the module has 'spare_set'"),
-        (Net(), SPARE[:, :5], r"unlabelled: .* shape \(5,\).* \(6,\)"),
-        (Net(), SPARE.long(), r"unlabelled: .*int64, where training's have .*float32"),
-        (Net(), whole(SPARE.index_fill(0, torch.tensor(3), torch.nan)), "unlabelled: a row holds NaN"),
-        (Net(), ["height", "width"], "unlabelled: it gave 'height' as a batch"),
+        (Net(), SPARE[:0], "`unlabelled`: it needs 1 or more samples, and it has 0"),
+        (Net(), "spare_set", "`unlabelled`: neither the DataModule nor the module has 'spare_set'"),
+        (Net(), SPARE[:, :5], r"`unlabelled`: .* shape \(5,\).* \(6,\)"),
+        (Net(), SPARE.long(), r"`unlabelled`: .*int64, where the training samples have .*float32"),
+        (Net(), whole(SPARE.index_fill(0, torch.tensor(3), torch.nan)), "`unlabelled`: a sample holds NaN"),
+        (Net(), ["height", "width"], "`unlabelled`: it gave 'height' as a batch"),
     ]:
         with pytest.raises(PMHError, match=message):
             fit(module, exact(unlabelled=given))

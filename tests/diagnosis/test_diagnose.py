@@ -129,7 +129,7 @@ def test_a_resnets_stages_are_found_and_normalised_images_are_corrupted_as_pixel
         "fc",
     ]
     torch.testing.assert_close(seen[-1] * 0.25 + 0.5, (2.5 * pixels).clamp(0, 1))
-    with pytest.raises(PMHError, match="Give the mean and std"):
+    with pytest.raises(PMHError, match="Give the `mean` and `std`"):
         diagnose(model, data, corruptions=["blur"])
 
 
@@ -240,10 +240,10 @@ def test_the_command_takes_a_checkpoints_own_arguments_and_its_datamodule(capsys
         ({"corruptions": ["blurr"]}, "Did you mean 'blur'"),
         ({"corruptions": ["blur"]}, "need images"),
         ({"noise": 0.1}, "must be a list"),
-        ({"noise": [-1]}, "noise: got -1"),
+        ({"noise": [-1]}, "`noise`: got -1"),
         ({"layers": "backbon"}, "Did you mean 'backbone'"),
         ({"score": "acc"}, "does not log 'acc'"),
-        ({"data": []}, "holds no rows"),
+        ({"data": []}, "holds no samples"),
         ({"out": "study"}, "not a diagnosis's"),
     ],
 )

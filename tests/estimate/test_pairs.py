@@ -47,13 +47,13 @@ def test_a_constant_darkening_of_bytes_is_one_direction():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ((torch.ones(3, 2), torch.zeros(4, 2)), "clean ends after 3 rows"),
-        ((torch.ones(3, 2), torch.zeros(3, 5)), r"\(2,\) and rows of shifted \(5,\)"),
+        ((torch.ones(3, 2), torch.zeros(4, 2)), "`clean` ends after 3 samples"),
+        ((torch.ones(3, 2), torch.zeros(3, 5)), r"\(2,\), and those of `shifted` have \(5,\)"),
         ((torch.ones(3, 2), torch.ones(3, 2)), "Every difference is zero"),
-        ((torch.ones(0, 2), torch.ones(0, 2)), "no rows"),
+        ((torch.ones(0, 2), torch.ones(0, 2)), "no samples"),
         ((torch.ones(3, 2), torch.zeros(3, 2), 2), "span 1 directions"),
-        ((torch.ones(3, 2), torch.zeros(3, 2), 0), "rank: got 0"),
-        ((torch.ones(2, 1), torch.tensor([[0.0], [torch.nan]])), "shifted: row 1 holds NaN"),
+        ((torch.ones(3, 2), torch.zeros(3, 2), 0), "`rank`: got 0"),
+        ((torch.ones(2, 1), torch.tensor([[0.0], [torch.nan]])), "`shifted`: sample 1 holds NaN"),
         ((DataLoader(torch.ones(3, 2), shuffle=True), torch.zeros(3, 2)), "shuffle=False"),
     ],
 )

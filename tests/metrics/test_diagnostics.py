@@ -126,10 +126,10 @@ def test_two_processes_give_the_values_of_one(rows_on_rank_0):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: functional.linear_cka(torch.ones(3, 2), torch.ones(4, 2)), "the same rows"),
+        (lambda: functional.linear_cka(torch.ones(3, 2), torch.ones(4, 2)), "the same samples"),
         (lambda: metrics.LinearCKA().update(torch.ones(3, 5000), torch.ones(3, 5000)), "Pool the features"),
         (lambda: functional.blind_spot_ratio(torch.ones(3, 2), torch.ones(3, 2), torch.ones(2)), "one for each"),
-        (lambda: functional.path_length_ratio(torch.neg, torch.ones(3, 2), torch.ones(2)), "delta: its shape"),
+        (lambda: functional.path_length_ratio(torch.neg, torch.ones(3, 2), torch.ones(2)), "`delta`: its shape"),
     ],
 )
 def test_mismatched_arguments_are_named(call, message):

@@ -30,5 +30,5 @@ def test_norm_and_anisotropy_match_the_whole_jacobian_even_in_inference_mode(wid
 def test_inputs_or_features_without_a_derivative_are_refused():
     with pytest.raises(PMHError, match="embeddings"):
         functional.jacobian_norm(nn.Embedding(3, 2), torch.zeros(2, 2, dtype=torch.int64))
-    with pytest.raises(PMHError, match="with a gradient"):
+    with pytest.raises(PMHError, match="must have a gradient"):
         functional.jacobian_norm(torch.Tensor.detach, torch.zeros(2, 2))

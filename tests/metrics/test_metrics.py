@@ -71,7 +71,7 @@ def test_half_precision_features_do_not_overflow():
 
 
 def test_mismatched_input_is_named():
-    with pytest.raises(PMHError, match=r"\[\(2, 3\)\] and perturbed \[\(2, 1\)\]"):
+    with pytest.raises(PMHError, match=r"\[\(2, 3\)\] and `perturbed` has \[\(2, 1\)\]"):
         TDI().update(torch.ones(2, 3), torch.ones(2, 1))
     with pytest.raises(PMHError, match="one integer class"):
         LayoutTDI().update(torch.ones(2, 3), torch.ones(2))

@@ -34,10 +34,10 @@ def test_noise_takes_the_dtype_of_the_input_even_under_autocast(nuisance, dtype)
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Isotropic(-0.1), "sigma: got -0.1, but it must be a finite number of 0 or more"),
-        (lambda: Isotropic(float("nan")), "sigma: got nan"),
-        (lambda: Subspace(torch.eye(3), [1, -1, 1]), "sigma: .* 0 or more"),
-        (lambda: Subspace(torch.eye(3), [1, 1]), "the basis has 3 rows. Give one number, or 3"),
+        (lambda: Isotropic(-0.1), "`sigma`: got -0.1, but it must be a finite number of 0 or more"),
+        (lambda: Isotropic(float("nan")), "`sigma`: got nan"),
+        (lambda: Subspace(torch.eye(3), [1, -1, 1]), "`sigma`: .* 0 or more"),
+        (lambda: Subspace(torch.eye(3), [1, 1]), "the basis has 3 directions. Give one number, or 3"),
         (lambda: Subspace(torch.ones(3), 1), r"basis\[None\]"),
         (lambda: Subspace(torch.full((1, 3), torch.nan), 1), "NaN"),
         (lambda: Subspace(torch.ones(2, 5), 1).sample(torch.ones(1, 2, 3)), r"Valid shapes: \(2, 2, 3\) or \(2, 6\)"),
@@ -46,7 +46,10 @@ def test_noise_takes_the_dtype_of_the_input_even_under_autocast(nuisance, dtype)
         (lambda: InPixels(Isotropic(1), std=0), "std"),
         (lambda: InPixels(Isotropic(1), clamp=(1, 0)), "lowest, highest"),
         (lambda: InPixels(Isotropic(1), mean=[0, 0]).check(torch.ones(1, 3, 2, 2)), "Give one number, or 3"),
-        (lambda: InPixels(Isotropic(1), clamp=(0, 1)).check(torch.randn(9, 9)), "mean and std that the images were"),
+        (
+            lambda: InPixels(Isotropic(1), clamp=(0, 1)).check(torch.randn(9, 9)),
+            "`mean` and `std` that the images were",
+        ),
     ],
 )
 def test_bad_arguments_are_named(make, message):

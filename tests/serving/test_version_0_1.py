@@ -28,7 +28,7 @@ def as_it_predicted():
 def test_its_export_predicts_by_its_old_command(as_it_predicted):
     main(["predict", "export/config.yaml", "--ckpt_path", "export/weights.ckpt"])
     assert torch.cat(torch.load("predictions.pt", weights_only=True)).tolist() == as_it_predicted
-    with pytest.raises(PMHError, match=r"Run it as: pmh predict export.config\.yaml --ckpt_path"):
+    with pytest.raises(PMHError, match=r"Run it with `pmh predict export.config\.yaml --ckpt_path"):
         pmh_lightning.load_model("export")
 
 

@@ -167,9 +167,9 @@ def _refuse():
     cases = {
         "tensor parallelism.*data_parallel_size=2": (ModelParallelStrategy(), exact()),
         "GeometryMonitor does not support ModelParallelStrategy": (fsdp2(), GeometryMonitor()),
-        "penalty='jvp' cannot be used with FSDP": (fsdp2(), exact(penalty="jvp")),
+        "`penalty='jvp'` cannot be used with FSDP": (fsdp2(), exact(penalty="jvp")),
         "use_orig_params=True": (FSDP1(use_orig_params=False), exact()),
-        "Name the layer whose output is the features": (strategy_of(1), exact()),
+        "Pass the layer whose output is the features": (strategy_of(1), exact()),
     }
     for message, (strategy, callback) in cases.items():
         with pytest.raises(PMHError, match=message):

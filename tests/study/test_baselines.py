@@ -116,7 +116,7 @@ def test_the_prediction_is_set_beside_the_outcome(status, isotropic, words):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"arms": ["vat"]}, "named under baselines"),
+        ({"arms": ["vat"]}, "other methods as `baselines`"),
         ({"arms": ["projection"]}, "cannot be projected out"),
         ({"baselines": [VAT(1.0)]}, "give each a name"),
         ({"baselines": {"../x": VAT(1.0)}}, "cannot name an arm"),

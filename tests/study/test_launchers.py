@@ -117,14 +117,14 @@ def test_runs_that_finished_after_their_study_was_killed_are_collected():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"jobs": 0}, "jobs: got 0"),
+        ({"jobs": 0}, "`jobs`: got 0"),
         ({"slurm": {"time": 5}, "jobs": 2}, "array_parallelism"),
         ({"slurm": {"partition": "short"}}, "each run's limit in whole minutes"),
         ({"slurm": {"time": 5, "partion": "short"}}, "Did you mean 'partition'"),
         ({"slurm": {"time": 5, "cpus_per_task": 1, "cpus_per_gpu": 1}}, "but not both"),
         ({"slurm": {"time": 5}}, "sbatch or srun was not found"),
         ({"jobs": 2, "module": lambda lock=threading.Lock(): Net()}, "cannot be sent to another process"),  # noqa: B008
-        ({"start_from": "none.ckpt"}, "start_from: .*none.ckpt does not exist"),
+        ({"start_from": "none.ckpt"}, "`start_from`: .*none.ckpt does not exist"),
     ],
 )
 def test_mistakes_are_named(options, message, monkeypatch):

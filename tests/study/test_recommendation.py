@@ -136,4 +136,4 @@ def test_two_tables_with_uneven_classes_get_the_scores_of_the_exported_model(cap
     assert result.values("balanced_accuracy")["constant"] == {0: 0.5}
     for text in (capsys.readouterr().out, Path("out/report.html").read_text()):
         assert text.index(f"Use {result.recommendation.arm}") < text.index("s effect on")
-        assert all(words in " ".join(text.split()) for words in ("AUC", "the choice of test rows"))
+        assert all(words in " ".join(text.split()) for words in ("AUC", "the choice of test samples"))

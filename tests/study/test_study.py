@@ -233,11 +233,11 @@ def test_a_loss_is_known_to_be_better_when_lower():
     [
         ({"module": Net()}, "pass a function that makes it"),
         ({"data": loader}, "returned DataLoader"),
-        ({"module": LogsTwo}, "logs several values, so name one. Valid choices: 'gain', 'test_loss'"),
+        ({"module": LogsTwo}, "logs several values, so pass the name of one. Valid choices: 'gain', 'test_loss'"),
         ({"module": LogsTwo, "score": "gain"}, "does not say which way is better"),
         ({"score": "acuracy"}, "Did you mean 'accuracy'"),
         ({"arms": ["erm", "augmented"]}, "Did you mean 'augment'"),
-        ({"seeds": 0}, "seeds: got 0"),
+        ({"seeds": 0}, "`seeds`: got 0"),
         ({"pmh": {"wieght": 1}}, "Did you mean 'weight'"),
         ({"pmh": {"layers": "backbon"}}, "Did you mean 'backbone'"),
         ({"shift": Subspace(torch.ones(1, 5), 1)}, r"Valid shapes: \(1, 6\)"),

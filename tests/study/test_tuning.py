@@ -158,11 +158,11 @@ def test_the_validation_score_can_be_named():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (lambda: {"module": Named}, "does not log 'val_accuracy'. Name its score as tune.score"),
+        (lambda: {"module": Named}, "does not log 'val_accuracy'. Pass the name of its score as `tune.score`"),
         (lambda: {"data": lambda: data()[::2]}, "the search needs the score on validation data"),
         (lambda: {"arms": ["erm"]}, "none of the arms erm has any of the settings"),
-        (lambda: {"tune": {"trials": 3}}, "Give a pmh_lightning.study.Tuning"),
-        (lambda: {"tune": Tuning(1)}, "tune.trials: got 1"),
+        (lambda: {"tune": {"trials": 3}}, "Give a `pmh_lightning.study.Tuning"),
+        (lambda: {"tune": Tuning(1)}, "`tune.trials`: got 1"),
         (lambda: {"tune": Tuning(weight=(3, 1))}, "the lowest value and then the highest"),
         (lambda: {"tune": Tuning(fraction=(0.5, 2))}, "at most 1"),
         (lambda: {"tune": Tuning(weight=None, sigma=None, fraction=None, rank=None)}, "nothing to search"),

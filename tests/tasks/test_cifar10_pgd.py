@@ -46,7 +46,7 @@ def test_the_attack_sees_a_projection_in_front_of_the_network():
 
 
 def test_a_radius_is_needed():
-    with pytest.raises(PMHError, match="radii: the list is empty"):
+    with pytest.raises(PMHError, match="`radii`: the list is empty"):
         AttackedCIFAR10Data(radii=())
 
 

@@ -61,7 +61,7 @@ def test_damaged_and_missing_files_are_named():
         path.write_bytes(path.read_bytes()[:-784])
         with pytest.raises(PMHError, match=f"{path.name} is not a whole"):
             files.read(collection, Path(), 16)
-    with pytest.raises(PMHError, match="target: "):
+    with pytest.raises(PMHError, match="`target`: "):
         DigitDomainsData(source="mnist", target="mnist_5k")
 
 

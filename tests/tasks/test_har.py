@@ -74,7 +74,7 @@ def test_missing_data_is_explained():
     with pytest.raises(PMHError, match=r"(?s)nowhere does not exist.*Inertial Signals"):
         loaded("nowhere")
     write_har("har", train=(1, 2, 3), windows=1)
-    with pytest.raises(PMHError, match="val_subjects: 2 of the 3"):
+    with pytest.raises(PMHError, match="`val_subjects`: 2 of the 3"):
         loaded()
     shutil.rmtree(TRAIN / "Inertial Signals")
     with pytest.raises(PMHError, match=r"has no body_acc_x_train\.txt"):

@@ -29,6 +29,6 @@ def test_missing_data_is_answered_with_its_source_and_tree(root, state):
     with pytest.raises(PMHError) as raised:
         LAYOUT.require(Path(root), "labels.csv")
     assert str(raised.value) == (
-        f"data.root: {root} {state}. Get it from its makers. Give as --data.root a folder that holds:\n"
+        f"`data.root`: {root} {state}. Get it from its makers. Pass as `--data.root` a folder that holds:\n"
         "  labels.csv\n  images/\n    1.jpg"
     )

@@ -125,11 +125,11 @@ def test_a_change_to_the_spectrogram_stays_out_of_the_padding():
 def test_a_recording_longer_than_the_window_is_never_trained_on():
     write_whisper()
     model, audio = Transcriber("whisper", seconds=1), [torch.tensor(tone(440, 1.1))]
-    with pytest.raises(PMHError, match=r"longer than model\.seconds"):
+    with pytest.raises(PMHError, match=r"longer than `model\.seconds"):
         model.encode(audio)
     with pytest.warns(UserWarning, match="Its end is cut off"):
         model.eval().transcribe(audio)
-    with pytest.raises(PMHError, match=r"seconds: got 3.*at most 2"):
+    with pytest.raises(PMHError, match=r"`seconds`: got 3.*at most 2"):
         Transcriber("whisper", seconds=3)
 
 

@@ -117,7 +117,7 @@ def test_a_head_too_small_for_the_people_is_refused(capsys):
     write_market("market")
     with pytest.raises(SystemExit):
         samples.pmh("fit", "market1501", f"{TINY} --model.people 5")
-    assert "Pass --model.people 9" in capsys.readouterr().err
+    assert "Pass `--model.people 9`" in capsys.readouterr().err
 
 
 def test_a_study_takes_the_mean_over_shifts_and_resumes_though_its_trial_batch_has_no_answer():

@@ -58,7 +58,7 @@ def test_a_missing_domain_class_or_network_is_named(network):
     write_office("office")
     with pytest.raises(PMHError, match="no folder dslr"):
         loaded(OfficeData("office", target="dslr"))
-    with pytest.raises(PMHError, match=r"data\.network: timm has no 'resnet81'"):
+    with pytest.raises(PMHError, match=r"`data\.network`: timm has no 'resnet81'"):
         loaded(OfficeData("office", network="resnet81"))
     shutil.rmtree("office/webcam/images/bike")
     with pytest.raises(PMHError, match=r"only one of .* has images of 'bike'"):

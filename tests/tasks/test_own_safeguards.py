@@ -76,8 +76,8 @@ def test_copies_stay_on_one_side_of_every_split_even_under_other_ids_and_labels(
     for parts in ([data.train_set, data.val_set, data.test_set, *scored], [data.target_set, *scored]):
         assert all(map(len, parts))
         assert len(set().union(*map(distinct, parts))) == sum(len(distinct(part)) for part in parts)
-    assert "240 rows of the source are copies" in notes
-    assert "30 rows of the deployment are copies of the source's" in notes
+    assert "240 samples of the source are copies" in notes
+    assert "30 samples of the deployment are copies of the source's" in notes
 
 
 def test_answers_to_a_few_questions_are_no_copies(sides):
@@ -111,7 +111,7 @@ def test_a_column_that_would_mislead_is_left_out_unless_it_is_kept(name, source,
     changed = sides[0].assign(**{name: source}), sides[1].assign(**{name: deployment})
     data, notes = read(*changed)
     torch.testing.assert_close(tensors(data), tensors(read(*sides)[0]))
-    assert f"{why}" in notes.partition(f": the columns {name!r}")[0]
+    assert why in notes.partition(f"The columns {name!r} are left out, as ")[2].partition(".")[0]
     assert read(*changed, keep=[name])[0].features > 3
 
 

@@ -170,15 +170,15 @@ def test_gaps_text_and_classes_of_one_side_are_handled_and_named(wines):
     deployment.loc[2:4, "Grape"] = "rosé"
     data, notes = read(source, deployment.assign(taster="x"))
     for words in [
-        "too many different values to be categories: the columns 'bottle'",
-        "Read as categories: the columns 'cellar'",
+        "'bottle' are left out, as they hold text with too many different values",
+        "The columns 'cellar' are read as categories",
         "'cellar' has the values 'attic'",
         "The deployment lacks values in the columns 'hue', 1 in all",
-        "only the deployment has them: the columns 'taster'",
+        "'taster' are left out, as only the deployment has them",
         "Only the deployment has the classes 'rosé'",
-        "no labelled row of the classes 'clas_0', 'class_2'",
-        "1 rows of the source have no label",
-        "'clas_0' have too few rows to be tested",
+        "no labelled sample of the classes 'clas_0', 'class_2'",
+        "1 samples of the source have no label",
+        "'clas_0' have too few samples to be tested",
     ]:
         assert words in notes
     x, hue = data.predict_dataloader().dataset.tensors[0], list(source).index("hue")
@@ -200,7 +200,7 @@ def test_a_class_that_is_spelt_like_a_gap_is_named_as_the_cause_of_the_lost_rows
     regions = {"class_0": "EU", "class_1": "NA", "class_2": "APAC"}
     data, notes = read(*(table.assign(Grape=table.Grape.map(regions)) for table in wines))
     assert data.classes == ["APAC", "EU"]
-    assert f"{wines[0].Grape.eq('class_1').sum()} rows of the source have no label" in notes
+    assert f"{wines[0].Grape.eq('class_1').sum()} samples of the source have no label" in notes
     assert "'na'" in notes
     assert "If one is a class, rename it" in notes
 
@@ -223,13 +223,13 @@ def with_cell(table, column, value):
     [
         (lambda s, d: (s, d), {"label": "grap"}, "needs a header that names 'grap'"),
         (lambda s, d: (s.assign(Grape=s.index.map("bottle {}".format)), d), {}, "does not hold classes"),
-        (lambda s, d: (s, d), {"ignore": ["heu"]}, "ignore: .* Did you mean 'hue'"),
+        (lambda s, d: (s, d), {"ignore": ["heu"]}, "`ignore`: .* Did you mean 'hue'"),
         (lambda s, d: (s, d.drop(columns="ash")), {}, "lacks the source's columns 'ash'"),
         (lambda s, d: (with_cell(s, "ash", "2.o"), d), {}, "source.csv, row 6: ash is '2.o', in a column of numbers"),
         (lambda s, d: (s, with_cell(d, "ash", "inf")), {}, "deployment.csv, row 6: ash is 'inf'"),
         (lambda s, d: (s, d.assign(Grape="other")), {}, "None is shared"),
         (lambda s, d: (s.assign(Grape="one"), d), {}, "two classes or more"),
-        (lambda s, d: (s, d[:3]), {}, "has 3 usable rows"),
+        (lambda s, d: (s, d[:3]), {}, "has 3 usable samples"),
         (lambda s, d: (s[["Grape"]].assign(x="1,234"), d), {}, "'1,234' could hold decimals or thousands"),
     ],
 )
@@ -240,7 +240,11 @@ def test_mistakes_are_named(change, options, message, wines):
 
 @pytest.mark.parametrize(
     ("paths", "message"),
-    [(["a.csv", "none.csv"], "none.csv, does not exist"), (["a.csv", "."], "two of a kind"), (["tables"], "SOURCE")],
+    [
+        (["a.csv", "none.csv"], "none.csv, does not exist"),
+        (["a.csv", "."], "is a folder and one is a file"),
+        (["tables"], "SOURCE"),
+    ],
 )
 def test_the_command_names_wrong_paths(paths, message, capsys):
     Path("a.csv").touch()

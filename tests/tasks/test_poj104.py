@@ -134,7 +134,7 @@ def test_it_trains_and_its_scores_are_those_of_a_plain_loop(capsys):
     write(), write_encoder(WORDS)
     with pytest.raises(SystemExit):
         logged_by("fit", "poj104", f"{SMALL} --model.classes=104")
-    assert "Pass --model.classes 3" in capsys.readouterr().err
+    assert "Pass `--model.classes 3`" in capsys.readouterr().err
     assert logged_by("fit", "poj104", SMALL)["pmh/penalty"] > 0
     logged = logged_by("test", "poj104", f"{SMALL} --ckpt_path={checkpoint()}")
     model, data = CodeClassifier.load_from_checkpoint(checkpoint()).eval(), loaded()

@@ -78,7 +78,7 @@ def test_a_conversation_is_the_prompt_and_a_rewrite_in_the_file_replaces_the_gen
         ({"chosen": "a", "rejected": "b"}, "prompt is missing"),
         ({"prompt": " ", "chosen": "a", "rejected": "b"}, "the prompt is empty"),
         ({"prompt": "p", "chosen": "a", "rejected": [{"text": "b"}]}, "rejected is .*a role and a content"),
-        ({"chosen": chat("p", "a"), "rejected": chat("q", "b")}, "chosen and rejected must be one conversation"),
+        ({"chosen": chat("p", "a"), "rejected": chat("q", "b")}, "`chosen` and `rejected` must be one conversation"),
     ],
 )
 def test_a_bad_row_is_named(row, message):

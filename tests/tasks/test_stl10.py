@@ -111,7 +111,7 @@ def test_bad_data_is_named():
     with pytest.raises(PMHError, match=r"(?s)does not exist.*train_X\.bin"):
         loaded()
     folder = write_stl10()
-    with pytest.raises(PMHError, match=r"train_images: got 19, .* at most 18"):
+    with pytest.raises(PMHError, match=r"`train_images`: got 19, .* at most 18"):
         loaded(train_images=19)
     (folder / "test_y.bin").write_bytes(bytes(6))
     with pytest.raises(PMHError, match="a label from 1 to 10"):
@@ -172,8 +172,8 @@ def test_the_command_fits_an_adapter_for_each_nuisance_and_its_saved_config_repe
         (["--methods", "linear,hisc"], "Did you mean 'hsic'"),
         (["--only", "nois"], "Did you mean 'noise'"),
         (["--adapter.width=2"], "keeps the encoder's width"),
-        (["--study", "--seeds=0"], "seeds: got 0"),
-        (["--seeds=3"], "Add --study"),
+        (["--study", "--seeds=0"], "`seeds`: got 0"),
+        (["--seeds=3"], "Add `--study`"),
         (["--trainer.devics=1"], "devics"),
         (["--out=small.yaml"], "cannot be written"),
     ],

@@ -31,7 +31,7 @@ def _site(
             if path == name or path.endswith(f".{name}"):
                 return Site(path)
         hint = choices_hint(inject, [INPUT_PREFIX + path for path in floats])
-        raise PMHError(f"inject: the encoder, {encoder}, has no floating-point input {name!r} that is dense. {hint}")
+        raise PMHError(f"`inject`: the encoder, {encoder}, has no dense floating-point input {name!r}. {hint}")
     if inject is not None:
         module = selection.modules[inject]
         _last_visit("inject", inject, module, encoder, trace)
@@ -45,8 +45,8 @@ def _site(
         floats = []  # what follows sparse features describes a graph
     if floats and _is_in_list_of_rows(floats[0], inputs):
         raise PMHError(
-            f"inject: the encoder, {encoder}, takes a list of tensors, and δ is added to one tensor. Name the "
-            f"submodule that joins them as `inject`, or one of them, such as '{INPUT_PREFIX}{floats[0]}'."
+            f"`inject`: the encoder, {encoder}, takes a list of tensors, and δ is added to one tensor. Pass the name "
+            f"of the submodule that joins them as `inject`, or one of them, such as '{INPUT_PREFIX}{floats[0]}'."
         )
     if floats:
         return Site(floats[0])
@@ -56,8 +56,8 @@ def _site(
             for path, tensor in inputs.items()
         )
         raise PMHError(
-            f"inject: the encoder, {encoder}, has no dense floating-point input and runs no embedding; it takes "
-            f"{found}. Name the submodule whose output gets δ as `inject`, or an encoder that starts after it."
+            f"`inject`: the encoder, {encoder}, has no dense floating-point input and runs no embedding; it takes "
+            f"{found}. Pass the submodule whose output should get δ as `inject`, or an `encoder` that starts after it."
         )
     module = next((v for path in inputs for v in embeddings if path in v.embedded_inputs), embeddings[0]).module
     return Site(selection.name_of(module), module)
@@ -71,7 +71,7 @@ def choose_taps(
     ever_called: set[nn.Module],
     head_is_outside: bool,
 ) -> list[Tap]:
-    """They are in the order in which they run, after any that this trace dropped at random."""
+    """Choose where the features are read, in the order in which they run, after any dropped at random."""
     ticks = {site: 0 if site.module is None else trace.visits_of(site.module)[0].end for site in sites}
     site = max(ticks, key=ticks.__getitem__)
     injected = ticks[site]
@@ -86,8 +86,8 @@ def choose_taps(
     for name, end in ends.items():
         if end <= injected:
             raise PMHError(
-                f"layers: {name!r} has finished by the time that δ is added to {site}, so δ cannot move it. "
-                "Name a later layer, or inject earlier."
+                f"`layers`: {name!r} has finished by the time that δ is added to {site}, so δ cannot move it. Pass a "
+                "later layer as `layers`, or an earlier place as `inject`."
             )
     return [Tap(name, selection.modules[name]) for name in (*dropped, *sorted(ends, key=ends.__getitem__))]
 
@@ -136,14 +136,17 @@ def _last_visit(argument: str, name: str, module: nn.Module, encoder: Encoder, t
     visits = trace.visits_of(module)
     if not visits:
         raise PMHError(
-            f"{argument}: {name!r} is not called when the encoder, {encoder}, runs. Name a submodule that is; "
-            f"for the items of a ModuleList, write '{name}.*'."
+            f"`{argument}`: {name!r} is not called when the encoder, {encoder}, runs. Name a submodule that is; for "
+            f"the items of a ModuleList, write '{name}.*'."
         )
     return visits[-1]
 
 
 def _is_in_list_of_rows(path: str, inputs: Mapping[str, Tensor]) -> bool:
-    """As detection models take their images. A pair of inputs and targets differs in its number of dimensions."""
+    """Whether it is one of a list of samples, as detection models take their images.
+
+    A pair of inputs and targets is no such list, since they differ in their number of dimensions.
+    """
     parent, _, index = path.rpartition(".")
     sibling = inputs.get(f"{parent}.1")
     return (

@@ -14,7 +14,7 @@ _LARGEST_SHARE = 0.78
 
 
 def layers_before_features(plan: Plan, visits: list[Visit]) -> list[Tap]:
-    """In the order in which they run, after δ is added and before the plan's first tap is read."""
+    """Choose layers between the place of δ and the first features, in the order in which they run."""
     names = {module: uncompiled_name(name) for name, module in plan.model.named_modules()}
     calls = Counter(visit.module for visit in visits)
     ends = {visit.module: visit.end for visit in reversed(visits)}

@@ -35,8 +35,8 @@ class Selection:
             if name not in self.modules:
                 argument = "ByLayer" if name in self.places else "inject"
                 raise PMHError(
-                    f"{argument}: no submodule is named {name!r}. {self._hint(name)} "
-                    f"To choose among the encoder's inputs, write '{INPUT_PREFIX}NAME'."
+                    f"`{argument}`: no submodule is named {name!r}. {self._hint(name)} To choose among the encoder's "
+                    f"inputs, write '{INPUT_PREFIX}NAME'."
                 )
             required.append(name)
         self.encoder_is_named = encoder is not None
@@ -49,12 +49,12 @@ class Selection:
 
     def _matching(self, patterns: Sequence[str]) -> list[str]:
         if not patterns:
-            raise PMHError("layers: the list is empty. Name a submodule, or leave it out to have one chosen.")
+            raise PMHError("`layers`: the list is empty. Name a submodule, or leave it out to have one chosen.")
         found: dict[str, None] = {}
         for pattern in patterns:
             names = [name for name in self.modules if _matches(name, pattern)]
             if not names:
-                raise PMHError(f"layers: no submodule matches {pattern!r}. {self._hint(pattern)}")
+                raise PMHError(f"`layers`: no submodule matches {pattern!r}. {self._hint(pattern)}")
             found.update(dict.fromkeys(names))
         return list(found)
 
@@ -65,11 +65,11 @@ class Selection:
         elif owner in self.modules and callable(getattr(self.modules[owner], method, None)):
             encoder = Encoder(owner, self.modules[owner], method)
         else:
-            raise PMHError(f"encoder: no submodule or method is named {name!r}. {self._hint(name)}")
+            raise PMHError(f"`encoder`: no submodule or method is named {name!r}. {self._hint(name)}")
         if outside := self._outside(encoder.module, required):
             raise PMHError(
-                f"{outside[0]!r} is not inside the encoder, {encoder}, which is all that is run a second time. "
-                "Name an encoder that holds it, or leave `encoder` out."
+                f"{outside[0]!r} is not inside the encoder, {encoder}, which is all that is run a second time. Pass a "
+                "submodule that holds it as `encoder`, or leave `encoder` out."
             )
         return encoder
 

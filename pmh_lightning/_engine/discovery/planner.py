@@ -31,8 +31,8 @@ def make_plan(
     _refuse_opaque(encoder)
     if selection.layers is None and any(map(is_flattening_wrapper, selection.model.modules())):
         raise PMHError(
-            "layers: FSDPStrategy flattens the weights of the layers that it wraps, so the head cannot be told from "
-            "the rest. Name the layer whose output is the features as `layers`."
+            "`layers`: FSDPStrategy flattens the weights of the layers that it wraps, so the head cannot be told from "
+            "the rest. Pass the layer whose output is the features as `layers`."
         )
     model, inputs, trials = selection.model, call.tensors(), Trials(selection.model, call)
     trace, ever_called = _fullest_trace(trials, selection, encoder)
@@ -92,14 +92,14 @@ def _fullest_trace(trials: Trials, selection: Selection, encoder: Encoder) -> tu
 def _refuse_opaque(encoder: Encoder) -> None:
     if any(isinstance(module, torch.jit.ScriptModule) for module in encoder.module.modules()):
         raise PMHError(
-            f"The encoder, {encoder}, holds TorchScript, whose layers cannot be hooked. "
-            "Train the Python module, with torch.compile if you like, and script it afterwards."
+            f"The encoder, {encoder}, holds TorchScript, whose layers cannot be hooked. Train the Python module, with "
+            "`torch.compile` if you like, and script it afterwards."
         )
     refuse_lazy_layers(encoder.module, f"The encoder, {encoder},")
 
 
 def _warn_if_only_a_first_layer(model: nn.Module, encoder: Encoder, outside: list[nn.Module]) -> None:
-    """That is all that is seen of layers that are called one by one, from the step or from a method."""
+    """Warn if the encoder is only a first layer, as it is when the step calls its layers one by one."""
     owner_name = encoder.name.rpartition(".")[0]
     owner = model.get_submodule(owner_name)
     share = sum(p.numel() for p in encoder.module.parameters()) / sum(p.numel() for p in owner.parameters())
@@ -107,8 +107,8 @@ def _warn_if_only_a_first_layer(model: nn.Module, encoder: Encoder, outside: lis
     if share < _SMALLEST_LIKELY_SHARE or starts_a_chain:
         warnings.warn(
             f"The first submodule that the step calls, {encoder}, was taken as the whole encoder, but it looks like a "
-            "first layer. If it is the encoder, name it as `encoder`. Otherwise name a method that runs all layers: "
-            f"encoder='{owner_name or 'backbone'}.forward_features', for example.",
+            "first layer. If it is the encoder, pass it as `encoder`. Otherwise pass a method that runs all layers, "
+            f"such as `encoder='{owner_name or 'backbone'}.forward_features'`.",
             PMHWarning,
             stacklevel=1,
         )

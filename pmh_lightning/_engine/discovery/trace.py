@@ -54,7 +54,7 @@ class Trace:
         return [visit for visit in self.visits if visit.module is module]
 
     def parameters_before(self, tap: Tap) -> set[nn.Parameter]:
-        """Those of the modules that had finished when it was read, and the own ones of those still running."""
+        """The parameters of the modules that had finished when it was read, and the own ones of those still running."""
         if not (visits := self.visits_of(tap.module)):  # it was dropped at random
             return set(tap.module.parameters())
         tick = visits[-1].start if tap.reads_input else visits[-1].end
@@ -83,5 +83,5 @@ def own_parameters(module: nn.Module) -> list[nn.Parameter]:
 
 
 def _storage(tensor: Tensor) -> int:
-    """This is the same for a tensor and its views."""
+    """An identity of the tensor's memory, which is the same for a tensor and its views."""
     return tensor.untyped_storage().data_ptr()

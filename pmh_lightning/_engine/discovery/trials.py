@@ -48,7 +48,10 @@ class Trials:
         return plan, self._observed(plan, trace)
 
     def with_observers_silenced(self, plan: Plan) -> Plan:
-        """They stay silent if the features move in the same way without them. The model may read what a hook stores."""
+        """Leave the watching hooks out of later passes, if the features move in the same way without them.
+
+        That has to be tried, since the model may read what a hook stores.
+        """
         if not (observers := possible_observers(plan.encoder.module)):
             return plan
         found = []
@@ -61,19 +64,19 @@ class Trials:
         return candidate if _agree(*found) else plan
 
     def with_rows(self, plan: Plan, observations: Observations) -> Plan:
-        """The plan cuts rows out of batches if a pass over some rows gives what the whole batch gave for them."""
+        """The plan cuts samples out of batches if a pass over some samples gives what the whole batch gave for them."""
         inputs, count = self._call.tensors(), len(observations.at_sites[None])
         cut = replace(plan, row_inputs=tuple(path for path, x in inputs.items() if x.shape[:1] == (count,)))
         if plan.is_random:
             return plan.with_randomness()
         if count < 2:
-            return plan.on_whole_batches("its first batch has one row")
+            return plan.on_whole_batches("its first batch has one sample")
         has_rows = cut.row_inputs and all(shape[0] == count for shape in observations.shapes.values())
-        # An index that points at a row that was cut would be fatal on a GPU, so it is never tried.
+        # An index that points at a sample that was cut would be fatal on a GPU, so it is never tried.
         is_linked = caches.is_given_one(self._call) or any(_links_rows(*item, count) for item in inputs.items())
         if has_rows and not is_linked and self._rows_are_independent(cut, count):
             return cut
-        return plan.on_whole_batches("its rows cannot be run apart from each other")
+        return plan.on_whole_batches("its samples cannot be run apart from each other")
 
     @contextmanager
     def _trial(self) -> Iterator[tuple[Call, Sandbox]]:
@@ -101,7 +104,7 @@ class Trials:
                 raise PMHError(
                     f"The encoder, {plan.encoder}, gives other features when it is run twice on one batch, so their "
                     "movement would not be due to δ. It may draw from a generator of its own, or keep state where it "
-                    "cannot be put back, such as in an array. Name the part of it that does neither as `encoder`."
+                    "cannot be put back, such as in an array. Pass the part of it that does neither as `encoder`."
                 )
         return Observations(
             at_sites, {tap: x.shape for tap, x in zip(passes.taps, features, strict=True)}, trace.visits

@@ -1,6 +1,6 @@
 """A second pass normalises with the first pass's batch statistics.
 
-With its own, BatchNorm would cancel a shift that all rows share, and would move rows that were not perturbed.
+With its own, BatchNorm would cancel a shift that all samples share, and would move samples that were not perturbed.
 """
 
 from collections.abc import Callable, Iterable, Iterator

@@ -1,6 +1,6 @@
 """An argument that the encoder changes, such as a language model's cache of keys and values.
 
-A second pass must find it as the user's pass did, and cannot take some of its rows.
+A second pass must find it as the user's pass did, and cannot take some of its samples.
 """
 
 from typing import Any

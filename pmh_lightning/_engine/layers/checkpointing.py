@@ -18,6 +18,7 @@ def require_sites_outside_checkpoints(plan: Plan) -> None:
     for site in plan.sites.values():
         if plan.encoder.module in plan.checkpointed or site.module in plan.checkpointed:
             raise PMHError(
-                f"δ would be added to {site} inside a gradient checkpoint, whose recomputation would not see it. "
-                "Name a module or method that holds the whole checkpoint as `encoder`, and inject before it."
+                f"δ would be added to {site} inside a gradient checkpoint, whose recomputation would not see it. Pass "
+                "a module or method that holds the whole checkpoint as `encoder`, and a place before the checkpoint "
+                "as `inject`."
             )

@@ -34,7 +34,7 @@ def silenced(hooks: Iterable[HookPlace]) -> Iterator[None]:
 
 
 def _returns_nothing(hook: Any) -> bool:
-    """This is read from its code, since a hook that returns None on the first batch may not on a later one."""
+    """Whether the hook's code can only return None. Returning None on the first batch would not prove that."""
     while isinstance(hook, partial):
         hook = hook.func
     code = getattr(hook, "__code__", None) or getattr(type(hook).__call__, "__code__", None)

@@ -18,13 +18,13 @@ _MARKS_TOKENS = {
 
 @dataclass(frozen=True)
 class Padding:
-    """The encoder's input at ``path`` is a mask ``(rows, positions)``."""
+    """The encoder's input at ``path`` is a mask ``(batch, positions)``."""
 
     path: str
     marks_tokens: bool
 
     def removed(self, features: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
-        """``features`` with zeros at the padding, if they are ``(rows, positions, ...)``."""
+        """``features`` with zeros at the padding, if they are ``(batch, positions, ...)``."""
         tokens = self.tokens(inputs)
         if tokens is None or features.ndim < 3 or features.shape[:2] != tokens.shape:
             return features

@@ -25,21 +25,21 @@ def check_strategy(trainer: Trainer, client: str, *, takes_fsdp: bool) -> None:
         return
     if kind == "DeepSpeedStrategy":
         raise PMHError(
-            f"{client} does not support DeepSpeed, which gathers weights in an order that a second pass would "
-            "upset. Use strategy='ddp' or, for a model that outgrows one device, ModelParallelStrategy."
+            f"{client} does not support DeepSpeed, which gathers weights in an order that a second pass would upset. "
+            "Use `strategy='ddp'` or, for a model that outgrows one device, ModelParallelStrategy."
         )
     if not takes_fsdp:
         raise PMHError(
-            f"{client} does not support {kind}: of this package, only a PMHCallback trains a sharded model. "
-            "Leave the rest out, or use strategy='ddp'."
+            f"{client} does not support {kind}: PMHCallback is the only part of this package that trains a sharded "
+            "model. Leave the others out, or use `strategy='ddp'`."
         )
     if kind == "ModelParallelStrategy" and strategy.device_mesh["tensor_parallel"].size() > 1:
         raise PMHError(
             f"{client} does not support tensor parallelism, under which a layer's features are split between ranks. "
-            f"Use ModelParallelStrategy(data_parallel_size={trainer.world_size}, tensor_parallel_size=1)."
+            f"Use `ModelParallelStrategy(data_parallel_size={trainer.world_size}, tensor_parallel_size=1)`."
         )
     if kind == "FSDPStrategy" and not strategy.kwargs.get("use_orig_params"):
-        raise PMHError(f"{client} needs the weights in their own layers. Give FSDPStrategy use_orig_params=True.")
+        raise PMHError(f"{client} needs the weights in their own layers. Pass `use_orig_params=True` to FSDPStrategy.")
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -60,7 +60,7 @@ def units_of(model: nn.Module) -> tuple[nn.Module, ...]:
 
 
 def whole_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """Those that are not sharded."""
+    """The parameters that are not sharded."""
     modules = [module for module in model.modules() if not _compat.has_sharded_parameters(module)]
     return list({p: None for m in modules if not is_flattening_wrapper(m) for p in m.parameters(recurse=False)})
 

@@ -12,17 +12,29 @@ from pmh_lightning.estimate.attack import PGD, gradient_of, unit_rows
 
 Outputs = Literal["classes", "labels", "values"]
 
-#: Of the radius. The published 1e-6 is lost to rounding in single precision.
+#: As a share of the radius. The published 1e-6 is lost to rounding in single precision.
 _PROBE_LENGTH = 0.1
 
 
 class AdversarialTraining(TrainingBaseline):
-    """PGD training (Madry et al., 2018): the module's step sees each row under the attack that raises its loss most.
+    """A callback for adversarial training with projected gradient descent, or PGD (Madry et al., 2018).
+
+    The module's training step sees each sample under the attack that raises its loss most.
 
     Args:
-        attack: Such as ``PGD(8 / 255, mean=mean, std=std, clamp=(0, 1))``. Each of its steps runs ``training_step``.
-        encoder: As for ``PMHCallback``.
-        inject: As for ``PMHCallback``.
+        attack: The attack, such as ``PGD(8 / 255, mean=mean, std=std, clamp=(0, 1))``. Each of its steps runs
+            ``training_step`` once more.
+        encoder: The dotted name of the submodule or method that makes the features. By default it is the first
+            submodule with parameters that ``training_step`` calls.
+        inject: The place where the input is changed: the name of a submodule, for its output, or ``"input:NAME"`` for
+            one of the encoder's inputs. By default it is the first floating-point input, or the embedding of token ids.
+
+    Raises:
+        PMHError: If ``attack`` is not a ``PGD``.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> trainer = Trainer(callbacks=[AdversarialTraining(PGD(radius=8 / 255, steps=3))])
     """
 
     _log_name = "pgd"
@@ -30,7 +42,7 @@ class AdversarialTraining(TrainingBaseline):
     def __init__(self, attack: PGD, *, encoder: str | None = None, inject: str | None = None) -> None:
         super().__init__(encoder, None, inject)
         if not isinstance(attack, PGD):
-            raise PMHError(f"attack: got {attack!r}. Give a pmh_lightning.estimate.PGD, such as PGD(radius=0.1).")
+            raise PMHError(f"`attack`: got {attack!r}. Give a `pmh_lightning.estimate.PGD`, such as `PGD(radius=0.1)`.")
         self.attack = attack
 
     def _approve(self, plan: Plan, observations: Observations) -> None:
@@ -46,17 +58,29 @@ class AdversarialTraining(TrainingBaseline):
 
 
 class VAT(TrainingBaseline):
-    """Virtual adversarial training (Miyato et al., 2018): predictions should hold under the δ that moves them most.
+    """A callback for virtual adversarial training (Miyato et al., 2018).
+
+    It finds the small change δ of each input that moves the predictions most, and penalises that movement.
 
     Args:
-        radius: The Euclidean length of each row's δ.
-        weight: The penalty's.
-        iterations: Of the power method that finds δ.
-        outputs: ``"classes"`` compares softmax distributions, ``"labels"`` a sigmoid for each output, and ``"values"``
-            the outputs themselves, by their squared distance.
-        output: Dotted name of the submodule that gives the predictions. By default, the last with a weight matrix.
-        encoder: As for ``PMHCallback``.
-        inject: As for ``PMHCallback``.
+        radius: The Euclidean length of each sample's δ.
+        weight: The factor that the penalty is multiplied by before it joins the loss.
+        iterations: The number of power iterations that find δ. Each costs a forward and a backward pass.
+        outputs: The way predictions are compared. ``"classes"`` compares softmax distributions, ``"labels"`` compares a
+            sigmoid for each output, and ``"values"`` takes the squared distance between the outputs themselves.
+        output: The dotted name of the submodule that gives the predictions. By default it is the last one with a weight
+            matrix.
+        encoder: The dotted name of the submodule or method that makes the features. By default it is the first
+            submodule with parameters that ``training_step`` calls.
+        inject: The place where the input is changed: the name of a submodule, for its output, or ``"input:NAME"`` for
+            one of the encoder's inputs. By default it is the first floating-point input, or the embedding of token ids.
+
+    Raises:
+        PMHError: If an argument is out of range.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> trainer = Trainer(callbacks=[VAT(radius=0.5)])
     """
 
     _log_name = "vat"
@@ -103,13 +127,15 @@ class VAT(TrainingBaseline):
 
 
 def _divergence(clean: Tensor, moved: Tensor, outputs: Outputs) -> Tensor:
-    """The mean over rows and positions. A sequence has its outputs last, and a feature map second."""
+    """The mean over samples and positions. A sequence has its outputs last, and a feature map second."""
     clean, moved = (p[:, None] if p.ndim == 1 else p.movedim(1, -1) if p.ndim > 3 else p for p in (clean, moved))
     if outputs == "values":
         return (moved - clean).square().sum(dim=-1).mean()
     if outputs == "labels":
         clean, moved = (torch.stack([logits, torch.zeros_like(logits)], dim=-1) for logits in (clean, moved))
     elif clean.shape[-1] == 1:
-        raise PMHError("outputs: there is one prediction a row, whose softmax never moves. Use 'labels' or 'values'.")
+        raise PMHError(
+            "`outputs`: there is one prediction for each sample, so its softmax never moves. Use 'labels' or 'values'."
+        )
     log_p, log_q = clean.log_softmax(dim=-1), moved.log_softmax(dim=-1)
     return (log_p.exp() * (log_p - log_q)).sum(dim=-1).mean()

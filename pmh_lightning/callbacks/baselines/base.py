@@ -29,17 +29,25 @@ Step = Callable[[], Any]
 
 
 class Baseline(StepCallback):
-    """A method that a study can run as an arm, beside PMH.
+    """The base class of the methods that a study can train beside PMH, each as one of its arms.
 
     Subclass it as you would any Lightning callback, or subclass ``FeaturePenalty`` to add a term to the loss. Each run
     of a study gets a shallow copy, so make whatever changes during training in ``on_fit_start``. Its public attributes
     are its settings: a study records them, and a search tunes the one named ``weight``.
 
     Args:
-        encoder: The dotted name of the submodule or method that makes the features. By default, it is found.
-        layers: The dotted names or globs of the submodules whose outputs are the features. By default, the features
-            are what enters the task head.
-        inject: Where the method changes the input, as the name of a submodule or as ``"input:NAME"``.
+        encoder: The dotted name of the submodule or method that makes the features. By default it is the first
+            submodule with parameters that ``training_step`` calls.
+        layers: The dotted names or globs of the submodules whose outputs are the features. By default, the features are
+            what enters the task head.
+        inject: The place where the input is changed: the name of a submodule, for its output, or ``"input:NAME"`` for
+            one of the encoder's inputs. By default it is the first floating-point input, or the embedding of token ids.
+
+    Example:
+        >>> class FrozenHead(Baseline):
+        ...     def on_fit_start(self, trainer, pl_module):
+        ...         pl_module.head.requires_grad_(False)
+        >>> baselines = {"frozen_head": FrozenHead()}  # to pass to a study
     """
 
     def __init__(
@@ -66,7 +74,7 @@ class TrainingBaseline(Baseline, ABC):
         super().setup(trainer, pl_module, stage)
         if not pl_module.automatic_optimization:
             raise PMHError(
-                f"{type(self).__name__} changes the loss that training_step returns, and under manual optimisation "
+                f"{type(self).__name__} changes the loss that `training_step` returns, and under manual optimisation "
                 "there is none. Use automatic optimisation."
             )
 
@@ -90,7 +98,12 @@ class TrainingBaseline(Baseline, ABC):
         self._unwrap_step()  # a batch that the module skips has no end
         if self._total is not None and not 0 < self._total < torch.inf:
             problem = "exactly zero, so it does nothing" if self._total == 0 else "infinite or NaN"
-            warnings.warn(f"The penalty of {type(self).__name__} has been {problem}.", PMHWarning, stacklevel=1)
+            warnings.warn(
+                f"The penalty of {type(self).__name__} has been {problem}. Check its settings and the layers that it "
+                "reads.",
+                PMHWarning,
+                stacklevel=1,
+            )
 
     @abstractmethod
     def _step(self, step: Step, dry_run: DryRun, generator: Generator) -> Any:
@@ -105,7 +118,10 @@ class TrainingBaseline(Baseline, ABC):
         if (loss := loss_of(output)) is None:
             return output
         if not (value := penalty(loss)).requires_grad:
-            raise PMHError(f"The penalty of {type(self).__name__} has no gradient path. Unfreeze what it is taken on.")
+            raise PMHError(
+                f"The penalty of {type(self).__name__} has no gradient path. Unfreeze the layers that it is computed "
+                "from."
+            )
         self._penalty = value.detach()
         return with_loss(output, loss + weight * value)
 

@@ -15,14 +15,25 @@ from pmh_lightning.errors import PMHError, require_number
 
 
 class DeepCORAL(TrainingBaseline):
-    """Adds ``weight · ‖C_source − C_target‖²_F / 4d²``, for the covariances of φ (Sun and Saenko, 2016).
+    """A callback for Deep CORAL (Sun and Saenko, 2016), which aligns the feature covariances of two domains.
+
+    It adds ``weight · ‖C_source − C_target‖²_F / 4d²`` to the loss, where each C is the covariance of d features.
 
     Args:
-        target: Rows of the deployment domain, which need no labels, given as ``Estimated`` takes them. A batch of them
-            is drawn for each step.
-        weight: The penalty's.
-        encoder: As for ``PMHCallback``.
-        layers: As for ``PMHCallback``. Sequences and feature maps are averaged over their positions.
+        target: Samples of the deployment, which need no labels. A batch of them is drawn for each training step. Pass a
+            DataLoader, a Dataset, a tensor, or the name under which the DataModule holds one.
+        weight: The factor that the penalty is multiplied by before it joins the loss.
+        encoder: The dotted name of the submodule or method that makes the features. By default it is the first
+            submodule with parameters that ``training_step`` calls.
+        layers: The dotted names or globs of the submodules whose outputs are the features. By default the features are
+            what enters the task head. Sequences and feature maps are averaged over their positions.
+
+    Raises:
+        PMHError: If ``weight`` is negative, or if ``target`` can be read only once.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> trainer = Trainer(callbacks=[DeepCORAL(target=torch.randn(100, 8))])
     """
 
     _log_name = "coral"
@@ -55,14 +66,17 @@ class DeepCORAL(TrainingBaseline):
 
         def penalty(loss: Tensor) -> Tensor:
             if not source.layers or not target.layers:
-                raise PMHError("DeepCORAL: a step gave a loss without calling the encoder. Name the one that it calls.")
+                raise PMHError(
+                    "DeepCORAL: a training step gave a loss without calling the encoder. Pass the submodule that it "
+                    "calls as `encoder`."
+                )
             return torch.stack(list(map(coral_distance, source.layers, target.layers))).mean()
 
         return self._penalised(output, penalty, self.weight)
 
 
 def coral_distance(source: Tensor, target: Tensor) -> Tensor:
-    """From inner products of rows, in O(rows² · d) and with no d×d matrix. One row has no covariance, and gives 0."""
+    """Computed from inner products of samples, with no d×d matrix. One sample has no covariance, and gives 0."""
     if min(len(source), len(target)) < 2:
         return 0 * source.sum()
     with torch.autocast(source.device.type, enabled=False):

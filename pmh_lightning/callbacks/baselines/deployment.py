@@ -1,4 +1,4 @@
-"""The plain ways to use rows from the deployment: guess their labels, train on their labels, or normalise by them."""
+"""The plain ways to use deployment samples: guess their labels, train on their labels, or normalise by them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,24 +19,28 @@ from pmh_lightning.errors import PMHError, require_count, require_number
 
 
 class SelfTraining(TrainingBaseline):
-    """Trains a classifier on its own guesses for the deployment's rows, as well as on its labelled batches.
+    """A callback that also trains a classifier on its own guesses for the deployment's unlabelled samples.
 
-    Each step draws a batch of those rows, and adds the cross-entropy of the surer half of each guessed class. It can
-    stand beside a ``PMHCallback`` in one Trainer.
+    Each training step draws a batch of those samples, and adds the cross-entropy of the surer half of each guessed
+    class. It can stand beside a ``PMHCallback`` in one Trainer.
 
     Args:
-        target: Rows of the deployment, given as ``Estimated`` takes them. Any labels that they have are not read.
-        weight: The weight of the guesses' loss beside the task's.
+        target: Samples of the deployment. Any labels that they have are not read. Pass a DataLoader, a Dataset, a
+            tensor, or the name under which the DataModule holds one.
+        weight: The weight of the guesses' loss beside the task's loss.
         warmup: The share of training during which the model learns from labels alone.
-        output: The dotted name of the submodule that gives the logits. By default, the last one with a weight matrix.
-        encoder: As for ``PMHCallback``.
+        output: The dotted name of the submodule that gives the predictions. By default it is the last one with a weight
+            matrix.
+        encoder: The dotted name of the submodule or method that makes the features. By default it is the first
+            submodule with parameters that ``training_step`` calls.
 
     Raises:
-        PMHError: If the length of training is unknown, or if the model gives no logits for each row.
+        PMHError: If an argument is out of range or, once training starts, if its length is unknown or the model gives
+            no logits for each sample.
 
     Example:
-        >>> SelfTraining("target_set", warmup=0.5).weight
-        1.0
+        >>> from lightning.pytorch import Trainer
+        >>> trainer = Trainer(callbacks=[SelfTraining(target=torch.randn(100, 8), warmup=0.5)])
     """
 
     _log_name = "self_training"
@@ -60,7 +64,7 @@ class SelfTraining(TrainingBaseline):
         steps = trainer.estimated_stepping_batches
         if self.warmup and not 0 <= steps < torch.inf:
             raise PMHError(
-                "warmup: it is a share of training, whose length is unknown. Set `max_steps` or `max_epochs`."
+                "`warmup`: it is a share of training, whose length is unknown. Set `max_steps` or `max_epochs`."
             )
         self._first_step = int(self.warmup * steps) if self.warmup else 0
         self._batches: RandomBatches | None = RandomBatches(trainer, "target", self.target, fewest_rows=2)
@@ -91,19 +95,23 @@ def loss_of_guesses(logits: Tensor) -> Tensor:
 
 
 class JointTraining(TrainingBaseline):
-    """Adds the module's own loss on a batch of the deployment's labelled rows to each step's.
+    """A callback that adds the module's own loss on a batch of labelled deployment samples to each training step.
 
     Args:
-        labelled: The labelled rows, given as ``Estimated`` takes data.
+        labelled: The labelled samples of the deployment, in the form of the training data. Pass a DataLoader, a
+            Dataset, or the name under which the DataModule holds one.
         weight: The weight of their loss beside that of the training batch.
-        encoder: As for ``PMHCallback``.
+        encoder: The dotted name of the submodule or method that makes the features. By default it is the first
+            submodule with parameters that ``training_step`` calls.
 
     Raises:
-        PMHError: If there are fewer than two rows.
+        PMHError: If ``weight`` is negative or, once training starts, if there are fewer than two samples.
 
     Example:
-        >>> JointTraining("labelled_set").weight
-        1.0
+        >>> from lightning.pytorch import Trainer
+        >>> from torch.utils.data import TensorDataset
+        >>> labelled = TensorDataset(torch.randn(20, 8), torch.arange(20) % 2)
+        >>> trainer = Trainer(callbacks=[JointTraining(labelled)])
     """
 
     _log_name = "joint"
@@ -127,22 +135,26 @@ class JointTraining(TrainingBaseline):
 
 
 class AdaptiveBatchNorm(Baseline):
-    """Gives the encoder's BatchNorm layers the deployment's statistics, before each validation and at the end.
+    """A callback that gives the encoder's BatchNorm layers the statistics of the deployment.
 
-    The weights train as they would without it, but the model that results is for the deployment, and may do worse on
-    the source. It can stand beside a ``PMHCallback`` in one Trainer.
+    It does so before each validation and at the end of training. The weights train as they would without it, but the
+    model that results is for the deployment, and may do worse on the source. It can stand beside a ``PMHCallback`` in
+    one Trainer.
 
     Args:
-        target: Rows of the deployment, given as ``Estimated`` takes them. They need no labels.
-        batches: How many random batches of them the statistics are taken from.
-        encoder: As for ``PMHCallback``.
+        target: Samples of the deployment, which need no labels. Pass a DataLoader, a Dataset, a tensor, or the name
+            under which the DataModule holds one.
+        batches: The number of random batches that the statistics are taken from.
+        encoder: The dotted name of the submodule or method that makes the features. By default it is the first
+            submodule with parameters that ``training_step`` calls.
 
     Raises:
-        PMHError: If the encoder has no BatchNorm layer that keeps running statistics.
+        PMHError: If ``batches`` is below 1 or, once training starts, if the encoder has no BatchNorm layer that keeps
+            running statistics.
 
     Example:
-        >>> AdaptiveBatchNorm("target_set").batches
-        16
+        >>> from lightning.pytorch import Trainer
+        >>> trainer = Trainer(callbacks=[AdaptiveBatchNorm(target=torch.randn(100, 8))])
     """
 
     def __init__(self, target: Rows, *, batches: int = 16, encoder: str | None = None) -> None:
@@ -168,7 +180,9 @@ class AdaptiveBatchNorm(Baseline):
 
     def _approve(self, plan: Plan, observations: Observations) -> None:
         if not _tracking(plan):
-            raise PMHError(f"AdaptiveBatchNorm: {plan.encoder} has no BatchNorm with running statistics. Leave it out.")
+            raise PMHError(
+                f"AdaptiveBatchNorm: {plan.encoder} has no BatchNorm with running statistics. Leave this callback out."
+            )
 
     def _adapt(self) -> None:
         if (dry_run := self._dry_run) is None or self._batches is None:

@@ -1,4 +1,4 @@
-"""Baselines that need each row's loss and its environment."""
+"""Baselines that need each sample's loss and its environment."""
 
 import warnings
 from abc import abstractmethod
@@ -42,7 +42,10 @@ class _ByEnvironment(TrainingBaseline):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if len(self._seen) == 1 and trainer.world_size == 1:
-            message = f"environment: every row was of environment {min(self._seen)}, so there were none to compare."
+            message = (
+                f"`environment`: every sample was of environment {min(self._seen)}, so there were none to compare. "
+                "Train on samples from two environments or more."
+            )
             warnings.warn(message, PMHWarning, stacklevel=1)
 
     @abstractmethod
@@ -55,9 +58,12 @@ class _ByEnvironment(TrainingBaseline):
             find_labels(dry_run.batch, self.environment, "environment"),
         )
         if labels is None:
-            raise PMHError("labels: none were found in the batch. Name them, as you did the environment.")
+            raise PMHError("`labels`: none were found in the batch. Pass their index or name as `labels`.")
         if labels is groups and self.labels is None and len(list(tensors_in(dry_run.batch))) > 2:
-            raise PMHError("labels: those that were found are the environments. Name them, as you did the environment.")
+            raise PMHError(
+                "`labels`: those that were found are the environments. Pass the index or name of the real ones as "
+                "`labels`."
+            )
         with self._predictions.caught(dry_run) as predictions:
             output = step()
 
@@ -65,7 +71,9 @@ class _ByEnvironment(TrainingBaseline):
             rows = len(predictions())
             if groups is None or groups.is_floating_point() or groups.numel() != rows:
                 found = "nothing" if groups is None else f"{groups.dtype} {tuple(groups.shape)}"
-                raise PMHError(f"environment: it gives {found}, but each of the {rows} rows needs one whole number.")
+                raise PMHError(
+                    f"`environment`: it gives {found}, but each of the {rows} samples needs one whole number."
+                )
             self._seen.update(groups.unique().tolist())
             return self._added(loss, predictions(), labels, groups.flatten().long(), dry_run.trainer)
 
@@ -75,23 +83,37 @@ class _ByEnvironment(TrainingBaseline):
         losses = self._row_loss(predictions, labels)
         if losses.shape[:1] != predictions.shape[:1]:
             raise PMHError(
-                f"loss: it gave shape {tuple(losses.shape)} for {len(predictions)} rows, but it must give a loss for "
-                "each. Use reduction='none'."
+                f"`loss`: it gave shape {tuple(losses.shape)} for {len(predictions)} samples, but it must give a loss "
+                "for each. Use `reduction='none'`."
             )
         return losses.reshape(len(losses), -1).mean(dim=1)
 
 
 class IRM(_ByEnvironment):
-    """IRMv1 (Arjovsky et al., 2019): adds the mean over environments of (∂ loss(w · predictions) / ∂w)² at w = 1.
+    """A callback for invariant risk minimisation, in the form IRMv1 (Arjovsky et al., 2019).
+
+    An environment is a group of samples, such as those of one hospital. The penalty is the mean over environments of (∂
+    loss(w · predictions) / ∂w)² at w = 1, which is zero if no environment would gain from rescaled predictions.
 
     Args:
-        environment: Where a batch holds each row's environment: an index, a name, or a function of the batch.
-        loss: Each row's loss, from the predictions and the labels: a function, the name of one of the module's, or
-            that of one in ``torch.nn.functional``.
-        weight: The penalty's.
-        warmup: Optimiser steps without the penalty, which otherwise keeps the model from learning anything.
-        labels: Where a batch holds the labels. By default they are looked for.
-        output: As for ``VAT``.
+        environment: The place where a batch holds each sample's environment, as an index, a name or a function of the
+            batch.
+        loss: The loss of each sample, from the predictions and the labels. Pass a function, the name of one of the
+            module's methods, or the name of a loss in ``torch.nn.functional``.
+        weight: The factor that the penalty is multiplied by before it joins the loss.
+        warmup: The number of optimiser steps without the penalty, which can otherwise keep the model from learning
+            anything.
+        labels: The place where a batch holds the labels, as an index, a name or a function of the batch. By default
+            they are looked for.
+        output: The dotted name of the submodule that gives the predictions. By default it is the last one with a weight
+            matrix.
+
+    Raises:
+        PMHError: If an argument is out of range.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> trainer = Trainer(callbacks=[IRM(environment=2, warmup=100)])  # for batches (x, y, environment)
     """
 
     _log_name = "irm"
@@ -113,7 +135,7 @@ class IRM(_ByEnvironment):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if 0 < trainer.estimated_stepping_batches <= self.warmup and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            raise PMHError(f"warmup: {self.warmup} steps cover all of training, so IRM would do nothing. Shorten it.")
+            raise PMHError(f"`warmup`: {self.warmup} steps cover all of training, so IRM would do nothing. Shorten it.")
 
     def _step(self, step: Step, dry_run: DryRun, generator: Generator) -> Any:
         return step() if dry_run.trainer.global_step < self.warmup else super()._step(step, dry_run, generator)
@@ -126,17 +148,30 @@ class IRM(_ByEnvironment):
 
 
 class GroupDRO(_ByEnvironment):
-    """Group DRO (Sagawa et al., 2020): the mean loss over rows is replaced by one that favours the worst environments.
+    """A callback for group distributionally robust optimisation (Sagawa et al., 2020).
 
-    Any further terms of the module's loss are kept.
+    An environment is a group of samples, such as those of one hospital. The mean loss over the samples is replaced by a
+    weighted one that favours the worst environments. Any further terms of the module's loss are kept.
 
     Args:
-        environment: As for ``IRM``. The environments are numbered from 0.
-        environments: How many there are.
-        loss: As for ``IRM``.
-        step_size: Each step multiplies an environment's share by exp(step_size · its loss).
-        labels: As for ``IRM``.
-        output: As for ``VAT``.
+        environment: The place where a batch holds each sample's environment, as an index, a name or a function of the
+            batch. The environments are numbered from 0.
+        environments: The number of environments.
+        loss: The loss of each sample, from the predictions and the labels. Pass a function, the name of one of the
+            module's methods, or the name of a loss in ``torch.nn.functional``.
+        step_size: The speed at which the weights adapt. Each training step multiplies an environment's share by
+            exp(step_size · its loss).
+        labels: The place where a batch holds the labels, as an index, a name or a function of the batch. By default
+            they are looked for.
+        output: The dotted name of the submodule that gives the predictions. By default it is the last one with a weight
+            matrix.
+
+    Raises:
+        PMHError: If there are fewer than two environments, or if ``step_size`` is not positive.
+
+    Example:
+        >>> GroupDRO(environment="hospital", environments=4).shares
+        tensor([0.2500, 0.2500, 0.2500, 0.2500])
     """
 
     _log_name = "group_dro"
@@ -153,14 +188,16 @@ class GroupDRO(_ByEnvironment):
     ) -> None:
         super().__init__(environment, loss, labels, output)
         if not isinstance(environments, int) or environments < 2:
-            raise PMHError(f"environments: got {environments!r}, but it must be how many there are, 2 or more.")
+            raise PMHError(
+                f"`environments`: got {environments!r}, but it must be the number of environments, which is 2 or more."
+            )
         require_number("step_size", step_size, positive=True)
         self.environments, self.step_size = environments, step_size
         self._log_shares = torch.zeros(environments)
 
     @property
     def shares(self) -> Tensor:
-        """Each environment's present share of the loss."""
+        """Each environment's present share of the loss, of shape ``(environments,)``."""
         return self._log_shares.softmax(dim=0)
 
     def state_dict(self) -> dict[str, Any]:
@@ -178,14 +215,14 @@ class GroupDRO(_ByEnvironment):
     def _added(self, loss: Tensor, predictions: Tensor, labels: Tensor, groups: Tensor, trainer: Trainer) -> Tensor:
         if not 0 <= min(self._seen) <= max(self._seen) < self.environments:
             raise PMHError(
-                f"environments: there are {self.environments}, numbered from 0, but rows have numbers from "
-                f"{min(self._seen)} to {max(self._seen)}. Renumber them, or raise environments."
+                f"`environments`: there are {self.environments}, numbered from 0, but samples have numbers from "
+                f"{min(self._seen)} to {max(self._seen)}. Renumber them, or raise `environments`."
             )
         losses = self._row_losses(predictions, labels)
         if self._total is None and loss.detach() < 0.9 * losses.mean():
             raise PMHError(
-                f"loss: its mean over rows is {losses.mean().item():.3g}, but training_step returns {loss.item():.3g}, "
-                "so that mean is not a term of it. Give the loss that the step uses."
+                f"`loss`: its mean over samples is {losses.mean().item():.3g}, but `training_step` returns "
+                f"{loss.item():.3g}, so that mean is not a term of it. Give the loss that the step uses."
             )
         sums = losses.new_zeros(self.environments).index_add(0, groups, losses)
         own = torch.stack([sums.detach(), groups.bincount(minlength=self.environments).to(sums)])

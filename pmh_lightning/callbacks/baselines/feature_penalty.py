@@ -16,10 +16,14 @@ class FeaturePenalty(TrainingBaseline):
     Write ``penalty``. It is logged as ``NAME/penalty``, where NAME is your class's name in lower case.
 
     Args:
-        weight: What the penalty is multiplied by before it joins the loss.
-        encoder: The dotted name of the submodule or method that makes the features. By default, it is found.
-        layers: The dotted names or globs of the submodules whose outputs are the features. By default, the features
-            are what enters the task head.
+        weight: The factor that the penalty is multiplied by before it joins the loss.
+        encoder: The dotted name of the submodule or method that makes the features. By default it is the first
+            submodule with parameters that ``training_step`` calls.
+        layers: The dotted names or globs of the submodules whose outputs are the features. By default, the features are
+            what enters the task head.
+
+    Raises:
+        PMHError: If ``weight`` is negative or not finite.
 
     Example:
         >>> class SmallFeatures(FeaturePenalty):
@@ -41,8 +45,8 @@ class FeaturePenalty(TrainingBaseline):
         """Compute the penalty of one training step.
 
         Args:
-            features: One tensor of shape ``(samples, width)`` for each layer, from the step's first call of the
-                encoder. Sequences and feature maps have been averaged over their positions.
+            features: One tensor of shape ``(batch, width)`` for each layer, from the step's first call of the encoder.
+                Sequences and feature maps have been averaged over their positions.
             batch: The batch that ``training_step`` was given.
 
         Returns:
@@ -57,7 +61,10 @@ class FeaturePenalty(TrainingBaseline):
         def penalty(loss: Tensor) -> Tensor:
             self._interceptor.require_found("training_step")
             if not features.layers:
-                raise PMHError("encoder: a step gave a loss without calling the encoder. Name the one that it calls.")
+                raise PMHError(
+                    "`encoder`: a training step gave a loss without calling the encoder. Pass the submodule that it "
+                    "calls."
+                )
             return self.penalty(features.layers, dry_run.batch)
 
         return self._penalised(output, penalty, self.weight)

@@ -11,14 +11,27 @@ from pmh_lightning.errors import PMHError, require_number
 
 
 class JacobianRegularization(TrainingBaseline):
-    """Adds ``weight · ‖J‖²_F`` of the predictions, estimated from random projections (Hoffman et al., 2019).
+    """A callback that penalises the predictions' sensitivity to every input direction (Hoffman et al., 2019).
+
+    It adds ``weight · ‖J‖²_F`` to the loss, where J is the Jacobian of the predictions with respect to the input. The
+    norm is estimated from random projections.
 
     Args:
-        weight: The penalty's.
-        projections: How many are drawn for each row. Each costs a backward pass with its own graph.
-        output: As for ``VAT``.
-        encoder: As for ``PMHCallback``.
-        inject: As for ``PMHCallback``.
+        weight: The factor that the penalty is multiplied by before it joins the loss.
+        projections: The number of random projections for each sample. Each costs a backward pass with its own graph.
+        output: The dotted name of the submodule that gives the predictions. By default it is the last one with a weight
+            matrix.
+        encoder: The dotted name of the submodule or method that makes the features. By default it is the first
+            submodule with parameters that ``training_step`` calls.
+        inject: The place where the input is changed: the name of a submodule, for its output, or ``"input:NAME"`` for
+            one of the encoder's inputs. By default it is the first floating-point input, or the embedding of token ids.
+
+    Raises:
+        PMHError: If an argument is out of range.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> trainer = Trainer(callbacks=[JacobianRegularization(weight=0.01)])
     """
 
     _log_name = "jacobian"
@@ -65,7 +78,8 @@ class JacobianRegularization(TrainingBaseline):
             slopes = offsets and torch.autograd.grad(predictions, offsets, signs, create_graph=True, allow_unused=True)
             if not slopes or slopes[0] is None:
                 raise PMHError(
-                    "output: the predictions do not depend on the encoder's first input. Name those that do."
+                    "`output`: the predictions do not depend on the encoder's first input. Pass a submodule whose "
+                    "output does as `output`."
                 )
             total = total + slopes[0].to(total.dtype).square().sum()
         return total / (self.projections * len(predictions))

@@ -32,15 +32,27 @@ _STEPS = {"train": "training_step", "test": "test_step", "predict": "predict_ste
 
 
 class Projection(Baseline):
-    """Removes the nuisance's subspace from the encoder's input, in training and in every evaluation.
+    """A callback that removes a nuisance's directions from the encoder's input, in training and in evaluation.
 
-    There is no penalty and no second pass. The trained model needs the projection too: outside a Trainer, run it
+    There is no penalty and no second pass. The trained model needs the projection too, so outside a Trainer, run it
     inside ``with projection.applied_to(model):``.
 
     Args:
-        nuisance: A ``Subspace``, or a nuisance that is made of them or is estimated as one.
-        encoder: As for ``PMHCallback``.
-        inject: As for ``PMHCallback``.
+        nuisance: A ``Subspace``, or a nuisance that is made of subspaces or is estimated as one.
+        encoder: The dotted name of the submodule or method that makes the features. By default it is the first
+            submodule with parameters that ``training_step`` calls.
+        inject: The place where the input is changed: the name of a submodule, for its output, or ``"input:NAME"`` for
+            one of the encoder's inputs. By default it is the first floating-point input, or the embedding of token ids.
+
+    Raises:
+        PMHError: If the nuisance is not confined to a subspace.
+
+    Example:
+        >>> projection = Projection(Subspace(torch.tensor([[0.0, 1.0]]), sigma=1.0))
+        >>> model = nn.Sequential(nn.Linear(2, 4), nn.Linear(4, 2))
+        >>> with projection.applied_to(model):
+        ...     torch.allclose(model(torch.tensor([[1.0, 0.0]])), model(torch.tensor([[1.0, 9.0]])))
+        True
     """
 
     def __init__(self, nuisance: Nuisance, *, encoder: str | None = None, inject: str | None = None) -> None:
@@ -48,8 +60,8 @@ class Projection(Baseline):
         require_nuisance("nuisance", nuisance)
         if not can_be_projected_out(nuisance):
             raise PMHError(
-                f"nuisance: {nuisance!r} is not confined to a subspace, so it cannot be projected out. "
-                "Estimate one, as estimate.from_augmentation does."
+                f"`nuisance`: {nuisance!r} is not confined to a subspace, so it cannot be projected out. Estimate "
+                "one, for example with `estimate.from_augmentation`."
             )
         self.nuisance = nuisance
         self._estimation = Estimation(nuisance)
@@ -60,7 +72,17 @@ class Projection(Baseline):
 
     @contextmanager
     def applied_to(self, model: nn.Module) -> Iterator[None]:
-        """Inside the block, ``model``'s encoder sees its input projected."""
+        """Project the input of a model's encoder for the length of a ``with`` block.
+
+        Args:
+            model: The model that was trained with this callback.
+
+        Yields:
+            Nothing. Call the model inside the block.
+
+        Raises:
+            PMHError: If the nuisance is an ``Estimated`` whose estimate has not been made or loaded.
+        """
         with self._new_interceptor(model).editing(self._projections()):
             yield
 
@@ -128,7 +150,7 @@ class Projection(Baseline):
 
     def _projections(self) -> list[Edit]:
         if (nuisance := self._estimation.result) is None:
-            raise PMHError("Projection has no estimate yet. Run fit first, or give the checkpoint that it wrote.")
+            raise PMHError("Projection has no estimate yet. Run `fit` first, or give the checkpoint that it wrote.")
         if self._edit is None:
             self._edit = edits_for(nuisance, _Projector)
         return self._edit
@@ -162,7 +184,7 @@ class _Projector:
                 basis = None if directions is None else orthonormal(directions).flatten(1)
             if basis is None or not 0 < len(basis) < basis.shape[1]:
                 raise PMHError(
-                    f"nuisance: {nuisance!r} spans none of the input's directions or all of them, so it cannot be "
+                    f"`nuisance`: {nuisance!r} spans none of the input's directions or all of them, so it cannot be "
                     "projected out. Give one of lower rank or, in a study, leave the projection arm out."
                 )
             self._basis = basis

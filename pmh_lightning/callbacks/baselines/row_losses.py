@@ -1,4 +1,4 @@
-"""Each row's loss, from the name that the user gave."""
+"""Each sample's loss, from the name that the user gave."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ def named_loss(name: str, module: LightningModule, *, are_logits: bool) -> Calla
         return own
     losses = [key for key in dir(F) if key.endswith("_loss") or "cross_entropy" in key]
     if name not in losses:
-        raise PMHError(f"loss: {name!r} is no function of the module or of torch. {choices_hint(name, losses)}")
+        raise PMHError(f"`loss`: {name!r} is no function of the module or of torch. {choices_hint(name, losses)}")
     # The step's own log_softmax or sigmoid comes after the last weight matrix. A second log_softmax changes nothing.
     if name == "nll_loss":
         name = "cross_entropy"
@@ -25,7 +25,7 @@ def named_loss(name: str, module: LightningModule, *, are_logits: bool) -> Calla
         if name == "cross_entropy":
             _require_classes(predictions, labels)
         elif labels.numel() == predictions.numel():
-            labels = labels.to(predictions.dtype).view_as(predictions)  # (rows,) against (rows, 1) would broadcast
+            labels = labels.to(predictions.dtype).view_as(predictions)  # (batch,) against (batch, 1) would broadcast
         return getattr(F, name)(predictions, labels, reduction="none")
 
     return row_loss
@@ -44,6 +44,6 @@ def _require_classes(predictions: Tensor, labels: Tensor) -> None:
         )
     ):
         raise PMHError(
-            "loss: cross_entropy needs two outputs or more, and classes or their probabilities as labels. Name the "
-            "loss that the step uses, such as 'mse_loss' or 'binary_cross_entropy_with_logits'."
+            "`loss`: 'cross_entropy' needs two outputs or more, and classes or their probabilities as labels. Name "
+            "the loss that the step uses, such as 'mse_loss' or 'binary_cross_entropy_with_logits'."
         )

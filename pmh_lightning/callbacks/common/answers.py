@@ -1,4 +1,4 @@
-"""Keeps what a model says of each row while it is being scored."""
+"""Keeps what a model says of each sample while it is being scored."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class AnswerKeeper(StepCallback):
         self._by_loader: dict[int, list[Answers | None]] = defaultdict(list)
 
     def by_loader(self) -> list[Answers | None]:
-        """Empty if the rows were scored in another process."""
+        """Empty if the samples were scored in another process."""
         return [Answers.joined(parts) if all(parts) else None for parts in self._by_loader.values()]  # type: ignore[arg-type]
 
     def on_validation_batch_start(

@@ -46,8 +46,9 @@ class Estimation:
         ]
         if len(self.wanted) < sum(isinstance(part, Estimated) for part in innermost(nuisance)):
             raise PMHError(
-                "nuisance: Estimated works in the units and shape of the place where δ is added, so it cannot be "
-                "inside InPixels or PerPosition. Leave those out; for positions, give Estimated a dim."
+                "`nuisance`: Estimated works in the units and shape of the place where δ is added, so it cannot be "
+                "inside InPixels or PerPosition. Leave those out. For a nuisance of each position, pass `dim` to "
+                "Estimated."
             )
         #: For each of ``wanted``, the epoch in which it was made, and the estimate.
         self._found: list[tuple[int, Nuisance]] = []
@@ -119,7 +120,7 @@ class _Values(OfWholeBatch):
 
 
 def _at_a_possible_rank(wanted: Estimated, values: _Values, seed: int) -> Nuisance:
-    """A search chooses a rank on one seed's rows, and another seed's may span fewer directions."""
+    """A search chooses a rank on one seed's samples, and another seed's may span fewer directions."""
     try:
         with forked(values.dry_run.module.device, seed):
             return _remembered(wanted, values, seed)
@@ -128,7 +129,9 @@ def _at_a_possible_rank(wanted: Estimated, values: _Values, seed: int) -> Nuisan
             raise
         found = error.found
     warnings.warn(
-        f"The estimate has rank {found}, not {wanted.rank}: the data spans no more.", PMHWarning, stacklevel=1
+        f"The estimate has rank {found}, not {wanted.rank}, because the data spans no more directions.",
+        PMHWarning,
+        stacklevel=1,
     )
     return _at_a_possible_rank(cast(Estimated, resized(wanted, rank=found)), values, seed)
 
@@ -149,7 +152,7 @@ def _remembered(wanted: Estimated, values: _Values, seed: int) -> Nuisance:
     trainer, made = values.dry_run.trainer, wanted._made
     if made is None or trainer.world_size > 1 or (rows := training_rows(trainer)) is None:
         return _estimate(wanted, values, seed)
-    # If any weights lie before the place of δ, then other weights give other values for these rows.
+    # If any weights lie before the place of δ, then other weights give other values for these samples.
     with values.dry_run.steady():
         probe = values(rows.batch(torch.arange(min(2, len(rows.dataset)))))
     digest = hashlib.sha256(probe.cpu().double().numpy().tobytes()).digest()
@@ -197,8 +200,8 @@ def _data(wanted: Estimated, dry_run: DryRun, seed: int) -> list[Rows]:
             return named_source(dry_run.trainer, argument, given)
         if (rows := training_rows(dry_run.trainer)) is None:
             raise PMHError(
-                f"{argument}: training rows are drawn only from one DataLoader over an indexed data set. "
-                f"Give some of them as {argument}."
+                f"`{argument}`: training samples can be drawn only from one DataLoader over an indexed data set. Pass "
+                f"some of them as `{argument}`."
             )
         return (
             rows.in_order() if wanted._is_paired else rows.sample(wanted.rows, generator_for("cpu", seed, "estimate"))
@@ -220,7 +223,10 @@ def _with_classes(values: _Values, name: str, rows: Rows) -> Iterator[tuple[Tens
     for raw in items(name, rows):
         batch, labels = dry_run.prepared(raw), find_labels(raw)
         if labels is not None and labels.is_floating_point() and not are_classes(labels):
-            raise PMHError(f"{name}: method='class_moves' needs classes, and its labels are not. Use 'domains'.")
+            raise PMHError(
+                f"`{name}`: `method='class_moves'` needs classes, but these labels are real numbers. Use "
+                "`method='domains'`."
+            )
         if labels is None or (labels < 0).any():
             guesses = class_logits(predictions, dry_run, batch).argmax(dim=1).cpu()
             labels = guesses if labels is None else torch.where(labels.flatten() < 0, guesses, labels.flatten())
@@ -230,7 +236,7 @@ def _with_classes(values: _Values, name: str, rows: Rows) -> Iterator[tuple[Tens
 def _attacks(values: _Values, source: Rows, attack: PGD, seed: int) -> Iterator[Tensor]:
     dry_run = values.dry_run
     if not isinstance(attack, PGD):
-        raise PMHError(f"options: attack is a {type(attack).__name__}. Give a pmh_lightning.estimate.PGD.")
+        raise PMHError(f"`options`: 'attack' is a {type(attack).__name__}. Give a `pmh_lightning.estimate.PGD`.")
     generator = generator_for(dry_run.module.device, seed, "attack")
     for raw in items("source", source):
         batch = dry_run.prepared(raw)
@@ -245,6 +251,8 @@ def _allocated(estimate: Nuisance, wanted: Estimated, values: _Values, seed: int
         try:
             rows = labelled_rows(values.dry_run, replace(placements(estimate)[0], layer=values.layer), seed)
         except NoLabelledRows as error:
-            raise PMHError(f"allocation='cube_root' cannot fit a predictor: {error}. Use another allocation.") from None
+            raise PMHError(
+                f"`allocation='cube_root'` cannot fit a predictor: {error}. Use another `allocation`."
+            ) from None
         data = rows.x, rows.y
     return map_innermost(estimate, lambda part: allocate(cast(Subspace, part), wanted.allocation, data=data))

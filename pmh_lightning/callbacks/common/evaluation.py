@@ -71,7 +71,7 @@ class EvaluationCallback(StepCallback, ABC):
 
 
 class DeploymentShift(EvaluationCallback):
-    """Perturbs every row that the encoder sees in the first loader. The noise depends on the seed alone."""
+    """Perturbs every sample that the encoder sees in the first loader. The noise depends on the seed alone."""
 
     def __init__(self, shift: Nuisance, names: Names, seed: int) -> None:
         super().__init__(shift, (names[0], None, names[2]))

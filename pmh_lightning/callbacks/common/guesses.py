@@ -1,4 +1,4 @@
-"""The classes that the model in training would give to rows without labels."""
+"""The classes that the model in training would give to samples without labels."""
 
 import copy
 from typing import Any
@@ -11,14 +11,14 @@ from pmh_lightning.errors import PMHError
 
 
 def class_logits(predictions: Predictions, dry_run: DryRun, batch: Any) -> Tensor:
-    """Of shape ``(rows, classes)``, with gradient. The step ends at its head, so the batch's labels are never read."""
+    """Of shape ``(batch, classes)``, with gradient. The step ends at its head, so the batch's labels are never read."""
     predictions.name_in(dry_run)  # on a training batch, which the step can take to its end
     on_batch = copy.copy(dry_run)
     on_batch.batch = batch
     logits = predictions.from_dry_run(on_batch)
     if logits.ndim != 2:
         raise PMHError(
-            f"Guessing classes needs logits of shape (rows, classes), but the head gives {tuple(logits.shape)}. "
-            "Use a method that needs no classes."
+            f"Guessing classes needs logits of shape (batch, classes), but the head gives {tuple(logits.shape)}. Use "
+            "a method that needs no classes."
         )
     return F.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits

@@ -32,7 +32,7 @@ def edits_for(nuisance: Nuisance, make: Callable[[Nuisance], Callable[[Tensor], 
 
 
 def perturbing(nuisance: Nuisance, generator: Generator, rows: Tensor | None = None) -> list[Edit]:
-    """Edits that add a new δ each time, to ``rows`` or to all rows."""
+    """Edits that add a new δ each time, to ``rows`` or to all samples."""
     return edits_for(nuisance, lambda part: Offset(lambda x: part.sample(x, generator), rows))
 
 
@@ -41,7 +41,10 @@ def adding(delta: Tensor) -> list[Edit]:
 
     def checked(x: Tensor) -> Tensor:
         if delta.shape != x.shape:
-            raise PMHError("Two runs of a step on one batch gave the encoder inputs of different shapes")
+            raise PMHError(
+                "Two runs of a step on one batch gave the encoder inputs of different shapes. Move whatever changes "
+                "their shape out of the step and into the DataLoader."
+            )
         return delta.to(x.dtype)
 
     return [Edit(Offset(checked))]
@@ -52,7 +55,9 @@ def require_suitable(nuisance: Nuisance, plan: Plan, observations: Observations)
         place.nuisance.check(observations.at_sites[place.layer])
         site = plan.sites[place.layer]
         if place.tokens is not None and not isinstance(site.module, nn.Embedding):
-            raise PMHError(f"AtTokens: δ is added to {site}, which is no nn.Embedding. Name one as `inject`.")
+            raise PMHError(
+                f"AtTokens: δ is added to {site}, which is not an nn.Embedding. Pass the name of one as `inject`."
+            )
 
 
 def _approve(nuisance: Nuisance, approve: Approve | None, plan: Plan, observations: Observations) -> str | None:

@@ -27,16 +27,16 @@ class RandomBatches:
         self._size = getattr(loader, "batch_size", None)
         self._preparing: DryRun | None = None
         if self._rows is not None and (count := len(self._rows.dataset)) < fewest_rows:
-            raise PMHError(f"{name}: it needs {fewest_rows} or more rows, and it has {count}.")
+            raise PMHError(f"`{name}`: it needs {fewest_rows} or more samples, and it has {count}. Give more samples.")
 
     def batch(self, dry_run: DryRun, seed: int) -> Any:
-        """As the step would get it."""
+        """Draw a batch, and prepare it as Lightning would for the training step."""
         dry_run.discover()  # from a training batch, and not from a drawn one
-        self._preparing = self._preparing or dry_run  # each new one would load training rows again, as its template
+        self._preparing = self._preparing or dry_run  # each new one would load training samples again, as its template
         return self._preparing.prepared(self.drawn(dry_run.batch, dry_run.module.device, seed))
 
     def drawn(self, training_batch: Any, device: torch.device, seed: int) -> Any:
-        """As its loader gives it."""
+        """Draw a batch in the form that its loader gives."""
         with forked(device, seed):
             if self._rows is None:
                 assert self._stream is not None
@@ -50,10 +50,12 @@ def _endless(name: str, source: Rows) -> Iterator[Any]:
         most = 0
         for batch in items(name, source):
             if isinstance(batch, str | int):  # as a DataFrame gives its columns' names
-                raise PMHError(f"{name}: it gave {batch!r} as a batch. Give a tensor or a DataLoader.")
+                raise PMHError(f"`{name}`: it gave {batch!r} as a batch. Give a tensor or a DataLoader.")
             size = found[1].shape[:1].numel() if (found := find_inputs(batch)) else 1
             most = max(most, size)
-            if size > 1 or most == 1:  # a lone row that is left over has no batch statistics
+            if size > 1 or most == 1:  # a lone sample that is left over has no batch statistics
                 yield batch
         if most == 0:
-            raise PMHError(f"{name}: it gave no batch. Give a DataLoader or a list, which can be read again and again.")
+            raise PMHError(
+                f"`{name}`: it gave no batch. Give a DataLoader or a list, which can be read again and again."
+            )

@@ -1,4 +1,4 @@
-"""Labelled rows at the place where δ is added, for the ``signal`` arm, the preflight and allocation."""
+"""Labelled samples at the place where δ is added, for the ``signal`` arm, the preflight and allocation."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class NoLabelledRows(PMHError):
 
 @dataclass(frozen=True)
 class LabelledRows:
-    """If ``dim`` is given, each row is a mean over positions, which keeps those dimensions and a single position."""
+    """If ``dim`` is given, each sample is a mean over positions, which keeps those dimensions and a single position."""
 
     x: Tensor
     y: Tensor
@@ -37,10 +37,10 @@ class LabelledRows:
 
 
 def labelled_rows(dry_run: DryRun, place: Placement, seed: int, batches: Iterable[Any] | None = None) -> LabelledRows:
-    """From ``batches``, or from a sample of the training rows."""
+    """From ``batches``, or from a sample of the training samples."""
     if batches is None:
         if (rows := training_rows(dry_run.trainer)) is None:
-            raise NoLabelledRows("rows are drawn only from one DataLoader over an indexed data set")
+            raise NoLabelledRows("samples are drawn only from one DataLoader over an indexed data set")
         batches = rows.sample(MOST_ROWS, generator_for("cpu", seed, "signal"))
     readings, targets = [], []
     with forked(dry_run.module.device, seed), dry_run.steady():
@@ -49,7 +49,7 @@ def labelled_rows(dry_run: DryRun, place: Placement, seed: int, batches: Iterabl
             (x, tokens), labels = dry_run.read(batch, place.layer), find_labels(batch)
             x = _by_graph(x.to(torch.promote_types(x.dtype, torch.float32)), labels, batch)
             if labels is None or labels.shape[:1] != x.shape[:1]:
-                raise NoLabelledRows("the batch holds no label for each row that δ is added to")
+                raise NoLabelledRows("the batch holds no label for each sample that δ is added to")
             if not labels.isfinite().all():
                 raise NoLabelledRows("some labels are not finite")
             most_rows = MOST_ROWS
@@ -65,7 +65,7 @@ def labelled_rows(dry_run: DryRun, place: Placement, seed: int, batches: Iterabl
     dim = _feature_dims(place, readings)
     inputs = [x if dim is None else _one_position(x, dim, tokens) for x, tokens in readings]
     if len({x.shape[1:] for x in inputs}) > 1:
-        raise NoLabelledRows("the rows that δ is added to differ in width")
+        raise NoLabelledRows("the samples that δ is added to differ in width")
     return LabelledRows(torch.cat(inputs), torch.cat(targets), dim)
 
 
@@ -73,17 +73,17 @@ def estimate_signal(dry_run: DryRun, place: Placement, seed: int) -> Signal:
     try:
         rows = labelled_rows(dry_run, place, seed)
         if (signal := signal_of(rows.x if rows.dim is None else pooled(rows.x, rows.dim), rows.y)) is None:
-            raise NoLabelledRows("the labels or the inputs of the training rows do not vary")
+            raise NoLabelledRows("the labels or the inputs of the training samples do not vary")
     except NoLabelledRows as error:
         raise PMHError(
-            f"arm='signal' cannot find the directions that carry the label: {error}. "
-            "Pass them as signal=, a tensor (rank, *input shape), or leave this arm out."
+            f"`arm='signal'` cannot find the directions that carry the label: {error}. Pass them as `signal`, a "
+            "tensor of shape (rank, *input shape), or leave this arm out."
         ) from None
     return signal if rows.dim is None else PerPosition(signal, rows.dim, shared=True)
 
 
 def _by_graph(x: Tensor, labels: Tensor | None, batch: Any) -> Tensor:
-    """Nodes whose labels are their graphs' become one mean row a graph."""
+    """Average the nodes of each graph, if the labels belong to graphs."""
     graphs = next((t for path, t in tensors_in(batch) if last_name(path) == "batch" and t.shape == x.shape[:1]), None)
     if graphs is None or labels is None or labels.shape[:1] != (int(graphs.max()) + 1,):
         return x

@@ -43,8 +43,8 @@ class ViewBatches:
         self._preparing: DryRun | None = None
         if view.fn is not None and self._training_rows is None:
             raise PMHError(
-                "fn: samples can be drawn only from one DataLoader over an indexed data set. Put the second view into "
-                "the batch and name it as `key`, or give `pairs`."
+                "`fn`: samples can be drawn only from one DataLoader over an indexed data set. Put the second view "
+                "into the batch and name it as `key`, or give `pairs`."
             )
 
     @property
@@ -55,7 +55,7 @@ class ViewBatches:
         view, rows, device = self._view, self._training_rows, dry_run.module.device
         if view.key is not None and (may_use_own_batch or rows is None):
             return dry_run.batch, with_view(dry_run.batch, view.key)
-        self._preparing = self._preparing or dry_run  # each new one would load training rows again, as its template
+        self._preparing = self._preparing or dry_run  # each new one would load training samples again, as its template
         with forked(device, seed):
             raw = self._from_training(rows) if self._pairs is None and rows else self._from_pairs(dry_run, seed)
         prepared = []
@@ -71,7 +71,7 @@ class ViewBatches:
         changed = [fn(cloned(sample)) for sample in samples]
         if _form(changed[0]) != _form(samples[0]):
             raise PMHError(
-                f"fn: it was given {_form(samples[0])} and returned {_form(changed[0])}. It must return the whole "
+                f"`fn`: it was given {_form(samples[0])} and returned {_form(changed[0])}. It must return the whole "
                 "sample, with its label, in the form that the data set gives."
             )
         return [rows.collate(samples), rows.collate(changed)]
@@ -80,7 +80,7 @@ class ViewBatches:
         assert self._pairs is not None
         pair = self._pairs.drawn(dry_run.batch, dry_run.module.device, seed)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise PMHError(f"pairs: a batch of them is {_form(pair)}. Each must be (first view, second view).")
+            raise PMHError(f"`pairs`: a batch of them is {_form(pair)}. Each must be (first view, second view).")
         return [(view,) if isinstance(dry_run.batch, tuple | list) else view for view in pair]
 
 
@@ -106,7 +106,7 @@ def estimation_of(nuisance: Nuisance) -> Estimation:
     if isinstance(nuisance, SecondView):
         return ViewEstimation(nuisance)
     if any(isinstance(part, SecondView) for part in innermost(nuisance)):
-        raise PMHError("nuisance: a SecondView cannot be summed, wrapped or resized. Give it as it is.")
+        raise PMHError("`nuisance`: a SecondView cannot be summed, wrapped or resized. Give it as it is.")
     return Estimation(nuisance)
 
 
@@ -150,7 +150,8 @@ def _pairs(trainer: Trainer, view: SecondView) -> Any:
         return source
     if len(source) != 2 or len(source[0]) != len(source[1]):
         raise PMHError(
-            f"pairs: the tensors have {[len(x) for x in source]} rows. Give two, with a row for each sample."
+            f"`pairs`: the tensors have {[len(x) for x in source]} samples. Give two tensors that hold the same "
+            "samples in the same order."
         )
     return TensorDataset(*(to_tensor("pairs", x) for x in source))
 

@@ -20,7 +20,7 @@ class ArmNuisance:
     def __init__(self, arm: Arm, nuisance: Nuisance, signal: Tensor | Signal | None) -> None:
         if isinstance(signal, Nuisance):
             if not isinstance(signal.nuisance if isinstance(signal, PerPosition) else signal, Subspace):
-                raise PMHError(f"signal: got {signal!r}. Give a tensor of directions, or a Subspace.")
+                raise PMHError(f"`signal`: got {signal!r}. Give a tensor of directions, or a Subspace.")
         elif signal is not None:
             signal = Subspace(signal, 1.0)
         self._arm, self._nuisance, self._given_signal = arm, nuisance, signal

@@ -34,45 +34,87 @@ _STATE_FORMAT = 3
 
 
 class PMHCallback(StepCallback):
-    """Adds ``weight · E‖φ(x+δ) − φ(x)‖²`` to the loss of any LightningModule, which needs no change.
+    """A callback that trains any LightningModule to keep its features still under a nuisance.
+
+    A nuisance is a random change δ of the input x that keeps the label. The callback adds the penalty ``weight ·
+    E‖φ(x+δ) − φ(x)‖²`` on the encoder's features φ to the loss, and the module needs no change. It logs
+    ``pmh/penalty``, ``pmh/weight`` and ``pmh/share``, which is the weighted penalty over the task loss.
 
     Each argument can be read back as an attribute of the same name. A new value takes effect when ``fit`` next starts.
 
     Args:
         nuisance: The distribution of δ, or a ``SecondView`` of the training samples.
-        encoder: Dotted name of the submodule, or of the method, that is run a second time. By default, the first one
-            with parameters that ``training_step`` calls.
-        layers: Dotted names or globs of the submodules whose outputs are φ. By default, what enters the task head.
-        inject: Where δ is added: to the output of a submodule, given by name, or to one of the encoder's inputs, as
-            ``"input:NAME"``. By default, its first floating-point input; for token ids, their embedding.
-        arm: ``"matched"`` is the method; the others are its controls.
-        scheme: ``"mixed"`` perturbs rows inside the module's own pass, and gets their clean features without
-            gradient. ``"paired"`` leaves that pass alone, and runs the perturbed rows with gradient.
+        encoder: The dotted name of the submodule or method that makes the features, and is run a second time. By
+            default it is the first submodule with parameters that ``training_step`` calls.
+        layers: The dotted names or globs of the submodules whose outputs are the features. By default the features are
+            what enters the task head.
+        inject: The place where δ is added: the name of a submodule, for its output, or ``"input:NAME"`` for one of the
+            encoder's inputs. By default it is the first floating-point input, or the embedding of token ids.
+        arm: The variant to train. ``"matched"`` is the method, and the others are controls to compare it with.
+            ``"erm"`` is plain training, and ``"augment"`` perturbs the samples but adds no penalty. ``"isotropic"``,
+            ``"wrong"`` and ``"signal"`` keep the energy of δ, but point it in all directions, in random ones, or in
+            those that carry the label.
+        scheme: The way the two passes are arranged. ``"mixed"`` perturbs samples inside the module's own pass, so the
+            task loss sees them, and gets their clean features from a pass without gradient. ``"paired"`` leaves the
+            module's pass clean, and runs the perturbed samples in a second pass with gradient.
         fraction: The share of samples that are perturbed, on average.
-        weight: The penalty's peak weight.
-        warmup: The time during which nothing is perturbed. A float is a share of training, an int is steps.
-        ramp: The time over which the weight then rises on a cosine, likewise. By default, half of training, but at
-            most 2,000 steps.
-        cap: The weighted penalty's largest size relative to the task loss, or None.
-        normalize: Whether each row of φ is L2-normalised.
-        stop_gradient: Whether the clean side is a constant. It always is under ``"mixed"``, and by default is not
-            under ``"paired"``.
-        task_mix: Under ``"paired"``, the share of the task loss that is taken on the perturbed inputs.
-        penalty: ``"difference"`` compares two passes. ``"exact"`` is Tr(JᵀJΣ), from a Jacobian-vector product for each
-            of the nuisance's directions; ``"jvp"`` takes one product, along a drawn δ.
-        signal: For ``arm="signal"``, directions ``(rank, *input shape)`` that carry the label, or their subspace. By
-            default, the class means' differences, or the regression weights, at the place where δ is added.
-        unlabelled: Rows without labels, such as a DataLoader, or the name under which the DataModule holds them. Each
-            penalised step also perturbs a batch of them, and the penalty is the mean of the two batches'.
-        seed: Of the callback's own random numbers. By default, derived from the global seed.
-        unit: What ``fraction`` is a share of. ``"batches"`` perturbs every sample of some batches, and leaves the other
-            steps alone. ``"rows"`` perturbs some samples of every batch, which launches more kernels. By default it is
-            ``"batches"``, or what it was in the checkpoint that training resumes from.
-        distance: A function that takes the place of the mean squared distance, and of ``normalize``. It is given a
-            list of each layer's clean features, a list of the perturbed ones, and the encoder's input tensors by name,
-            and returns the penalty as a scalar tensor.
-        hard_cap: Whether a penalty that exceeds ``cap`` loses its gradient, as in most of the authors' recipes. By
+        weight: The factor that the penalty is multiplied by once the ramp is over.
+        warmup: The time at the start during which nothing is perturbed. A float is a share of training, and an int is a
+            number of training steps.
+        ramp: The time after the warm-up over which the weight rises along a cosine, as a share of training (float) or
+            in training steps (int). By default it is half of training, but at most 2,000 steps.
+        cap: The largest size of the weighted penalty, as a multiple of the task loss. By default there is no limit.
+        normalize: Whether each sample's features are scaled to unit length before they are compared.
+        stop_gradient: Whether the clean features are treated as a constant. They always are under ``"mixed"``, and by
+            default are not under ``"paired"``.
+        task_mix: The share of the task loss that is taken on the perturbed inputs. It needs ``scheme="paired"``.
+        penalty: The way the penalty is computed. ``"difference"`` compares two passes. ``"exact"`` is Tr(JᵀJΣ) for the
+            encoder's Jacobian J and the nuisance's covariance Σ, and takes a Jacobian-vector product for each of the
+            nuisance's directions. ``"jvp"`` estimates that from one product, along a drawn δ.
+        signal: The directions that carry the label, for ``arm="signal"``, as a tensor of shape ``(rank, *input shape)``
+            or a subspace. By default they are the differences between the class means, or the regression weights, at
+            the place where δ is added.
+        unlabelled: Samples without labels, such as a DataLoader or the name under which the DataModule holds one. Each
+            penalised step also perturbs a batch of them, and the penalty is the mean over the two batches.
+        seed: The seed of the callback's own random numbers. By default it is derived from the global seed.
+        unit: The thing that ``fraction`` is a share of. ``"batches"`` perturbs every sample of some batches, and leaves
+            the other steps alone. ``"rows"`` perturbs some samples of every batch, which launches more kernels. By
+            default it is ``"batches"``, or what it was in the checkpoint that training resumes from.
+        distance: A function that takes the place of the mean squared distance, and of ``normalize``. It is given a list
+            of each layer's clean features, a list of the perturbed ones, and the encoder's input tensors by name, and
+            returns the penalty as a scalar tensor.
+        hard_cap: Whether a penalty that exceeds ``cap`` loses its gradient, as in most of the PMH authors' recipes. By
             default it is scaled down, and keeps its direction.
+
+    Raises:
+        PMHError: If an argument is out of range or conflicts with another. A model or Trainer on which the penalty
+            would be wrong is refused when training starts.
+
+    Example:
+        A sensor's offset moves all four inputs together, so the nuisance is that one direction.
+
+        >>> import lightning as L
+        >>> from torch import nn
+        >>> from torch.utils.data import DataLoader, TensorDataset
+        >>> from pmh_lightning.nuisance import Subspace
+        >>> class Model(L.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.encoder, self.head = nn.Linear(4, 8), nn.Linear(8, 2)
+        ...     def training_step(self, batch, batch_idx):
+        ...         return nn.functional.cross_entropy(self.head(self.encoder(batch[0])), batch[1])
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters(), lr=0.1)
+        >>> x = torch.randn(32, 4)
+        >>> batches = DataLoader(TensorDataset(x, (x[:, 0] > x[:, 1]).long()), batch_size=8)
+        >>> callback = PMHCallback(Subspace(torch.ones(1, 4), sigma=0.5))
+        >>> trainer = L.Trainer(
+        ...     callbacks=[callback], max_epochs=1, accelerator="cpu", logger=False,
+        ...     enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False,
+        ... )
+        >>> trainer.fit(Model(), batches)
+        >>> bool(trainer.callback_metrics["pmh/penalty"] > 0)
+        True
     """
 
     _takes_fsdp = True

@@ -24,14 +24,14 @@ def check_trainer(trainer: Trainer, settings: StepSettings, pmh_callbacks: int) 
     module = trainer.lightning_module
     conflicts = {
         "manual optimisation, where the step would also update the weights twice": not module.automatic_optimization,
-        "a step that reads from dataloader_iter": not DryRun.is_possible(trainer),
+        "a step that reads from `dataloader_iter`": not DryRun.is_possible(trainer),
         "a second PMHCallback": pmh_callbacks > 1,
     }
     for conflict, holds in conflicts.items():
         if holds:
             raise PMHError(
-                f"task_mix runs training_step twice, which cannot be combined with {conflict}. "
-                "Use scheme='mixed', whose task loss sees perturbed rows in one pass."
+                f"`task_mix` runs `training_step` twice, which cannot be combined with {conflict}. Use "
+                "`scheme='mixed'`, whose task loss sees perturbed samples in one pass."
             )
 
 
@@ -45,8 +45,8 @@ def check_plan(plan: Plan, observations: Observations, settings: StepSettings, o
     _check_checkpointing(plan, settings)
     if settings.takes_derivatives and is_sharded(plan.model):
         raise PMHError(
-            f"penalty={settings.penalty!r} cannot be used with FSDP, whose hooks carry no tangents. "
-            "Use penalty='difference'."
+            f"`penalty={settings.penalty!r}` cannot be used with FSDP, whose hooks carry no tangents. Use "
+            "`penalty='difference'`."
         )
     if settings.penalises:
         _check_widths(observations, settings)
@@ -57,7 +57,7 @@ def check_second_view(
 ) -> None:
     conflicts = {
         "`task_mix`": bool(settings.task_mix),
-        f"penalty={settings.penalty!r}": settings.penalty != "difference",
+        f"`penalty={settings.penalty!r}`": settings.penalty != "difference",
         "`unlabelled`": has_unlabelled,
         "a second PMHCallback": pmh_callbacks > 1,
         "manual optimisation, if it is given as `pairs`": view.pairs is not None
@@ -67,7 +67,7 @@ def check_second_view(
         if holds:
             raise PMHError(
                 f"A SecondView cannot be combined with {conflict}. Leave that out, or fit a nuisance to the two views "
-                "with estimate.from_pairs."
+                "with `estimate.from_pairs`."
             )
 
 
@@ -75,7 +75,7 @@ def why_whole_batches(plan: Plan, settings: StepSettings, nuisance: Nuisance) ->
     if isinstance(nuisance, SecondView):
         return "a second view replaces a whole batch"
     if settings.task_mix:
-        return "task_mix needs the loss of a whole batch"
+        return "`task_mix` needs the loss of a whole batch"
     if settings.second_pass_has_gradient and any(map(is_synchronised, plan.batch_norms)):
         return "SyncBatchNorm needs a second pass on every rank or on none"
     return None
@@ -85,14 +85,14 @@ def _check_checkpointing(plan: Plan, settings: StepSettings) -> None:
     require_sites_outside_checkpoints(plan)
     if plan.checkpointed and settings.takes_derivatives:
         raise PMHError(
-            f"penalty={settings.penalty!r} cannot be used with gradient checkpointing, whose recomputation carries no "
-            "tangents. Use penalty='difference'."
+            f"`penalty={settings.penalty!r}` cannot be used with gradient checkpointing, whose recomputation carries "
+            "no tangents. Use `penalty='difference'`."
         )
     recomputed = [layer for layer in plan.batch_norms if layer in plan.checkpointed and layer.training]
     if recomputed and not settings.perturbs_users_pass:
         raise PMHError(
-            "scheme='paired' cannot be used with BatchNorm inside a gradient checkpoint, whose recomputation would "
-            "use other statistics. Use scheme='mixed'."
+            "`scheme='paired'` cannot be used with BatchNorm inside a gradient checkpoint, whose recomputation would "
+            "use other statistics. Use `scheme='mixed'`."
         )
 
 
@@ -100,8 +100,8 @@ def _check_widths(observations: Observations, settings: StepSettings) -> None:
     for tap, shape in observations.shapes.items():
         if settings.normalize and settings.distance is None and shape[1:].numel() == 1:
             raise PMHError(
-                f"φ, {tap}, is one number a row, which normalising turns into ±1, so the penalty would move nothing. "
-                "Pass a wider layer as `layers`, or pass normalize=False."
+                f"The features, {tap}, are one number for each sample. Normalising turns that into ±1, so the penalty "
+                "would move nothing. Pass a wider layer as `layers`, or pass `normalize=False`."
             )
 
 
@@ -118,6 +118,6 @@ def check_gradient_path(plan: Plan, trainer: Trainer) -> None:
 def no_gradient_path(features: str) -> PMHError:
     return PMHError(
         f"The penalty has no gradient path: nothing trainable comes before {features}. Unfreeze the encoder and give "
-        "it to an optimiser, or name a later layer, such as the head, as `layers`. If it is unfrozen later, set "
-        "`warmup` to last until then. Under gradient checkpointing, use use_reentrant=False."
+        "it to an optimiser, or pass a later layer, such as the head, as `layers`. If it is unfrozen later, set "
+        "`warmup` to last until then. Under gradient checkpointing, use `use_reentrant=False`."
     )

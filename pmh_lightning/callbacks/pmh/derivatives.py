@@ -24,7 +24,7 @@ def derivative_penalty(passes: Passes, nuisance: Nuisance, generator: Generator,
 
 
 def _sampled_penalty(passes: Passes, nuisance: Nuisance, generator: Generator, normalize: bool) -> Tensor:
-    """‖Jδ‖² for one δ a row, whose mean is Tr(JᵀJΣ)."""
+    """‖Jδ‖² for one δ a sample, whose mean is Tr(JᵀJΣ)."""
     edits = edits_for(nuisance, lambda part: lambda x: with_tangent(x, part.sample(x.detach(), generator)))
     return _energy(passes, edits, normalize)
 
@@ -42,8 +42,9 @@ def _exact_penalty(passes: Passes, nuisance: Nuisance, normalize: bool) -> Tenso
 def required_factor(nuisance: Nuisance, x: Tensor) -> Tensor:
     if (directions := factor(nuisance, x)) is None:
         raise PMHError(
-            f"penalty='exact' takes one pass for each direction of the nuisance, but {nuisance!r} has no short list of "
-            f"them (isotropic noise does on up to {MOST_COORDINATES} numbers a row). Use penalty='jvp'."
+            f"`penalty='exact'` takes one pass for each direction of the nuisance, but {nuisance!r} has no short list "
+            f"of directions. Isotropic noise has one only if a sample holds at most {MOST_COORDINATES} numbers. Use "
+            "`penalty='jvp'`."
         )
     return directions
 
@@ -71,6 +72,6 @@ def _energy(passes: Passes, edits: list[Edit], normalize: bool) -> Tensor:
             return torch.stack([tangent_energy(layer, normalize) for layer in passes.second(edits)]).mean()
     except NotImplementedError as error:
         raise PMHError(
-            f"penalty: the encoder has an operation without a forward-mode derivative ({str(error).splitlines()[0]}). "
-            "Use penalty='difference'."
+            "`penalty`: the encoder has an operation without a forward-mode derivative "
+            f"({str(error).splitlines()[0]}). Use `penalty='difference'`."
         ) from error

@@ -31,8 +31,9 @@ class Health:
         self._took_effect |= outcome.took_effect
         if outcome.was_due and gave_loss and not outcome.took_effect:
             self._warn(
-                "A step ran the encoder, but the penalty joined no loss: under manual optimisation, it is added to "
-                "the first loss given to self.manual_backward that was computed from the encoder's output."
+                "A training step ran the encoder, but the penalty joined no loss. Under manual optimisation, it is "
+                "added to the first loss given to `self.manual_backward` that was computed from the encoder's output, "
+                "so pass such a loss."
             )
         if (is_under := outcome.is_under_cap) is not None:
             self._steps_under_cap = is_under.long() + (0 if self._steps_under_cap is None else self._steps_under_cap)
@@ -49,12 +50,12 @@ class Health:
         if not self._sum.isfinite():
             self._warn(
                 "The penalty is not finite. Check that the nuisance gives finite inputs that the model can take; "
-                "otherwise lower its size, the weight or the learning rate."
+                "otherwise lower its size, `weight` or the learning rate."
             )
         elif self._sum == 0 and self._penalised_steps >= _STEPS_OF_ZERO:
             self._warn(
                 "The penalty has been exactly zero, so it does nothing. Check that the nuisance changes the input, "
-                "and that the layers depend on the place where δ is added."
+                "and that `layers` depend on the place where δ is added."
             )
         if self._features is not None and len(self._features) >= _FEWEST_ROWS_FOR_SPREAD:
             rows = as_rows(self._features, self._normalize)
@@ -62,8 +63,8 @@ class Health:
             self._widest_spread = max(self._widest_spread, spread)
             if spread < _COLLAPSE * self._widest_spread:
                 self._warn(
-                    "φ is collapsing: the features of different inputs have become nearly the same, which lowers "
-                    "the penalty and loses the task. Lower the weight, set a cap, or add a warmup."
+                    "The features are collapsing: those of different inputs have become nearly the same, which lowers "
+                    "the penalty and loses the task. Lower `weight`, set a `cap`, or add a `warmup`."
                 )
         self._features = None
 
@@ -76,8 +77,8 @@ class Health:
             )
         if self._has_trained and not self._took_effect:
             self._warn(
-                "Training ended before any step was perturbed, so the callback had no effect. "
-                "Shorten warmup, or check that training_step calls the encoder and gives a loss."
+                "Training ended before any step was perturbed, so the callback had no effect. Shorten `warmup`, or "
+                "check that `training_step` calls the encoder and gives a loss."
             )
 
     def _warn(self, message: str) -> None:

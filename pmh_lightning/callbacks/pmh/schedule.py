@@ -20,7 +20,7 @@ class Progress:
     epochs: int
 
     def rounded(self, expected: float) -> int:
-        """``expected`` rows, rounded up or down in turn so that the mean is right: 0.25 is 1 on every fourth batch.
+        """``expected`` samples, rounded up or down in turn so that the mean is right: 0.25 is 1 on every fourth batch.
 
         The turn moves on each epoch, or unshuffled data would always have the same batches perturbed.
         """
@@ -36,7 +36,10 @@ class Schedule:
         for name, value in self._given.items():
             require_number(name, value)
             if isinstance(value, float) and value > 1:
-                raise PMHError(f"{name}: a float is a share of training, at most 1. For steps, write {int(value)}.")
+                raise PMHError(
+                    f"`{name}`: a float is a share of training, so it can be at most 1. For a number of training "
+                    f"steps, write {int(value)}."
+                )
         #: Fixed when training first starts, so that a run that is resumed with more epochs keeps its schedule.
         self.total_steps: int | None = None
 
@@ -47,13 +50,13 @@ class Schedule:
         for name, value in self._given.items():
             if isinstance(value, float) and value and self.total_steps is None:
                 raise PMHError(
-                    f"{name}={value} is a share of training, but this run's length is unknown. "
-                    f"Give a number of steps, such as {name}=500, or set the Trainer's max_steps."
+                    f"`{name}={value}` is a share of training, but this run's length is unknown. Give a number of "
+                    f"steps, such as `{name}=500`, or set the Trainer's `max_steps`."
                 )
         if total and not trainer.fast_dev_run and self._steps("warmup") >= total:  # type: ignore[attr-defined]
             raise PMHError(
-                f"warmup: {self._steps('warmup')} steps cover all {total} steps of training, so nothing would ever be "
-                "perturbed. Shorten it."
+                f"`warmup`: {self._steps('warmup')} steps cover all {total} steps of training, so nothing would ever "
+                "be perturbed. Shorten it."
             )
 
     def factor(self, step: int) -> float | None:

@@ -36,7 +36,7 @@ def paired(passes: Passes, nuisance: Nuisance, generator: Generator, settings: S
 
 
 def derivative(passes: Passes, nuisance: Nuisance, generator: Generator, settings: StepSettings) -> CallPenalty:
-    """Further passes over the clean rows carry a tangent along δ, whatever the user's pass saw."""
+    """Further passes over the clean samples carry a tangent along δ, whatever the user's pass saw."""
     features = with_gradient(passes, passes.first_features())
     return CallPenalty(derivative_penalty(passes, nuisance, generator, settings), features, features[-1])
 

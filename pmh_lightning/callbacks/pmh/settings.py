@@ -44,22 +44,27 @@ class StepSettings:
             require_number("cap", self.cap, positive=True)
         if self.scheme == "mixed" and self.stop_gradient is False:
             raise PMHError(
-                "stop_gradient=False needs scheme='paired': under 'mixed' the clean features come from a pass "
+                "`stop_gradient=False` needs `scheme='paired'`: under 'mixed' the clean features come from a pass "
                 "without gradient."
             )
         if self.scheme == "mixed" and self.task_mix:
-            raise PMHError("task_mix needs scheme='paired': under 'mixed' the task loss already sees perturbed rows.")
+            raise PMHError(
+                "`task_mix` needs `scheme='paired'`: under 'mixed' the task loss already sees perturbed samples."
+            )
         if self.penalty != "difference" and (self.stop_gradient or self.task_mix):
             raise PMHError(
-                f"penalty={self.penalty!r} is a derivative at the clean rows, with no second side for stop_gradient or "
-                "task_mix to act on. Leave them out, or use penalty='difference'."
+                f"`penalty={self.penalty!r}` is a derivative at the clean samples, with no second side for "
+                "`stop_gradient` or `task_mix` to act on. Leave them out, or use `penalty='difference'`."
             )
         if self.hard_cap and self.cap is None:
             raise PMHError("`hard_cap` says how the cap acts, but there is none. Give a `cap`, such as 0.3.")
         if self.distance is not None and not callable(self.distance):
-            raise PMHError(f"distance: got {self.distance!r}. Give a function of (clean, perturbed, inputs).")
+            raise PMHError(f"`distance`: got {self.distance!r}. Give a function of (clean, perturbed, inputs).")
         if self.distance is not None and self.penalty != "difference":
-            raise PMHError(f"`distance` compares two passes, and penalty={self.penalty!r} makes one. Leave either out.")
+            raise PMHError(
+                f"`distance` compares two passes, and `penalty={self.penalty!r}` makes one. Leave one of the two "
+                "arguments out."
+            )
 
     def drift(self, clean: list[Tensor], perturbed: list[Tensor], passes: Passes) -> Tensor:
         """The penalty between two passes' features. Unless ``distance`` says otherwise, it is averaged over layers."""
@@ -67,7 +72,7 @@ class StepSettings:
         if self.distance is not None:
             found = self.distance(clean, perturbed, passes.inputs())
             if not (isinstance(found, Tensor) and found.ndim == 0 and found.requires_grad):
-                raise PMHError("distance: it must return one number, as a tensor that keeps the features' gradient.")
+                raise PMHError("`distance`: it must return one number, as a tensor that keeps the features' gradient.")
             return found
         penalties = [drift_penalty(a, b, normalize=self.normalize) for a, b in zip(clean, perturbed, strict=True)]
         return penalties[0] if len(penalties) == 1 else torch.stack(penalties).mean()

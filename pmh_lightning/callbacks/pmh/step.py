@@ -1,4 +1,4 @@
-"""One training step with perturbed rows and the penalty."""
+"""One training step with perturbed samples and the penalty."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -44,7 +44,7 @@ class _Term:
 
 
 class PerturbedStep:
-    """Runs ``training_step`` once. The same ``seed`` gives the same rows and δ, as L-BFGS's closure needs."""
+    """Runs ``training_step`` once. The same ``seed`` gives the same samples and δ, as L-BFGS's closure needs."""
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ class PerturbedStep:
             self.outcome.was_due = False
 
     def _choose_rows(self, plan: Plan, call: Call) -> tuple[Tensor | None, float] | None:
-        """The rows (None for all) and the penalty's scale; or None, if this batch has no perturbed row."""
+        """The samples (None for all) and the penalty's scale; or None, if this batch has no perturbed sample."""
         first = call.tensors()[plan.row_inputs[0]] if plan.row_inputs else None
         count = 1 if first is None else len(first)
         expected = self._settings.fraction * count

@@ -1,4 +1,4 @@
-"""The penalty on rows that have no labels, which the task loss never sees."""
+"""The penalty on samples that have no labels, which the task loss never sees."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,8 +26,8 @@ class UnlabelledRows:
     def __init__(self, trainer: Trainer, given: Rows, settings: StepSettings) -> None:
         if not trainer.lightning_module.automatic_optimization:
             raise PMHError(
-                "unlabelled: the penalty on these rows joins the loss that training_step returns, and under manual "
-                "optimisation there is none. Use automatic optimisation, or leave unlabelled out."
+                "`unlabelled`: the penalty on these samples joins the loss that `training_step` returns, and under "
+                "manual optimisation there is none. Use automatic optimisation, or leave `unlabelled` out."
             )
         self._batches, self._settings = RandomBatches(trainer, "unlabelled", given, own_size=True), settings
 
@@ -40,11 +40,11 @@ class UnlabelledRows:
             if ours == theirs or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise PMHError(
-                f"unlabelled: the model failed on rows of {ours}, where training's have {theirs} ({error}). "
-                "Prepare them as the training rows are."
+                f"`unlabelled`: the model failed on samples of {ours}, where the training samples have {theirs} "
+                f"({error}). Prepare both in the same way."
             ) from error
         if not found.isfinite() and not all(x.isfinite().all() for _, x in tensors_in(batch)):
-            raise PMHError("unlabelled: a row holds NaN or infinity. Drop such rows, or fill their gaps.")
+            raise PMHError("`unlabelled`: a sample holds NaN or infinity. Drop such samples, or fill their gaps.")
         return found
 
 
@@ -53,7 +53,7 @@ def _kind(batch: Any) -> str:
 
 
 def _penalty(dry_run: DryRun, batch: Any, settings: StepSettings, nuisance: Nuisance, generator: Generator) -> Tensor:
-    """Every row of ``batch`` is perturbed, and the module's step ends as its encoder returns."""
+    """Every sample of ``batch`` is perturbed, and the module's step ends as its encoder returns."""
     found: list[Tensor] = []
 
     @contextmanager
@@ -69,5 +69,8 @@ def _penalty(dry_run: DryRun, batch: Any, settings: StepSettings, nuisance: Nuis
 
     dry_run.run(batch, handle)
     if not found:
-        raise PMHError("unlabelled: training_step did not call the encoder on these rows. It must, for every batch.")
+        raise PMHError(
+            "`unlabelled`: `training_step` did not call the encoder on these samples. Make it call the encoder for "
+            "every batch."
+        )
     return found[0]

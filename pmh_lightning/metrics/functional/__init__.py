@@ -1,4 +1,4 @@
-"""Feature geometry as functions on tensors."""
+"""Metrics of how features move, as functions on tensors."""
 
 from pmh_lightning.metrics.functional.jacobian import jacobian_anisotropy, jacobian_norm
 from pmh_lightning.metrics.functional.layout import layout_tdi

@@ -1,4 +1,4 @@
-"""The size and the shape of an encoder's Jacobian J, row by row. The encoder must treat its rows apart, as in eval."""
+"""The size and the shape of an encoder's Jacobian J, which is taken for each sample on its own."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,27 +17,60 @@ EncoderFunction = Callable[[Tensor], Tensor]
 
 
 def jacobian_norm(encoder: EncoderFunction, x: Tensor, probes: int = 16) -> Tensor:
-    """The root of the mean over rows of ‖J‖²_F: exact for up to ``probes`` features, and estimated for more.
+    """Compute how sensitive an encoder is to its input, as the root mean square Frobenius norm of its Jacobian.
 
-    >>> jacobian_norm(lambda x: x * torch.tensor([3.0, 4.0]), torch.ones(5, 2))
-    tensor(5.)
+    Args:
+        encoder: A function from a batch of inputs to their features. It must treat each sample on its own, as a model
+            in eval mode does.
+        x: The floating-point inputs, of shape ``(batch, ...)``. For text, pass the embeddings.
+        probes: The largest number of backward passes spent on estimating the Jacobian's norm. The result is exact if
+            the encoder gives no more features than this, and an estimate from random projections otherwise.
+
+    Returns:
+        A scalar tensor, which is the root of the mean of ‖J‖²_F over the samples.
+
+    Raises:
+        PMHError: If ``x`` is not a batch of floating-point inputs, or if the encoder does not give differentiable
+            features for each sample.
+
+    Example:
+        >>> jacobian_norm(lambda x: x * torch.tensor([3.0, 4.0]), torch.ones(5, 2))
+        tensor(5.)
     """
     total, rows = _norm_update(encoder, x, probes)[0]
     return (total / rows).sqrt()
 
 
 def jacobian_anisotropy(encoder: EncoderFunction, x: Tensor, probes: int = 16, iterations: int = 10) -> Tensor:
-    """Σ‖J‖₂² / Σ‖J‖²_F: the share of the sensitivity that lies along each row's worst direction. 1 is rank one.
+    """Compute the share of an encoder's sensitivity that lies along each sample's most sensitive direction.
 
-    >>> jacobian_anisotropy(lambda x: x * torch.tensor([3.0, 4.0]), torch.ones(5, 2))
-    tensor(0.6400)
+    Args:
+        encoder: A function from a batch of inputs to their features. It must treat each sample on its own, as a model
+            in eval mode does.
+        x: The floating-point inputs, of shape ``(batch, ...)``. For text, pass the embeddings.
+        probes: The largest number of backward passes spent on estimating the Jacobian's norm. The result is exact if
+            the encoder gives no more features than this, and an estimate from random projections otherwise.
+        iterations: The number of power iterations that find the most sensitive direction. They are needed only if the
+            encoder gives more features than ``probes``.
+
+    Returns:
+        The scalar tensor Σ‖J‖₂² / Σ‖J‖²_F. It is 1 if every Jacobian J has rank one, and lower the more evenly the
+        sensitivity is spread.
+
+    Raises:
+        PMHError: If ``x`` is not a batch of floating-point inputs, or if the encoder does not give differentiable
+            features for each sample.
+
+    Example:
+        >>> jacobian_anisotropy(lambda x: x * torch.tensor([3.0, 4.0]), torch.ones(5, 2))
+        tensor(0.6400)
     """
     worst, total = _anisotropy_update(encoder, x, probes, iterations)[0]
     return worst / total
 
 
 def _norm_update(encoder: EncoderFunction, x: Tensor, probes: int) -> Tensor:
-    """``(1, 2)``: Σ‖J‖²_F and the number of rows."""
+    """``(1, 2)``: Σ‖J‖²_F and the number of samples."""
     with _Linearised(encoder, x).ready() as jacobian:
         total = sum(rows.square().sum() for rows in jacobian.sketch(probes))
     return torch.stack([torch.as_tensor(total), x.new_full((), len(x), dtype=jacobian.features.dtype)])[None]
@@ -60,25 +93,30 @@ def _anisotropy_update(encoder: EncoderFunction, x: Tensor, probes: int, iterati
 class _Linearised:
     def __init__(self, encoder: EncoderFunction, x: Tensor) -> None:
         if not isinstance(x, Tensor) or not x.is_floating_point() or x.ndim < 2:
-            raise PMHError("x: a Jacobian needs floating-point inputs (rows, ...). For text, give the embeddings.")
+            raise PMHError(
+                "`x`: a Jacobian needs floating-point inputs of shape (batch, ...). For text, give the embeddings."
+            )
         self._encoder, self._x = encoder, x
 
     @contextmanager
     def ready(self) -> Iterator["_Linearised"]:
-        """Lightning evaluates in inference mode, which has no derivatives."""
+        """Run the encoder with gradients, even inside the inference mode that Lightning evaluates in."""
         with torch.inference_mode(False), torch.enable_grad():
             self._x = self._x.detach().clone().requires_grad_()
             self.features = as_rows(self._encoder(self._x.clone()))
             if not self.features.requires_grad or len(self.features) != len(self._x):
-                raise PMHError("encoder: it must give one row of features for each input, with a gradient to it.")
+                raise PMHError(
+                    "`encoder`: it must return features for each sample, and they must have a gradient with respect "
+                    "to `x`."
+                )
             yield self
 
     def pulled_back(self, covectors: Tensor) -> Tensor:
-        """vᵀJ for each row's v."""
+        """vᵀJ for each sample's v."""
         return as_rows(torch.autograd.grad(self.features, self._x, covectors, retain_graph=True)[0])
 
     def pushed_forward(self, vectors: Tensor) -> Tensor:
-        """Ju for each row's u."""
+        """Ju for each sample's u."""
         with torch.no_grad(), forward_mode():
             moved = self._encoder(with_tangent(self._x.detach(), vectors.view(self._x.shape)))
             return as_rows(forward_ad.unpack_dual(moved).tangent)
@@ -91,7 +129,8 @@ class _Linearised:
             for unit in torch.eye(features.shape[1], dtype=features.dtype, device=features.device):
                 yield self.pulled_back(unit.expand_as(features))
             return
-        # Seeded by the row itself, so that the value does not depend on how rows are dealt into batches and ranks.
+        # Seeded by the sample itself, so that the value does not depend on how samples are dealt into batches and
+        # ranks.
         rows = self._x.detach().flatten(1).float().cpu().numpy()
         generators = [generator_for("cpu", row.tobytes().hex()) for row in rows]
         for _ in range(probes):

@@ -10,13 +10,25 @@ _ROWS_AT_ONCE = 1024
 
 
 def layout_tdi(features: Tensor, labels: Tensor, normalize: bool = False) -> Tensor:
-    """The mean distance between two rows of one class / the mean distance between two class centroids.
+    """Compute how tightly the classes cluster: the mean distance within a class over that between class centroids.
 
-    Every pair counts once, with no subsampling. NaN unless there are two classes, one of them with two rows. With
-    ``normalize``, rows are L2-normalised, and the numerator is the classes' mean root mean square distance.
+    Every pair of samples counts once, with no subsampling. A lower value means better separated classes.
 
-    >>> layout_tdi(torch.tensor([[0.0], [1.0], [4.0], [5.0]]), torch.tensor([0, 0, 1, 1]))
-    tensor(0.2500)
+    Args:
+        features: The features, of shape ``(batch, ...)``.
+        labels: The integer class of each sample, of shape ``(batch,)``.
+        normalize: Whether each sample's features are scaled to unit length first. The distance within a class is then
+            its root mean square distance, and all classes count equally.
+
+    Returns:
+        A scalar tensor. It is NaN unless there are two classes or more, and one of them has two samples.
+
+    Raises:
+        PMHError: If ``labels`` does not hold one integer for each sample.
+
+    Example:
+        >>> layout_tdi(torch.tensor([[0.0], [1.0], [4.0], [5.0]]), torch.tensor([0, 0, 1, 1]))
+        tensor(0.2500)
     """
     return _layout_compute(*_layout_update(features, labels), normalize)
 
@@ -24,8 +36,8 @@ def layout_tdi(features: Tensor, labels: Tensor, normalize: bool = False) -> Ten
 def _layout_update(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     if labels.is_floating_point() or labels.numel() != len(features):
         raise PMHError(
-            f"labels: got {labels.dtype} of shape {tuple(labels.shape)}, "
-            f"but the features need one integer class for each of their {len(features)} rows."
+            f"`labels`: got {labels.dtype} of shape {tuple(labels.shape)}, but the features need one integer class "
+            f"for each of their {len(features)} samples."
         )
     return as_rows(features), labels.flatten()
 
@@ -44,14 +56,14 @@ def _layout_compute(features: Tensor, labels: Tensor, normalize: bool) -> Tensor
 
 
 def _spread(rows: Tensor) -> Tensor:
-    """The root mean square distance between two rows, and 1; or zeros, if there is one row."""
+    """The root mean square distance between two samples, and 1; or zeros, if there is one sample."""
     if len(rows) < 2:
         return rows.new_zeros(2)
     return torch.stack([(2 * rows.var(dim=0).sum()).sqrt(), rows.new_ones(())])
 
 
 def _distance_sums(rows: Tensor) -> Tensor:
-    """The sum of distances over all pairs of rows, and the number of pairs."""
+    """The sum of distances over all pairs of samples, and the number of pairs."""
     rows = rows - rows.mean(dim=0)
     total = rows.new_zeros(())
     for start in range(0, len(rows), _ROWS_AT_ONCE):

@@ -11,13 +11,22 @@ from pmh_lightning.penalty import as_rows
 
 
 def linear_cka(clean: Tensor, perturbed: Tensor) -> Tensor:
-    """Linear centred kernel alignment (Kornblith et al., 2019): 1 if the two differ by a rotation, scale and offset.
+    """Compute the linear centred kernel alignment (Kornblith et al., 2019), a similarity of two sets of features.
 
-    They hold the same rows, and may differ in width.
+    Args:
+        clean: The first set of features, of shape ``(batch, ...)``.
+        perturbed: The second set of features of the same samples. Its width may differ from that of ``clean``.
 
-    >>> x = torch.tensor([[0.0, 1.0], [2.0, 0.0], [1.0, 3.0]])
-    >>> linear_cka(x, 5 - 2 * x.flip(1))
-    tensor(1.)
+    Returns:
+        A scalar tensor from 0 to 1. It is 1 if the two sets differ only by a rotation, a scale and an offset.
+
+    Raises:
+        PMHError: If the two sets differ in their number of samples.
+
+    Example:
+        >>> x = torch.tensor([[0.0, 1.0], [2.0, 0.0], [1.0, 3.0]])
+        >>> linear_cka(x, 5 - 2 * x.flip(1))
+        tensor(1.)
     """
     a, b = (rows - rows.mean(dim=0) for rows in _cka_rows(clean, perturbed))
     if max(a.shape[1], b.shape[1]) <= len(a):
@@ -27,11 +36,25 @@ def linear_cka(clean: Tensor, perturbed: Tensor) -> Tensor:
 
 
 def saliency_stability(model: EncoderFunction, x: Tensor, delta: Tensor) -> Tensor:
-    """The mean cosine between the saliency maps of x and x + δ: |∂output / ∂input|, for x's highest output.
+    """Compute how alike a model's saliency maps are at ``x`` and at ``x + delta``.
 
-    >>> x = torch.tensor([[1.0, 0.0]])
-    >>> saliency_stability(lambda x: x.prod(dim=1, keepdim=True), x, x.flip(1) - x)
-    tensor(0.)
+    A saliency map is |∂output / ∂input|. Both maps are taken for the output that is highest at ``x``.
+
+    Args:
+        model: A function from a batch of inputs to outputs of shape ``(batch, classes)``.
+        x: The floating-point inputs, of shape ``(batch, ...)``.
+        delta: The change of each input, with the shape of ``x``.
+
+    Returns:
+        A scalar tensor from 0 to 1, which is the mean cosine between the two maps.
+
+    Raises:
+        PMHError: If ``x`` is not a batch of floating-point inputs, or if the outputs have no gradient.
+
+    Example:
+        >>> x = torch.tensor([[1.0, 0.0]])
+        >>> saliency_stability(lambda x: x.prod(dim=1, keepdim=True), x, x.flip(1) - x)
+        tensor(0.)
     """
     return _mean_ratio(_saliency_update(model, x, delta))
 
@@ -39,7 +62,9 @@ def saliency_stability(model: EncoderFunction, x: Tensor, delta: Tensor) -> Tens
 def _cka_rows(clean: Tensor, perturbed: Tensor) -> tuple[Tensor, Tensor]:
     """In double precision, since features far from the origin would lose their variance to rounding."""
     if len(clean) != len(perturbed):
-        raise PMHError(f"clean has {len(clean)} rows and perturbed {len(perturbed)}. Give both the same rows.")
+        raise PMHError(
+            f"`clean` has {len(clean)} samples and `perturbed` has {len(perturbed)}. Give both the same samples."
+        )
     device = with_float64(clean.device)
     return as_rows(clean).to(device).double(), as_rows(perturbed).to(device).double()
 
@@ -49,7 +74,7 @@ def _alignment(first: Tensor, across: Tensor, second: Tensor) -> Tensor:
 
 
 def _saliency_update(model: EncoderFunction, x: Tensor, delta: Tensor) -> Tensor:
-    """``(1, 2)``: the sum of cosines and the number of rows."""
+    """``(1, 2)``: the sum of cosines and the number of samples."""
     with _Linearised(model, x).ready() as clean:
         chosen = torch.zeros_like(clean.features).scatter_(1, clean.features.argmax(dim=1, keepdim=True), 1)
         first = clean.pulled_back(chosen).abs()

@@ -1,4 +1,4 @@
-"""How predictions on the deployment's rows agree, which needs no labels."""
+"""How predictions on the deployment's samples agree, which needs no labels."""
 
 import statistics
 from pathlib import Path
@@ -39,14 +39,15 @@ class PredictionKeeper(StepCallback):
     ) -> None:
         if not isinstance(outputs, Tensor) or not outputs.ndim:
             raise PMHError(
-                "agreement: predict_step must return a tensor of classes, of a score for each class, or of quantities."
+                "`agreement`: `predict_step` must return a tensor of classes, of a score for each class, or of "
+                "quantities."
             )
         are_scores = outputs.is_floating_point() and outputs.ndim > 1 and outputs.shape[1] > 1
         self._predicted.append((outputs.argmax(dim=1) if are_scores else outputs).flatten().cpu())
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._predicted:
-            raise PMHError("agreement: predict_dataloader gave no batch. It must hold the deployment's rows.")
+            raise PMHError("`agreement`: `predict_dataloader` gave no batch. It must hold the deployment's samples.")
         if self._file is not None and trainer.is_global_zero:
             predicted = torch.cat(self._predicted)
             write_tensors(self._file, {"quantities" if predicted.is_floating_point() else "classes": predicted})
@@ -80,7 +81,7 @@ def add_agreements(result: StudyResult, folder: Path) -> None:
 
 
 def _agreement(own: Tensor, others: list[Tensor]) -> float:
-    """The mean share of rows with the same class or, for quantities, the mean of Lin's concordance."""
+    """The mean share of samples with the same class or, for quantities, the mean of Lin's concordance."""
     if not own.is_floating_point():
         return statistics.fmean(float((other == own).double().mean()) for other in others)
     a, b = own.double(), torch.stack(others).double()

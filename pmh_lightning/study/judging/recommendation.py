@@ -9,7 +9,7 @@ from pmh_lightning.study.tuning import Rule, Trial
 if TYPE_CHECKING:
     from pmh_lightning.study.result import StudyResult
 
-#: The arm with the best record on the benchmark. It is taken unless the study's own rows speak against it.
+#: The arm with the best record on the benchmark. It is taken unless the study's own samples speak against it.
 TRUSTED = "adapted"
 #: It takes that place for a quantity, if there are pairs.
 TRUSTED_WITH_PAIRS = "matched_linear"
@@ -18,14 +18,15 @@ CONTROLS = ("isotropic", "wrong", "signal", "constant", "adapted_no_pmh")
 
 #: In standard errors: one-sided, at 95%.
 _CLEAR_LEAD = 1.645
-#: In margins: how far an arm may trail on the source's validation rows, beyond chance, if nothing else can score it.
+#: In margins: how far an arm may trail on the source's validation samples, beyond chance, if nothing else can score it.
 _MOST_BEHIND = 5
 _WHY_TRUSTED = {
     TRUSTED: "This ensemble has the best record on our benchmark of real shifts.",
     TRUSTED_WITH_PAIRS: "This one was fitted to give the same answer on both sides of your pairs.",
 }
 _LABEL_ROWS = (
-    "Label some of the deployment's rows, five a class or more, and run a new study: it can then measure the models."
+    "Label some of the deployment's samples, five or more of each class, and run a new study: it can then measure the "
+    "models."
 )
 
 
@@ -34,11 +35,12 @@ class Recommendation:
     """The one model of a study to use, which is the one that ``pmh export`` takes.
 
     Attributes:
-        arm: The arm that it is from.
+        arm: The name of the arm that the model comes from.
         seed: The seed of its run.
-        basis: ``"validation"`` if validation rows under the shift chose it, and ``"label-free"`` if there are none.
-        reason: Why it was chosen, in a few sentences.
-        next_step: What to do next.
+        basis: The grounds for the choice. It is ``"validation"`` if validation samples under the shift chose it, and
+            ``"label-free"`` if there are none.
+        reason: The reason for the choice, in a few sentences.
+        next_step: The advice on what to do next.
 
     Example:
         >>> Recommendation("erm", 0, "validation", "It scores best.", "Export it.").arm
@@ -79,7 +81,7 @@ def _by_validation(result: "StudyResult") -> Recommendation | None:
         return None
     scores, gain = _means(result, "val/shifted"), result._rule.gain
     where = "under the simulated shift" if result.is_simulated else "under the shift"
-    reason = f"It has the best score on the validation rows {where}, {number(scores[arm])}"
+    reason = f"It has the best score on the validation samples {where}, {number(scores[arm])}"
     if arm != best_by_validation(result, None):
         reason += f", of the arms that lose at most {result.clean_limit:g} of the clean score"
     reason += "." if arm == "erm" or "erm" not in scores else f"; plain training has {number(scores['erm'])}."
@@ -87,15 +89,15 @@ def _by_validation(result: "StudyResult") -> Recommendation | None:
     error = result.row_errors.get("val/shifted", {}).get(f"{trusted}-{arm}")
     if trusted and error is not None and gain(scores[arm]) - gain(scores[trusted]) <= _CLEAR_LEAD * error:
         reason = (
-            f"It scores {number(scores[trusted])} on the deployment's validation rows. {arm} has "
-            f"{number(scores[arm])}, but on so few rows that lead may be chance, and {trusted} has the better record "
-            "on other data."
+            f"It scores {number(scores[trusted])} on the deployment's validation samples. {arm} has "
+            f"{number(scores[arm])}, but on so few samples that lead may be chance, and {trusted} has the better "
+            "record on other data."
         )
         arm = trusted
-    next_step = "Export it with pmh export, and check it again when the deployment changes."
+    next_step = "Export it with `pmh export`, and check it again when the deployment changes."
     if "constant" in scores and gain(scores[arm]) <= gain(scores["constant"]):
         reason += f" It does no better there than a constant guess, which has {number(scores['constant'])}."
-        next_step = "Do not rely on any of these models. Label more of the deployment's rows, and run a new study."
+        next_step = "Do not rely on any of these models. Label more of the deployment's samples, and run a new study."
     return Recommendation(arm, best_seed(result, arm), "validation", reason, next_step)
 
 
@@ -110,10 +112,10 @@ def _without_labels(result: "StudyResult") -> Recommendation | None:
         arm = max(agreements, key=agreements.__getitem__)
         why = "Of the models that do well on the source, its predictions there agree most with the other arms'."
         if trusted:
-            why += f" The usual choice, {trusted}, is well behind on the source's validation rows."
+            why += f" The usual choice, {trusted}, is well behind on the source's validation samples."
     elif clean:
         arm = max(clean, key=lambda name: gain(clean[name]))
-        why = "It has the best score on the source's validation rows."
+        why = "It has the best score on the source's validation samples."
     else:
         return None
     if "constant" in clean and arm in clean and gain(clean[arm]) <= gain(clean["constant"]):

@@ -1,4 +1,4 @@
-"""How far each score, and each difference that matters, depends on which rows happened to be scored."""
+"""How far each score, and each difference that matters, depends on which samples happened to be scored."""
 
 from pathlib import Path
 
@@ -21,8 +21,8 @@ _REFERENCES = {
 
 
 def add_row_errors(result: StudyResult, folder: Path) -> None:
-    """For the arms of which every run kept its row scores."""
-    if result.folds:  # each run has other test rows, so the spread over runs covers their choice
+    """For the arms of which every run kept the score of each sample."""
+    if result.folds:  # each run has other test samples, so the spread over runs covers their choice
         return
     kept: dict[str, list[dict[str, Tensor]]] = {}
     for run in result.runs:

@@ -12,7 +12,20 @@ CONFIDENCE = 0.95
 
 @dataclass(frozen=True)
 class Interval:
-    """A mean over ``count`` seeds and its interval, which is unbounded if nothing shows how far it could be off."""
+    """A mean over seeds, with its 95% confidence interval.
+
+    The interval is unbounded if nothing shows how far off the mean could be, as with a single seed.
+
+    Attributes:
+        mean: The mean of the values.
+        low: The lower end of the interval, which may be minus infinity.
+        high: The upper end of the interval, which may be infinity.
+        count: The number of values behind the mean.
+
+    Example:
+        >>> Interval(mean=0.75, low=0.5, high=1.0, count=5).as_spread()
+        '0.750 ± 0.250'
+    """
 
     mean: float
     low: float
@@ -24,17 +37,28 @@ class Interval:
 
     @property
     def half_width(self) -> float:
-        """0 if it is unbounded, and so cannot be drawn."""
+        """The distance from the mean to either end, or 0 if the interval is unbounded and so cannot be drawn."""
         return self.high - self.mean if self.is_bounded else 0.0
 
     @property
     def is_bounded(self) -> bool:
+        """Whether the interval has finite ends."""
         return math.isfinite(self.high)
 
     def as_spread(self) -> str:
+        """Format the interval as a level, such as a score.
+
+        Returns:
+            The text "mean ± half width", or the mean alone if the interval is unbounded.
+        """
         return number(self.mean) + (f" ± {number(self.high - self.mean)}" if self.is_bounded else "")
 
     def as_change(self) -> str:
+        """Format the interval as a difference, with signs.
+
+        Returns:
+            The text "+mean (+low to +high)", or the mean alone if the interval is unbounded.
+        """
         bounds = f" ({number(self.low, '+')} to {number(self.high, '+')})" if self.is_bounded else ""
         return number(self.mean, "+") + bounds
 
@@ -42,10 +66,10 @@ class Interval:
 def interval(
     values: Sequence[float], row_error: float | None = None, has_seeds: bool = True, folds: int | None = None
 ) -> Interval | None:
-    """Student's t interval over the seeds, widened by the standard error that comes from the choice of rows.
+    """Student's t interval over the seeds, widened by the standard error that comes from the choice of samples.
 
-    The two add as independent errors, with Satterthwaite's degrees of freedom. Where the values are of
-    ``folds``, which share most of their training rows, their variance gets Nadeau and Bengio's correction (2003).
+    The two add as independent errors, with Satterthwaite's degrees of freedom. Where the values are of ``folds``, which
+    share most of their training samples, their variance gets Nadeau and Bengio's correction (2003).
     """
     if not values:
         return None

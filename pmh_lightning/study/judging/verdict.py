@@ -12,7 +12,7 @@ _DIRECTION_CONTROLS = ("isotropic", "wrong")
 _DESCRIPTIONS = {
     "erm": "plain training",
     "augment": "augmentation",
-    "augment_full": "augmentation of every row",
+    "augment_full": "augmentation of every sample",
     "isotropic": "isotropic noise",
     "wrong": "a wrong subspace",
 }
@@ -22,15 +22,16 @@ BySeed = Mapping[int, float]
 
 @dataclass(frozen=True)
 class Verdict:
-    """What the ``matched`` arm did to one measure.
+    """The conclusion on what PMH, which is the ``matched`` arm, did to one measure.
 
     Attributes:
-        label: "helps", "no better than augmentation", "no better than plain training", "direction does not matter",
-            "hurts", "too few seeds to tell", "too few test rows to tell", "not compared" if the study lacks the arms
-            for any of those, or "accuracy is unknown" if the deployment has no labels.
-        reason: The same in a sentence or two.
-        margin: The smallest gain that counts.
-        differences: ``matched`` minus each other arm, paired by seed.
+        label: The conclusion in a few words. It is "helps", "no better than augmentation", "no better than plain
+            training", "direction does not matter", "hurts", "too few seeds to tell", "too few test rows to tell", "not
+            compared" if the study lacks the arms for any of those, or "accuracy is unknown" if the deployment has no
+            labels.
+        reason: The grounds for the conclusion, in a sentence or two.
+        margin: The smallest gain that counts, in the measure's units.
+        differences: The value of ``matched`` minus that of each other arm, paired by seed.
     """
 
     label: str
@@ -49,7 +50,7 @@ def judge(
 ) -> Verdict:
     """``values`` is by arm and seed. ``lost_seeds`` are those on which ``matched`` diverged and a baseline did not.
 
-    ``row_errors`` holds, as ``"matched-ARM"``, each difference's standard error over the test rows.
+    ``row_errors`` holds, as ``"matched-ARM"``, each difference's standard error over the test samples.
     """
     errors = {arm: (row_errors or {}).get(f"matched-{arm}") for arm in values}
     differences = {
@@ -64,15 +65,16 @@ def judge(
     else:
         label, reason = _decide(gains, margin)
     if label == "too few seeds to tell" and row_errors and judge(values, margin, higher_is_better).label != label:
-        label, reason = "too few test rows to tell", reason.replace("These seeds", "These test rows")
+        label, reason = "too few test rows to tell", reason.replace("These seeds", "These test samples")
     return Verdict(label, reason, margin, differences)
 
 
 def unknown(simulated: Verdict) -> Verdict:
     """The nuisance is no test of itself: an arm that trains against it is bound to do well under it."""
     reason = (
-        "The deployment's rows have no labels. The simulated score is that of the source's test rows under the "
-        "estimated nuisance, which favours the arms that trained against it. To learn the accuracy, label some rows."
+        "The deployment's samples have no labels. The simulated score is that of the source's test samples under the "
+        "estimated nuisance, which favours the arms that trained against it. To learn the accuracy, label some "
+        "samples."
     )
     return replace(simulated, label="accuracy is unknown", reason=reason)
 
@@ -80,7 +82,7 @@ def unknown(simulated: Verdict) -> Verdict:
 def _decide(gains: dict[str, Interval], margin: float) -> tuple[str, str]:
     baselines = [arm for arm in _BASELINES if arm in gains]
     if not baselines:
-        return "not compared", "A verdict needs finished runs of matched, and of erm or augment."
+        return "not compared", "A verdict needs finished runs of the arm `matched`, and of `erm` or `augment`."
     seeds = min(gains[arm].count for arm in baselines)
     if seeds < FEWEST_SEEDS:
         return "too few seeds to tell", f"A verdict needs {FEWEST_SEEDS} seeds or more, and this study has {seeds}."

@@ -35,18 +35,18 @@ class Arms:
     def __post_init__(self) -> None:
         valid = [name for name in PMHCallback.__init__.__kwdefaults__ or () if name != "arm"]
         if unknown := [name for name in self.pmh if name not in valid]:
-            raise PMHError(f"pmh: a study takes no argument {unknown[0]!r}. {choices_hint(unknown[0], valid)}")
+            raise PMHError(f"`pmh`: a study takes no argument {unknown[0]!r}. {choices_hint(unknown[0], valid)}")
         self.callback("matched")
         if not isinstance(self.baselines, Mapping):
-            raise PMHError("baselines: give each a name, as in baselines={'vat': VAT(radius=1.0)}.")
+            raise PMHError("`baselines`: give each a name, as in `baselines={'vat': VAT(radius=1.0)}`.")
         for name, baseline in self.baselines.items():
             if name in ARMS or not re.fullmatch(r"[a-z][a-z0-9_]*", str(name)):
                 raise PMHError(
-                    f"baselines: {name!r} cannot name an arm. Use lower-case letters, digits and underscores, and none "
-                    f"of {', '.join(ARMS)}."
+                    f"`baselines`: {name!r} cannot name an arm. Use lower-case letters, digits and underscores, and "
+                    f"none of {', '.join(ARMS)}."
                 )
             if not isinstance(baseline, Baseline):
-                raise PMHError(f"baselines: {name!r} is {baseline!r}. Give a baseline callback, such as VAT(1.0).")
+                raise PMHError(f"`baselines`: {name!r} is {baseline!r}. Give a baseline callback, such as `VAT(1.0)`.")
 
     @property
     def names(self) -> tuple[Any, Any, Any]:
@@ -74,7 +74,7 @@ class Arms:
     ) -> dict[str, tuple[float, float]]:
         """Those that can change the arm's training.
 
-        ``width`` is how many numbers a row has where δ is added, and ``estimate`` is the preflight's nuisance.
+        ``width`` is how many numbers a sample has where δ is added, and ``estimate`` is the preflight's nuisance.
         """
         ranges, nuisance = tuning.ranges, self.nuisance
         if arm in ARMS:
@@ -118,15 +118,15 @@ class Arms:
         for name in names:
             if name not in known:
                 raise PMHError(
-                    f"arms: {name!r} is not known. {choices_hint(name, known)} Other methods are named under baselines."
+                    f"`arms`: {name!r} is not known. {choices_hint(name, known)} Give other methods as `baselines`."
                 )
         repeats = ("isotropic", "wrong") if self._is_isotropic() else ()
         skipped = {a: "the nuisance is isotropic, so it would be the same as matched" for a in repeats if a in names}
         if self.pmh.get("fraction") == 1 and {"augment", AUGMENT_FULL} <= set(names) - set(self.baselines):
-            skipped[AUGMENT_FULL] = "augment perturbs every row already"
+            skipped[AUGMENT_FULL] = "augment perturbs every sample already"
         if not (arms := [arm for arm in known if arm in names and arm not in skipped]):
             raise PMHError(
-                f"arms: none is left to train. Choose from {', '.join(a for a in ARMS if a not in repeats)}."
+                f"`arms`: none is left to train. Choose from {', '.join(a for a in ARMS if a not in repeats)}."
             )
         return arms, skipped
 

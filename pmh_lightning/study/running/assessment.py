@@ -149,7 +149,9 @@ class Assessment(StepCallback):
                 place.nuisance.check(clean[0])
             except PMHError as error:  # advice that cannot be had is no reason to refuse a study
                 clean = None
-                why_not = f"It needs labelled rows, but {error}." if isinstance(error, NoLabelledRows) else str(error)
+                why_not = (
+                    f"It needs labelled samples, but {error}." if isinstance(error, NoLabelledRows) else str(error)
+                )
             outlooks.append((place.layer, outlook_of(place.nuisance, clean, shifted, why_not)))
         return joined(outlooks)
 
@@ -171,7 +173,7 @@ class FitRecord:
 
 
 def _labelled_target(dry_run: DryRun, estimation: Estimation, place: Placement) -> Labelled | None:
-    """The deployment rows of an estimate that goes by class."""
+    """The deployment samples of an estimate that goes by class."""
     for layer, wanted in estimation.wanted:
         if layer == place.layer and wanted.method in ("domains", "domain_gram") and wanted.options.get("by_class"):
             source = named_source(dry_run.trainer, "target", wanted.target)

@@ -15,7 +15,7 @@ _MOST_ROWS_OF_A_CLASS = 5000
 
 
 class _SampledLayout(LayoutTDI):
-    """All pairs of a class's rows cost the square of their number, so a large class is sampled."""
+    """All pairs of a class's samples cost the square of their number, so a large class is sampled."""
 
     def _table(self) -> Tensor:
         table = super()._table()
@@ -28,7 +28,7 @@ class _SampledLayout(LayoutTDI):
 
 
 class WholeSetMonitor(GeometryMonitor):
-    """In a study every rank evaluates every row, so that the score needs no syncing by the user's module."""
+    """In a study every rank evaluates every sample, so that the score needs no syncing by the user's module."""
 
     _is_sharded = False
     _most_loaders = 1

@@ -120,7 +120,9 @@ class Coordinator:
         estimate = self._tried.findings.nuisance
         ranges = {arm: self._worker.experiment.arms.ranges(arm, tuning, width, estimate) for arm in ("erm", *arms)}
         if not any(ranges.values()):
-            raise PMHError(f"tune: none of the arms {', '.join(arms)} has any of the settings to search. Leave it out.")
+            raise PMHError(
+                f"`tune`: none of the arms {', '.join(arms)} has any of the settings to search. Leave `tune` out."
+            )
         return dict(ranges)
 
     def _fit_without_trainer(self, arms: list[str]) -> Iterator[tuple[Job, Run]]:

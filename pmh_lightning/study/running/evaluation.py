@@ -110,8 +110,8 @@ class Evaluation:
         by_strength = {strength: values[score] for strength, values in logged.by_strength.items()}
         if not by_strength and not by_shift:
             raise PMHError(
-                f"There are several loaders, so all but the first are taken as shifts, but nothing is "
-                f"logged as '{score}/SHIFT'. Log the score for each loader, or name a nuisance as shift."
+                "There are several loaders, so all but the first are taken as shifts, but nothing is logged as "
+                f"'{score}/SHIFT'. Log the score for each loader, or pass a nuisance as `shift`."
             )
         shifted = (
             by_strength.pop(1.0)

@@ -87,7 +87,7 @@ class Experiment:
         module = self.module()
         if namespace_of(module) is None:
             raise PMHError(
-                f"module: the factory returned {type(module).__name__}, but it must return a LightningModule."
+                f"`module`: the factory returned {type(module).__name__}, but it must return a LightningModule."
             )
         options = self._options(module, data, purpose, folder)
         with tempfile.TemporaryDirectory() as scratch:
@@ -168,7 +168,7 @@ def _kept(fitted: Fitted, best: str | None, folder: Path) -> str:
 
 
 def _diverges(trainer: Trainer, module: LightningModule, data: Data) -> bool:
-    """Trains."""
+    """Train, and say whether training diverged."""
     try:
         trainer.fit(module, **loaders_for(data, "fit"))
     except (ValueError, RuntimeError) as error:
@@ -189,5 +189,5 @@ def _require_loadable(*owners: object) -> None:
         except pickle.UnpicklingError as error:
             raise PMHError(
                 f"The hyperparameter {name!r} is a {type(value).__name__}, so the best checkpoint could not be loaded "
-                f"safely. Make it a plain value, or use save_hyperparameters(ignore=[{name!r}])."
+                f"safely. Make it a plain value, or use `save_hyperparameters(ignore=[{name!r}])`."
             ) from error

@@ -66,7 +66,7 @@ def require_same_study(stored: StudyResult, new: StudyResult, folder: Path) -> N
     if not changes and not all(a is None or math.isclose(a, b, rel_tol=2e-3) for a, b in pairs):
         changes = ["one training step gives other results, so the data, the model, the optimiser or the device differs"]
     if changes:
-        raise PMHError(f"out: {folder} holds a different study: {'; '.join(changes[:3])}. Choose another folder.")
+        raise PMHError(f"`out`: {folder} holds a different study: {'; '.join(changes[:3])}. Choose another folder.")
 
 
 def _compared(result: StudyResult, baselines: Iterable[str]) -> dict[str, Any]:

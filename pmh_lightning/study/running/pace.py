@@ -30,7 +30,7 @@ def expected_time(paces: Mapping[str, Pace], runs: Mapping[str, int], side_by_si
     count = sum(runs.values())
     if not math.isfinite(total):
         step = max(pace.per_batch for pace, _ in counted)
-        return f"{count} runs of unknown length, at up to {step:.2g} s a step."
+        return f"There are {count} runs of unknown length, at up to {step:.2g} s a training step."
     if side_by_side is None:
         return f"Expected time at this machine's pace: {_in_words(total)} in all, up to {_in_words(longest)} a run."
     wall = max(total / side_by_side, longest)

@@ -25,7 +25,7 @@ from pmh_lightning.nuisance import Nuisance
 PREFIX = "profile/"
 
 _MOST_ROWS, _FEWEST_ROWS = 64, 2
-#: Each probe is a backward pass, so large inputs get fewer rows.
+#: Each probe is a backward pass, so large inputs get fewer samples.
 _MOST_NUMBERS = 2**18
 _PROBES = 10
 

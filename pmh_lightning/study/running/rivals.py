@@ -1,4 +1,4 @@
-"""The rivals that train the study's own model with rows from the deployment, and where each applies."""
+"""The rivals that train the study's own model with samples from the deployment, and where each applies."""
 
 from collections.abc import Callable, Sized
 from dataclasses import dataclass
@@ -21,18 +21,18 @@ class Setting:
     nuisance: Nuisance
     module: nn.Module
     data: Any
-    #: Whether the model was seen to give one class for each row.
+    #: Whether the model was seen to give one class for each sample.
     is_classifier: bool
 
     @property
     def deployment(self) -> Any:
-        """The rows that the nuisance is estimated from, if it is from two domains, or else the data's own."""
+        """The samples that the nuisance is estimated from, if it is from two domains, or else the data's own."""
         estimate = self._between_domains
         return estimate.target if estimate else "target_set" if hasattr(self.data, "labelled_set") else None
 
     @property
     def labelled(self) -> Any:
-        """The deployment's labelled rows, if any arm may read them."""
+        """The deployment's labelled samples, if any arm may read them."""
         if isinstance(own := getattr(self.data, "labelled_set", None), Sized):
             return "labelled_set" if len(own) > 1 else None
         estimate = self._between_domains
@@ -65,22 +65,22 @@ class Rival:
 
 RIVALS = {
     "self_training": Rival(
-        "training on the model's own guesses for the deployment's rows too",
-        "a classifier, and rows from the deployment",
+        "training on the model's own guesses for the deployment's samples too",
+        "a classifier, and samples from the deployment",
         SelfTraining,
         "target",
         lambda setting: setting.deployment if setting.is_classifier else None,
     ),
     "batch_norm": Rival(
-        "plain training, with BatchNorm's statistics taken from the deployment's rows",
-        "a model with BatchNorm, and rows from the deployment",
+        "plain training, with BatchNorm's statistics taken from the deployment's samples",
+        "a model with BatchNorm, and samples from the deployment",
         AdaptiveBatchNorm,
         "target",
         lambda setting: setting.deployment if setting.has_batch_norm else None,
     ),
     "labelled": Rival(
-        "training on the deployment's labelled rows too",
-        "labelled rows from the deployment to train on",
+        "training on the deployment's labelled samples too",
+        "labelled samples from the deployment to train on",
         JointTraining,
         "labelled",
         lambda setting: setting.labelled,

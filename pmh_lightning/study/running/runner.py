@@ -69,39 +69,85 @@ def study(
     folds: int | None = None,
     _origin: Origin | None = None,
 ) -> StudyResult:
-    """Train every arm on every seed, say which model to use and why, and write ``study.json`` and ``report.html``.
+    """Train PMH and its alternatives on several seeds, and say which model to use and whether PMH helped.
+
+    Each method is called an arm. The arms include ``matched``, which is PMH, plain training (``erm``), the same
+    perturbations without a penalty (``augment``), and controls that point the nuisance in other directions. Every run
+    is scored on clean data and under a shift. The study prints a summary, and writes ``study.json`` and
+    ``report.html``.
 
     Args:
-        module: Makes a new, untrained LightningModule. It is called once the run's seed is set.
-        data: Makes a LightningDataModule, or loaders as ``(train, test)`` or ``(train, val, test)``. It returns None
-            for a module that has its own loaders.
-        nuisance: What the ``matched`` arm trains against.
-        out: The study's folder. Runs that it holds already are kept, and not repeated.
-        arms: Which arms to train. By default PMH's six, the baselines, a subspace's projection and each rival
-            that applies.
-        seeds: How many seeds, or which. By default 5, or one for each fold.
-        pmh: Further arguments of ``PMHCallback``, for all arms.
-        baselines: Other methods, by the name of their arm, such as ``{"vat": VAT(radius=1.0)}``.
-        trainer: Arguments of the Trainer. They must bound the training, as ``max_epochs`` does.
-        shift: The deployment shift, applied to the test data where δ is added. By default, the test loaders after
-            the first if there are several, and ``nuisance`` if not.
-        shifted_data: Makes data that is shifted already, to score on instead. Drift is still measured under ``shift``.
-        over_shifts: Whether the mean or the worst score of those further test loaders is the shifted score.
+        module: A function or class that makes a new, untrained LightningModule. It is called once the run's seed is
+            set.
+        data: A function that makes a LightningDataModule, or loaders as ``(train, test)`` or ``(train, val, test)``. It
+            returns None for a module that has its own loaders.
+        nuisance: The nuisance that the ``matched`` arm trains against.
+        out: The folder of the study. Runs that it holds already are kept, and not repeated.
+        arms: The names of the arms to train. By default they are PMH and its five controls, the ``baselines``, the
+            projection of a subspace, and each rival method that applies to the data.
+        seeds: The number of seeds, or a list of them. By default there are 5, or one for each fold.
+        pmh: Further arguments of ``PMHCallback``, which all arms share.
+        baselines: Other methods to train, by the name of their arm, such as ``{"vat": VAT(radius=1.0)}``.
+        trainer: Arguments for Lightning's Trainer. They must bound the training, as ``max_epochs`` does.
+        shift: The deployment shift, which is applied to the test data at the place where δ is added. By default the
+            shifted data is the test loaders after the first if there are several, and the test data under ``nuisance``
+            if not.
+        shifted_data: A function that makes data that is shifted already, to score on instead. Drift is still measured
+            under ``shift``.
+        over_shifts: Whether the shifted score is the ``"mean"`` or the ``"worst"`` over the test loaders after the
+            first.
         score: The name under which ``test_step`` logs the task's score. It may be left out if only one is logged.
-        higher_is_better: Of the score. By default it follows from a usual name, such as accuracy or loss.
-        margin: The smallest gain in the score that counts, in the score's units. By default 0.01 or, for a
+        higher_is_better: Whether a higher score is a better one. By default it follows from a usual name, such as
+            accuracy or loss.
+        margin: The smallest gain in the score that counts, in the score's units. By default it is 0.01 or, for a
             table's quantity, a hundredth of its standard deviation.
         drift_margin: The smallest fall in drift that counts, as a share of the ``augment`` arm's drift.
-        split: ``"val"`` scores on the validation data, for choosing settings without looking at the test data.
-        agreement: Whether ``predict_dataloader`` holds rows from deployment, on which to report how predictions agree.
-            If nothing else is shifted, the study then says that the accuracy in deployment is unknown.
-        tune: A search for each arm's settings on validation data, before its runs.
+        split: The data that is scored. Pass ``"val"`` to choose settings without looking at the test data.
+        agreement: Whether ``predict_dataloader`` holds samples from the deployment, on which to report how predictions
+            agree. If nothing else is shifted, the study then says that the accuracy in deployment is unknown.
+        tune: A search for each arm's settings on validation data, which is made before its runs.
         start_from: A ``.ckpt``, ``.pt`` or ``.safetensors`` file whose weights every run starts from.
-        jobs: How many runs go side by side, each on one of the Trainer's devices. ``"auto"`` is one for each GPU.
+        jobs: The number of runs that go side by side, each on one of the Trainer's devices. ``"auto"`` is one for each
+            GPU.
         slurm: Parameters of submitit's ``SlurmExecutor``, such as ``{"time": 60, "gpus_per_node": 1}``. Each run is
             then a task of an array job.
-        folds: For a small data set, the number of its folds. ``data`` is then called as ``data(fold=seed % folds)``,
-            so that the verdict is over folds and not over one test set.
+        folds: The number of folds of a small data set. ``data`` is then called as ``data(fold=seed % folds)``, so that
+            the verdict is over folds and not over one test set.
+
+    Returns:
+        The runs, with the verdict on PMH and the recommended model.
+
+    Raises:
+        PMHError: If an argument is invalid, if the module logs no usable score, or if ``out`` holds a study with other
+            settings.
+
+    Example:
+        This is the smallest study. A verdict needs three seeds or more, and real training.
+
+        >>> import tempfile
+        >>> import lightning as L
+        >>> import torch
+        >>> from torch.utils.data import DataLoader, TensorDataset
+        >>> from pmh_lightning.nuisance import Isotropic
+        >>> class Model(L.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.encoder, self.head = nn.Linear(4, 8), nn.Linear(8, 2)
+        ...     def training_step(self, batch, batch_idx):
+        ...         return nn.functional.cross_entropy(self.head(self.encoder(batch[0])), batch[1])
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters(), lr=0.1)
+        ...     def test_step(self, batch, batch_idx):
+        ...         self.log("test/loss", self.training_step(batch, batch_idx))
+        >>> def data():
+        ...     x = torch.randn(2, 16, 4)
+        ...     return tuple(DataLoader(TensorDataset(half, (half[:, 0] > 0).long()), batch_size=16) for half in x)
+        >>> options = {"arms": ["erm", "matched"], "seeds": 1, "trainer": {"max_steps": 2, "accelerator": "cpu"}}
+        >>> with tempfile.TemporaryDirectory() as folder:  # doctest: +ELLIPSIS
+        ...     result = study(Model, data, Isotropic(0.1), out=folder, **options)
+        PMH: ...
+        >>> result.verdicts["score"].label
+        'too few seeds to tell'
     """
     trainer, folder = dict(trainer or {}), Path(out).expanduser()
     _check_arguments(module, data, trainer, folder)
@@ -120,7 +166,7 @@ def study(
     _check_folds(folds, data, {"tune": tune, "shifted_data": shifted_data, "agreement": agreement})
     require_choice("split", split, get_args(Split))
     if tune is not None and not isinstance(tune, Tuning):
-        raise PMHError(f"tune: got {tune!r}. Give a pmh_lightning.study.Tuning, such as Tuning(trials=16).")
+        raise PMHError(f"`tune`: got {tune!r}. Give a `pmh_lightning.study.Tuning`, such as `Tuning(trials=16)`.")
     chosen_arms, skipped = all_arms.choose(arms, with_rivals=edition > 1)
     chosen_seeds = _choose_seeds((folds or 5) if seeds is None else seeds)
     evaluation = Evaluation(all_arms, shift, over_shifts, shifted_data, split, agreement)
@@ -175,21 +221,24 @@ def preflight_of_task(
     experiment = Experiment(module, data, arms, {**trainer, **ONE_DEVICE}, evaluation, start)
     with lightning_hushed():
         if (outlook := experiment.fit(Job("erm", 0), "check").findings.outlook) is None:
-            raise PMHError("The training data gave no batch, so there is nothing to check.")
+            raise PMHError(
+                "The training data gave no batch, so there is nothing to check. Give data with at least one sample."
+            )
     return outlook
 
 
 def _check_arguments(module: object, data: object, trainer: dict[str, Any], folder: Path) -> None:
     for name, factory in (("module", module), ("data", data)):
         if isinstance(factory, nn.Module) or not callable(factory):
-            raise PMHError(f"{name}: every run needs a new one, so pass a function that makes it, or its class.")
+            raise PMHError(f"`{name}`: every run needs a new one, so pass a function that makes it, or its class.")
     if all(trainer.get(name) in (None, -1) for name in ("max_epochs", "max_steps", "max_time")) and not trainer.get(
         "callbacks"
     ):
-        raise PMHError("trainer: say how long each run trains, as in trainer={'max_epochs': 10}.")
+        raise PMHError("`trainer`: say how long each run trains, as in `trainer={'max_epochs': 10}`.")
     if any(isinstance(callback, PMHCallback | Baseline) for callback in as_callbacks(trainer.get("callbacks"))):
         raise PMHError(
-            "trainer: a study adds each arm's PMHCallback or baseline itself. Move this one to pmh or baselines."
+            "`trainer`: a study adds each arm's PMHCallback or baseline itself. Give a PMHCallback's arguments as "
+            "`pmh`, and a baseline in `baselines`."
         )
     require_own(folder, FILE_NAME, ["runs", "report.html", "samples.safetensors", "data_card.json"], "a study's")
 
@@ -198,17 +247,22 @@ def _check_folds(folds: int | None, data: Callable[..., Data], others: Mapping[s
     if folds is None:
         return
     if not isinstance(folds, int) or folds < FEWEST_SEEDS:
-        raise PMHError(f"folds: got {folds!r}, but a verdict needs {FEWEST_SEEDS} folds or more.")
+        raise PMHError(f"`folds`: got {folds!r}, but a verdict needs {FEWEST_SEEDS} folds or more.")
     try:
         inspect.signature(data).bind(fold=0)
     except TypeError:
-        raise PMHError("data: with `folds` it is called as data(fold=0), so give it an argument `fold`.") from None
+        raise PMHError("`data`: with `folds` it is called as `data(fold=0)`, so give it an argument `fold`.") from None
     if given := [name for name, value in others.items() if value]:
-        raise PMHError(f"`folds` cannot be combined with `{given[0]}`, which takes one split for all runs.")
+        raise PMHError(
+            f"`folds` cannot be combined with `{given[0]}`, which takes one split for all runs. Leave one of them out."
+        )
 
 
 def _choose_seeds(given: int | Sequence[int]) -> list[int]:
     seeds = list(range(given) if isinstance(given, int) else dict.fromkeys(given))
     if not seeds or not all(isinstance(seed, int) and 0 <= seed < 2**32 for seed in seeds):
-        raise PMHError(f"seeds: got {given!r}. Give how many, 1 or more, or a list of whole numbers from 0 up.")
+        raise PMHError(
+            f"`seeds`: got {given!r}. Give the number of seeds, which is 1 or more, or a list of whole numbers from 0 "
+            "up."
+        )
     return seeds

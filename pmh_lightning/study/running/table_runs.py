@@ -20,7 +20,7 @@ _ROWS_AT_ONCE = 8192
 
 
 def run_table_arm(name: str, splits: Splits, split: str, study: Path) -> Run:
-    """One fit is scored on the validation rows. A second learns from those too, and is tested and kept."""
+    """One fit is scored on the validation samples. A second learns from those too, and is tested and kept."""
     arm, folder, start = TABLE_ARMS[name], Job(name, 0).folder_in(study), time.perf_counter()
 
     def answers(model: Stage, sides: Sides, scored: dict[str, Labelled]) -> dict[str, Answers]:
@@ -35,7 +35,7 @@ def run_table_arm(name: str, splits: Splits, split: str, study: Path) -> Run:
     seconds = time.perf_counter() - start
     named = tested | {f"val/{key}": found for key, found in validated.items()}
     rows = {key: next(found.row_scores()) for key, found in named.items()}
-    # In single precision, as a module logs it, so that the same rows right give the same score.
+    # In single precision, as a module logs it, so that the same samples right give the same score.
     metrics = {key: float(scores.mean().float()) for key, scores in rows.items()}
     outputs = _outputs(model, splits.predicted)
     if not outputs.isfinite().all() or not all(map(math.isfinite, metrics.values())):

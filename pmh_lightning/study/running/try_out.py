@@ -75,7 +75,7 @@ def try_out(
         experiment = experiment.with_rivals(rivals)
         needs = {arm: need for arm in arms if (need := _unmet_need(arm, experiment, splits))}
         for arm in needs if are_named else ():
-            raise PMHError(f"arms: {arm} needs {needs[arm]}. Leave it out.")
+            raise PMHError(f"`arms`: {arm} needs {needs[arm]}. Leave that arm out.")
         arms = [arm for arm in arms if arm not in needs]
         timed, skipped = {}, {}
         for arm in (arm for arm in arms if not experiment.arms.needs_no_trainer(arm)):
@@ -122,7 +122,7 @@ def try_out(
 def _splits(
     experiment: Experiment, arms: list[str], fitted: Fitted, logged: Logged, measured: dict[str, float]
 ) -> Splits | None:
-    """None unless a model without a Trainer can be scored as the module is: on the same rows, by the same measure."""
+    """None unless a model without a Trainer can be scored as the module is: on the same data, by the same measure."""
     evaluation, answers = experiment.evaluation, logged.answers["clean"]
     if experiment.folds or evaluation.shift or evaluation.shifted_data:
         return None
@@ -151,7 +151,7 @@ def _unmet_need(arm: str, experiment: Experiment, splits: Splits | None) -> str 
     if not experiment.arms.needs_no_trainer(arm):
         return None
     if splits is None:
-        return f"{TABLE_ARMS[arm].needs}, scored on their own rows by accuracy or RMSE"
+        return f"{TABLE_ARMS[arm].needs}, scored on their own samples by accuracy or RMSE"
     return None if TABLE_ARMS[arm].applies(splits) else TABLE_ARMS[arm].needs
 
 
@@ -160,16 +160,16 @@ def _val_score(experiment: Experiment, fitted: Fitted, score: str, tuning: Tunin
     evaluation = experiment.evaluation
     try:
         if experiment.trainer.get("limit_val_batches") == 0:
-            raise PMHError("trainer.limit_val_batches is 0.")
+            raise PMHError("`trainer.limit_val_batches` is 0.")
         logged = evaluation.on_validation(fitted, {**experiment.trainer, **ONE_BATCH}, None)
         usual = [re.sub(r"(?i)(?<![a-z])test(?![a-z])", word, score) for word in ("val", "valid", "validation")]
         given = tuning and tuning.score
         name = given or next((name for name in usual if name in logged.clean), None)
         if name is None:
-            raise PMHError(f"validation_step does not log {usual[0]!r}. Name its score as tune.score.")
+            raise PMHError(f"`validation_step` does not log {usual[0]!r}. Pass the name of its score as `tune.score`.")
         evaluation.metrics(logged, scores.score_name(name, logged.clean, "validation_step"), True)
     except Exception as error:  # a module that was never meant to be validated so can fail in any way
         if tuning is None:
             return None
-        raise PMHError(f"tune: the search needs the score on validation data. {error}") from error
+        raise PMHError(f"`tune`: the search needs the score on validation data. {error}") from error
     return name

@@ -17,8 +17,8 @@ from pmh_lightning.study.tables.arms import TABLE_ARMS
 _SAMPLES = "samples.safetensors"
 _ARMS = {
     "erm": "plain training",
-    "augment": "the same perturbed rows as matched, but no penalty",
-    "augment_full": "every row perturbed, and no penalty",
+    "augment": "the same perturbed samples as matched, but no penalty",
+    "augment_full": "every sample perturbed, and no penalty",
     "matched": "PMH, the penalty along the nuisance",
     "isotropic": "the penalty with the same noise energy in all directions",
     "wrong": "the penalty with that energy in a random subspace",
@@ -74,12 +74,12 @@ def _data(result: StudyResult) -> Iterator[Section]:
 def _agreement(result: StudyResult) -> Iterator[Section]:
     if (table := summary.table_of_agreement(result)).rows:
         note = (
-            "The share of the deployment's rows that get the same class: from one model without and with the nuisance, "
-            "from an arm's different seeds, from the arm and plain training on one seed, and from the arm and each "
-            "other arm that is no control. For a quantity it is Lin's concordance. Agreement is not accuracy: "
-            "models can agree on a mistake."
+            "The table gives the share of the deployment's samples that get the same class: from one model without "
+            "and with the nuisance, from an arm's different seeds, from the arm and plain training on one seed, and "
+            "from the arm and each other arm that is not a control. For a quantity it gives Lin's concordance. "
+            "Agreement is not accuracy: models can agree on a mistake."
         )
-        yield Section("Predictions on the deployment's rows", tables=[table], notes=[note])
+        yield Section("Predictions on the deployment's samples", tables=[table], notes=[note])
 
 
 def _search(result: StudyResult) -> Iterator[Section]:
@@ -89,7 +89,7 @@ def _search(result: StudyResult) -> Iterator[Section]:
             "Each mark is one trial. An arm's choice is ringed: its best shifted score among the trials that lose at "
             f"most {result.clean_limit:g} of plain training's clean score, which is the dashed line. The best of "
             "several tries flatters itself, so the verdict rests on test data and other seeds. Each arm chooses its "
-            "own sigma, so their noise energies differ."
+            "own `sigma`, so their noise energies differ."
         )
         plot = Plot("trials", "Each trial's clean score against its shifted score", figure)
         yield Section("The search", tables=[table], plots=[plot], notes=[note])
@@ -115,9 +115,9 @@ def _arms(result: StudyResult) -> Iterator[Section]:
             ),
         ],
         notes=[
-            f"{summary.intervals(result)} Each tick below an interval is one seed. Clean and shifted are "
+            f"{summary.intervals(result)} Each tick below an interval is one seed. The columns clean and shifted give "
             f"{result.score}. Where the classes are uneven, balanced accuracy and AUC under the shift stand beside "
-            "them. An arm without seeds learns from the validation rows too, once they have scored it.",
+            "them. An arm without seeds learns from the validation samples too, once they have scored it.",
             " ".join(f"{arm}: {(_ARMS | baselines).get(arm, 'a baseline')}." for arm in result.arms),
         ],
     )
@@ -178,9 +178,10 @@ def _geometry(result: StudyResult) -> Iterator[Section]:
     drift = result.verdicts["drift"]
     text = f"On drift alone, which can fall while the score gets worse: {drift.reason}"
     note = (
-        "Drift is how far the normalised features move under the shift, from 0 to 2. TDI is their relative squared "
-        "movement under faint isotropic noise. Layout TDI is the spread within a class over the distance between "
-        "classes. Each mark is one run. The Jacobian's norm and the drift by layer are from the first batch alone."
+        "Drift is how far the normalised features move under the shift, from 0 to 2. TDI, the Trajectory Deviation "
+        "Index, is their relative squared movement under faint isotropic noise. Layout TDI is the spread within a "
+        "class over the distance between classes. Each mark is one run. The Jacobian's norm and the drift by layer "
+        "are from the first batch alone."
     )
     yield Section("Geometry", text=[text], tables=[summary.table_of_geometry(result)], plots=shown, notes=[note])
 
@@ -196,7 +197,8 @@ def _samples(result: StudyResult, folder: Path) -> Iterator[Section]:
     if "clean" in shown and len(shown) > 1:
         plot = Plot("samples", "Training inputs under each arm's perturbation", figures.samples(shown), is_wide=True)
         note = (
-            "One draw, where δ is added. Other inputs than images show their first numbers, with the clean ones grey."
+            "This is one draw, at the place where δ is added. Inputs other than images show their first numbers, with "
+            "the clean ones in grey."
         )
         yield Section("What each arm trains on", plots=[plot], notes=[note])
 

@@ -21,7 +21,7 @@ def sections(folder: Path) -> Iterator[Section]:
     if (card := DataCard.load(folder)) is None:
         return
     shift = card.shift
-    text = ["The source has {:,} rows, and the deployment has {:,}.".format(*shift["rows"])]
+    text = ["The source has {:,} samples, and the deployment has {:,}.".format(*shift["rows"])]
     tables, plots, notes = [_labels(shift)], [], []
     if "columns" in shift:
         text.append(

@@ -13,7 +13,7 @@ _UNEVEN = {"balanced_accuracy": "balanced", "auc": "AUC"}
 
 
 def intervals(result: StudyResult) -> str:
-    covered = "the seeds and the choice of test rows" if result.row_errors.get("clean") else "the seeds alone"
+    covered = "the seeds and the choice of test samples" if result.row_errors.get("clean") else "the seeds alone"
     covered = f"the {result.folds} folds, allowing for their overlap" if result.folds else covered
     return f"Means, with {CONFIDENCE:.0%} confidence intervals that cover {covered}."
 
@@ -23,10 +23,10 @@ def title_of_verdict(result: StudyResult) -> str:
 
 
 def advice(result: StudyResult) -> tuple[str, str, str]:
-    """The recommendation's headline, its reason with what the test rows then showed, and the next step."""
+    """The recommendation's headline, its reason with what the test samples then showed, and the next step."""
     if (chosen := result.recommendation) is None:
         reason = "The study has no scores on validation data, and the test data must not choose a model."
-        return "No model is recommended", reason, "Give validation data, or name an arm to pmh export."
+        return "No model is recommended", reason, "Give validation data, or pass `--arm` to `pmh export`."
     seed = "" if chosen.arm in result._seedless else f", seed {chosen.seed}"
     sentences, shifted = [chosen.reason], result.means("shifted")
     if not result.is_simulated and result.settings.get("split") != "val" and (own := shifted[chosen.arm]):
@@ -36,7 +36,7 @@ def advice(result: StudyResult) -> tuple[str, str, str]:
             if arm != chosen.arm and (found := shifted.get(arm))
         ]
         against = f", against {' and '.join(others)}" if others else ""
-        sentences.append(f"On the test rows this arm scores {own.as_spread()}{against}.")
+        sentences.append(f"On the test samples this arm scores {own.as_spread()}{against}.")
         if _constant_wins(result):
             sentences.append("No model beats the constant guess there.")
     return f"Use {chosen.arm}{seed}", " ".join(sentences), chosen.next_step
@@ -120,7 +120,7 @@ def table_of_geometry(result: StudyResult) -> Table:
 def clean_cost(result: StudyResult) -> str:
     change = result.clean_change
     if change is None:
-        return "The cost on clean data is not known: it needs finished runs of matched and of erm."
+        return "The cost on clean data is not known: it needs finished runs of the arms `matched` and `erm`."
     gain = change if result.higher_is_better else -change
     if gain.high < 0:
         meaning = "a real cost" + (

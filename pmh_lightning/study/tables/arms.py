@@ -33,7 +33,7 @@ def _has_classes(splits: Splits) -> bool:
 
 TABLE_ARMS = {
     "constant": TableArm(
-        "the commonest class or the mean, for every row",
+        "the commonest class or the mean, for every sample",
         rivals.constant,
         "two tables or two image folders",
         lambda splits: True,

@@ -69,7 +69,7 @@ class Splits:
     Attributes:
         training: What a model may learn from if the validation rows are to score it.
         val: The validation rows of the source, as ``"clean"``, and of the deployment, as ``"shifted"``, if it has any.
-        test: The test rows, likewise.
+        test: The test rows of the source and of the deployment, under the same names as in ``val``.
         predicted: Every row of the deployment, in order.
     """
 

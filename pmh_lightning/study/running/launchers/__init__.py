@@ -25,9 +25,12 @@ def launched(
 
 def _launcher_for(jobs: Jobs, slurm: Mapping[str, Any] | None, trainer: Mapping[str, Any], folder: Path) -> Launcher:
     if jobs != "auto" and (not isinstance(jobs, int) or jobs < 1):
-        raise PMHError(f"jobs: got {jobs!r}. Give how many runs go side by side, 1 or more, or 'auto'.")
+        raise PMHError(f"`jobs`: got {jobs!r}. Give how many runs go side by side, 1 or more, or 'auto'.")
     if slurm is None:
         return InSequence() if jobs == 1 else Processes(jobs, trainer)
     if jobs != 1:
-        raise PMHError("jobs: under slurm the scheduler decides. Leave jobs out, and give slurm an array_parallelism.")
+        raise PMHError(
+            "`jobs`: under `slurm` the scheduler decides how many runs go side by side. Leave `jobs` out, and give "
+            "`slurm` an `array_parallelism`."
+        )
     return Slurm(slurm, folder)

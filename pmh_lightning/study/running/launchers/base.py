@@ -19,12 +19,12 @@ class Launcher(ABC):
     advice = ""
 
     def trainer(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """For the trial steps, which this process takes."""
+        """The Trainer's arguments for the trial steps, which this process takes."""
         return dict(options)
 
     @abstractmethod
     def run(self, worker: Worker, jobs: list[Job], announce: Announce) -> Iterator[tuple[Job, Run]]:
-        """As they finish. After a failure, those that are under way still finish, and then it is raised."""
+        """Yield the runs as they finish. After a failure, those under way still finish, and then it is raised."""
 
     def close(self) -> None:  # noqa: B027 (not every launcher holds something)
         """Ends what is still running."""

@@ -32,7 +32,7 @@ class Processes(Launcher):
         try:
             resolved = Trainer(**given, logger=False)
         except (ValueError, TypeError) as error:
-            raise PMHError(f"trainer: {error}") from error
+            raise PMHError(f"`trainer`: {error}") from error
         threads, cores = torch.get_num_threads(), loky.cpu_count()
         on_cpu = resolved.strategy.root_device.type == "cpu"
         if jobs == "auto":
@@ -67,8 +67,8 @@ class Processes(Launcher):
                 failure = failure or future.exception()
         if isinstance(failure, loky.BrokenProcessPool):
             raise PMHError(
-                "jobs: a run's process was killed, most often for want of memory. Run the same command with fewer "
-                "jobs; the finished runs are kept."
+                "`jobs`: a run's process was killed, most often for want of memory. Run the same command with fewer "
+                "`jobs`. The finished runs are kept."
             ) from failure
         if failure is not None:
             raise failure

@@ -44,9 +44,9 @@ class Slurm(Launcher):
     def __init__(self, parameters: Mapping[str, Any], folder: Path) -> None:
         valid = slurm_parameters(submitit.SlurmExecutor) - {"nodes", "ntasks_per_node", "map_count"}
         for name in parameters.keys() - valid:
-            raise PMHError(f"slurm: a study takes no {name!r}. {choices_hint(name, sorted(valid))}")
+            raise PMHError(f"`slurm`: a study takes no {name!r}. {choices_hint(name, sorted(valid))}")
         if not isinstance(parameters.get("time"), int):
-            raise PMHError("slurm: give each run's limit in whole minutes, as in {time: 60, gpus_per_node: 1}.")
+            raise PMHError("`slurm`: give each run's limit in whole minutes, as in {time: 60, gpus_per_node: 1}.")
         self._parameters: dict[str, Any] = {**_DEFAULTS, **parameters}
         self._folder = folder
         further = {
@@ -58,9 +58,11 @@ class Slurm(Launcher):
             if (count := further.get(name, parameters.get(name)))
         }
         if len(self._cpus) > 1:
-            raise PMHError("slurm: SLURM takes `cpus_per_task` or `cpus_per_gpu`, but not both. Leave one out.")
+            raise PMHError("`slurm`: SLURM takes `cpus_per_task` or `cpus_per_gpu`, but not both. Leave one out.")
         if shutil.which("sbatch") is None or shutil.which("srun") is None:
-            raise PMHError("slurm: sbatch or srun was not found. Start the study on the cluster, or use jobs instead.")
+            raise PMHError(
+                "`slurm`: sbatch or srun was not found. Start the study on the cluster, or use `jobs` instead."
+            )
         # Without that variable, torch's threads are as many as this node has cores, which says nothing about a run.
         self._has_chosen_threads = "OMP_NUM_THREADS" in os.environ
         if not self._cpus and not self._has_chosen_threads:
@@ -80,7 +82,7 @@ class Slurm(Launcher):
             work = partial(_run_on_allotted_cpus, pickled(worker), self._has_chosen_threads)
             submitted = executor.map_array(work, jobs)
         except submitit.core.utils.FailedJobError as error:
-            raise PMHError(f"slurm: sbatch refused the jobs: {str(error).strip()}") from error
+            raise PMHError(f"`slurm`: sbatch refused the jobs: {str(error).strip()}") from error
         self._running, failures = dict(zip(submitted, jobs, strict=True)), []
         for task in submitit.helpers.as_completed(submitted, poll_frequency=_SECONDS_BETWEEN_POLLS):
             job = self._running.pop(task)
@@ -90,8 +92,8 @@ class Slurm(Launcher):
                 failures.append(f"{job.arm}, seed {job.seed}: see {task.paths.stderr}")
         if failures:
             raise PMHError(
-                f"slurm: {len(failures)} of {len(jobs)} runs failed ({failures[0]}). The others are kept, and the same "
-                "command runs these again."
+                f"`slurm`: {len(failures)} of {len(jobs)} runs failed ({failures[0]}). The others are kept, and the "
+                "same command runs these again."
             )
 
     def close(self) -> None:
