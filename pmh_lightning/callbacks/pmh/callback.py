@@ -208,6 +208,8 @@ class PMHCallback(StepCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._settings.arm != "erm":
             self._schedule.start(trainer)
+            if self._batches and self._schedule.factor(self._steps_taken(trainer) - 1) is not None:
+                self._health.note_earlier_training()
         if self.unlabelled is not None and self._settings.penalises:
             self._unlabelled = UnlabelledRows(trainer, self.unlabelled, self._settings)
         if isinstance(self.nuisance, SecondView) and self._settings.arm in ("matched", "augment"):
@@ -219,7 +221,7 @@ class PMHCallback(StepCallback):
         assert self._interceptor is not None
         make_dry_run = partial(DryRun, trainer, self._interceptor, batch, batch_idx)
         self._outcome, progress = Outcome(), Progress(self._batches, trainer.current_epoch)
-        self._factor = self._schedule.factor(trainer.global_step if pl_module.automatic_optimization else self._batches)
+        self._factor = self._schedule.factor(self._steps_taken(trainer))
         self._arm.prepare(make_dry_run, progress.epochs, self._seed, is_warming_up=self._factor is None)
         if self._batches == 0 and has_lazy_layers(pl_module):
             pass  # they take their sizes from this step, which runs untouched
@@ -261,6 +263,10 @@ class PMHCallback(StepCallback):
         self._arm = ArmNuisance(self.arm, self.nuisance, self.signal)
         self._seed, self._batches, self._unit = seed, 0, self.unit or "batches"
         require_choice("unit", self._unit, get_args(Unit))
+
+    def _steps_taken(self, trainer: Trainer) -> int:
+        """Under manual optimisation a batch may take several optimiser steps, so batches are counted."""
+        return trainer.global_step if trainer.lightning_module.automatic_optimization else self._batches
 
     def _takes_batch(self, progress: Progress) -> bool:
         """Steps with nothing to perturb run untouched, but for the first, which shows what the encoder is."""

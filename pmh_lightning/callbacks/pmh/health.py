@@ -44,6 +44,10 @@ class Health:
             if self._penalised_steps == 1:
                 self.review()
 
+    def note_earlier_training(self) -> None:
+        """The training that is resumed had passed its warm-up, so the callback has had an effect already."""
+        self._took_effect = True
+
     def review(self) -> None:
         if self._sum is None:
             return
