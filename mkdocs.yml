@@ -39,6 +39,7 @@ plugins:
             show_bases: false
             show_root_toc_entry: false
             docstring_section_style: list
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
 
 nav:
   - Home: index.md
