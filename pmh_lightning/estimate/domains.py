@@ -225,7 +225,7 @@ def _means(
     features: FeatureFunction | None,
     key: str | int | None = None,
 ) -> Means:
-    """Also shows ``sketch`` the rows' shape."""
+    """Also shows ``sketch`` the samples' shape."""
     means, first = Means(), None
     for name, rows in sources.items():
         for batch in read(name, rows, features):

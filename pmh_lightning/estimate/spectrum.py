@@ -21,7 +21,7 @@ _HALVES = (((0, 1), (2, 3)), ((0, 2), (1, 3)), ((0, 3), (1, 2)))
 EIGENVALUES_BEYOND_RANK = 32
 #: What lies beyond such a gap is noise, even if it ends in zeros, as it does where some coordinates never change.
 _GAP_TO_NOISE = 1000
-#: A direction holds up if other rows have this many times the energy along it that any leftover direction has.
+#: A direction holds up if other samples have this many times the energy along it that any leftover direction has.
 _ABOVE_CHANCE = 2.0
 _RANKS_AT_GAP: WeakKeyDictionary[Subspace, int] = WeakKeyDictionary()
 
@@ -60,12 +60,12 @@ def principal_subspace(
 
     Args:
         sketch: The differences.
-        moment_of: The moment that some of the folds give. By default, the mean over their rows.
-        samples: How many independent units there were. By default, rows.
-        most_directions: How many directions that many rows could have spanned.
+        moment_of: The moment that some of the folds give. By default, the mean over their samples.
+        samples: How many independent units there were. By default, samples.
+        most_directions: How many directions that many samples could have spanned.
         keeps_range: Choose every direction that is not zero, however faint, if there are few enough.
         are_paired: Whether each difference is between two views of one thing, and so holds nothing but the nuisance.
-            Directions beyond the gap are then kept while they hold up on other rows. Between unpaired domains such
+            Directions beyond the gap are then kept while they hold up on other samples. Between unpaired domains such
             directions hold content, and keeping them lowered the accuracy.
         relabelled: The share of pairs whose two labels differ, if both sides had classes.
     """
@@ -116,7 +116,7 @@ def _positive(moment: SecondMoment) -> int:
 
 
 def _gaps(values: Tensor, found: int, ends_in_zero: bool) -> list[float]:
-    """λᵣ / λᵣ₊₁ for each rank r. A spectrum that ends only because the rows ran out has shown no gap there."""
+    """λᵣ / λᵣ₊₁ for each rank r. A spectrum that ends only because the samples ran out has shown no gap there."""
     # A moment that is a difference has negative eigenvalues, whose size is that of its sampling noise.
     negative = -values[values < -ROUNDING * values.abs().max()]
     floor = float(negative.median()) if len(negative) else 0.0
@@ -129,7 +129,7 @@ def _rank_at_widest_gap(gaps: list[float], width: int, rows: int, keeps_range: b
     has_exact_range = gaps[-1] == math.inf and len(gaps) < width and len(gaps) <= MOST_CHOSEN_RANK
     if has_exact_range and (keeps_range or max(gaps[:-1], default=1) < _GAP_TO_NOISE):
         return len(gaps)
-    # Sampling alone opens wide gaps at the low end of a spectrum that has few rows for its directions.
+    # Sampling alone opens wide gaps at the low end of a spectrum that has few samples for its directions.
     candidates = gaps[: max(min(MOST_CHOSEN_RANK, rows // 2, width - 1, len(gaps) - has_exact_range), 1)]
     return candidates.index(max(candidates)) + 1
 

@@ -74,7 +74,7 @@ def export(folder: str | Path, out: str | Path, arm: str | None = None, *, onnx:
 
 
 def _standalone_files(result: StudyResult, folder: Path, run: Run, onnx: bool, said: list[str]) -> dict[str, bytes]:
-    """None if the model cannot stand alone. Unless that is plain from the task, the reason is added to ``said``."""
+    """Empty if the model cannot stand alone. Unless that is plain from the task, the reason is added to ``said``."""
     try:
         found = card_and_model(result, folder, run)
     except CannotStandAlone as reason:

@@ -12,7 +12,7 @@ class SentimentPairs(PreferenceData):
     """Generated pairs that a small model can learn on a CPU: a positive review of SST-2 is chosen over a negative one.
 
     The test pairs come from SST-2's development set. It takes the arguments of ``PreferenceData``, but ``root`` must
-    hold SST-2.
+    hold SST-2, which is fetched only if ``download`` is true.
     """
 
     def prepare_data(self) -> None:

@@ -224,17 +224,17 @@ def test_a_short_resumed_fit_warns_of_no_effect_only_if_the_first_ended_within_t
         def on_train_epoch_end(self):
             self.trainer.should_stop = True
 
-    def fit_one_epoch(warmup, checkpoint=None):
+    def fit_one_epoch(warmup, path=None):
         """Of the two batches of each epoch, only the first epoch's first is due."""
         own = trainer(PMHCallback(Isotropic(0.1), fraction=0.01, warmup=warmup), max_epochs=10)
-        own.fit(Impatient(), loader(16), ckpt_path=checkpoint, weights_only=True)
+        own.fit(Impatient(), loader(16), ckpt_path=path, weights_only=True)
         own.save_checkpoint("last.ckpt")
 
     fit_one_epoch(warmup=0)
-    fit_one_epoch(warmup=0, checkpoint="last.ckpt")  # a PMHWarning would be an error here
-    for checkpoint in (None, "last.ckpt"):
+    fit_one_epoch(warmup=0, path="last.ckpt")  # a PMHWarning would be an error here
+    for path in (None, "last.ckpt"):
         with pytest.warns(PMHWarning, match="had no effect"):
-            fit_one_epoch(warmup=2, checkpoint=checkpoint)
+            fit_one_epoch(warmup=2, path=path)
 
 
 def test_a_manual_step_that_bypasses_manual_backward_warns():

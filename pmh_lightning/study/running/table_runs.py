@@ -50,5 +50,5 @@ def run_table_arm(name: str, splits: Splits, split: str, study: Path) -> Run:
 
 @torch.no_grad()
 def _outputs(model: Stage, x: Tensor) -> Tensor:
-    """Rows that are not a table's have no columns, and a constant needs one to count them by."""
+    """Samples that are not a table's have no columns, and a constant needs one to count them by."""
     return torch.cat([model(rows) for rows in (x if x.shape[1] else torch.zeros(len(x), 1)).split(_ROWS_AT_ONCE)])
