@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import ratios, second_view, units
+from benchmarks.shifts import tables as shifts
 from benchmarks.tasks import records
 from pmh_lightning.report.tables import Table
 
@@ -23,6 +24,7 @@ def tables() -> Iterator[tuple[str, Table]]:
     for name in ("speed", "speed_compiled"):
         yield from ((f"{name}/{table.name}", table) for table in ratios.tables(_results(name)["models"]))
     yield from ((f"tasks/{table.name}", table) for table in records.tables())
+    yield from ((f"shifts/{table.name}", table) for table in shifts.all_of(_results("shifts/results")))
     yield "units", units.table(_results("units"))
     yield "second_view", second_view.table(_results("second_view"))
 

@@ -81,6 +81,13 @@ def require_number(argument: str, given: object, *, positive: bool = False, at_m
     raise PMHError(f"`{argument}`: got {given!r}, but it must be a finite number {valid}.")
 
 
+def as_count(argument: str, given: float, least: int = 1) -> int:
+    """``given`` without its fraction. A count may be a float, as a search gives it, but must not round to nothing."""
+    require_number(argument, given)
+    require_count(argument, int(given) if given >= least else given, least)
+    return int(given)
+
+
 def require_count(argument: str, given: object, least: int = 1) -> None:
     if isinstance(given, bool) or not isinstance(given, int) or given < least:
         raise PMHError(f"`{argument}`: got {given!r}, but it must be a whole number of {least} or more.")

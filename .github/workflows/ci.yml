@@ -37,7 +37,7 @@ jobs:
       - name: Install the oldest versions that pyproject.toml allows
         run: |
           uv venv
-          uv pip install --resolution lowest-direct -e ".[vision,graph,text,tables,code,speech]"
+          uv pip install --resolution lowest-direct -e ".[vision,graph,text,tables,onnx,code,speech]"
       # The tools have no lower bounds. Without the flag, uv keeps what is installed and adds the newest of the rest.
       - name: Install the tools
         run: uv pip install -e ".[dev]"

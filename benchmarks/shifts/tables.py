@@ -18,7 +18,7 @@ _HEADLINE = {
     "the recommended model": "recommended",
     "a linear model, each side scaled by itself": "own_scale",
     "a network with PMH": "matched",
-    "the same with augmentation of every row": "augment_full",
+    "the same with augmentation of every sample": "augment_full",
     "the same, trained plainly": "erm",
 }
 

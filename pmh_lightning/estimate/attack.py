@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from pmh_lightning._batches.reading import Rows
 from pmh_lightning._core.modes import in_eval_mode
 from pmh_lightning._core.randomness import generator_for
-from pmh_lightning.errors import PMHError, require_choice, require_number
+from pmh_lightning.errors import PMHError, as_count, require_choice, require_number
 from pmh_lightning.estimate.rows import read
 from pmh_lightning.estimate.sketch import Sketch
 from pmh_lightning.estimate.spectrum import principal_subspace
@@ -53,9 +53,8 @@ class PGD:
         clamp: tuple[float, float] | None = None,
     ) -> None:
         require_number("radius", radius, positive=True)
-        require_number("steps", steps, positive=True)
         require_choice("norm", norm, get_args(Norm))
-        self.radius, self.steps, self.norm, self.random_start = radius, int(steps), norm, random_start
+        self.radius, self.steps, self.norm, self.random_start = radius, as_count("steps", steps), norm, random_start
         self.step_size = 2.5 * radius / steps if step_size is None else step_size
         require_number("step_size", self.step_size, positive=True)
         self._units = InPixels(Isotropic(0), mean=mean, std=std, clamp=clamp)

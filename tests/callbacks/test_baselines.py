@@ -290,6 +290,12 @@ def test_mistakes_are_named_before_the_weights_change(make, message):
     assert torch.equal(weights(module), weights(Net()))
 
 
+@pytest.mark.parametrize("make", [lambda n: PGD(0.1, n), lambda n: JacobianRegularization(projections=n)])
+def test_a_count_that_would_round_to_nothing_is_refused(make):
+    with pytest.raises(PMHError, match="whole number of 1 or more"):
+        make(0.5)
+
+
 def test_manual_optimisation_is_refused():
     with pytest.raises(PMHError, match="manual optimisation"):
         fit(Adversarial(), VAT(1.0))

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pmh_lightning._engine import DryRun, Edit, Offset, Predictions, without_fused_recurrence
 from pmh_lightning.callbacks.baselines.base import Step, TrainingBaseline
-from pmh_lightning.errors import PMHError, require_number
+from pmh_lightning.errors import PMHError, as_count, require_number
 
 
 class JacobianRegularization(TrainingBaseline):
@@ -47,8 +47,7 @@ class JacobianRegularization(TrainingBaseline):
     ) -> None:
         super().__init__(encoder, None, inject)
         require_number("weight", weight)
-        require_number("projections", projections, positive=True)
-        self.weight, self.projections, self.output = weight, int(projections), output
+        self.weight, self.projections, self.output = weight, as_count("projections", projections), output
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
