@@ -135,11 +135,12 @@ def test_an_option_that_a_checkpoint_overrides_is_named(capsys):
     ]
 
 
-def test_fit_on_two_tables_logs_the_deployments_score():
+@pytest.mark.parametrize("where", ["", "--trainer.devices=2 --trainer.strategy=ddp_fork --trainer.accelerator=cpu"])
+def test_fit_on_two_tables_logs_the_deployments_score(where):
     for name, spread in (("a.csv", 1), ("b.csv", 2)):
         lines = [f"{x * spread:.4f},{z:.4f},{int(x > 0)}" for x, z in torch.randn(200, 2).tolist()]
         Path(name).write_text("\n".join(["x,z,label", *lines]))
-    main(["fit", "a.csv", "b.csv", "--trainer.max_steps", "40", "--trainer.enable_progress_bar", "false"])
+    main(["fit", "a.csv", "b.csv", "--trainer.max_steps", "40", "--trainer.enable_progress_bar=false", *where.split()])
     assert EventAccumulator("lightning_logs/version_0").Reload().Scalars("val/accuracy/deployment")[-1].value > 0.8
 
 

@@ -18,7 +18,7 @@ class Saved(NamedTuple):
     unwatched: Collection[Any] = ()
 
 
-class Comparison:
+class ChangeFinder:
     """A model has hundreds of dicts, and a step compares them three times, so that is done without a Python loop."""
 
     def __init__(self, saved: Sequence[Saved]) -> None:
@@ -47,13 +47,13 @@ class Comparison:
             found.update(index for index in self._indices if not _holds(*self._saved[index][:2]))
         return sorted(found)
 
-    def renewed(self, saved: Sequence[Saved], changed: Iterable[int]) -> "Comparison":
-        """The comparison with ``saved``, in which the containers at ``changed`` have new values under the same keys."""
+    def renewed(self, saved: Sequence[Saved], changed: Iterable[int]) -> "ChangeFinder":
+        """The finder for ``saved``, in which the containers at ``changed`` have new values under the same keys."""
         values = self._values.copy()
         for index in filter(self._keys.__contains__, changed):
             start, keys = bisect_left(self._owners, index), self._keys[index]
             values[start : start + len(keys)] = [saved[index].contents[key] for key in keys]
-        new = object.__new__(Comparison)
+        new = object.__new__(ChangeFinder)
         vars(new).update(vars(self), _saved=saved, _values=values)
         return new
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from pmh_lightning import _compat
-from pmh_lightning._engine.contents import Comparison, Saved, contents_of, refill
+from pmh_lightning._engine.contents import ChangeFinder, Saved, contents_of, refill
 from pmh_lightning._engine.layers.sharding import is_flattening_wrapper
 from pmh_lightning._engine.patching import is_patch
 
@@ -62,16 +62,16 @@ class Snapshot:
             self._visit(root, name, 0)
         for container in further:
             self._save(container, "", _DEEPEST)
-        self._comparison = Comparison(self._saved)
+        self._finder = ChangeFinder(self._saved)
 
     def changed(self) -> list[Any]:
         """The containers whose contents are not what they were."""
-        return [self._saved[index].container for index in self._comparison.changed()]
+        return [self._saved[index].container for index in self._finder.changed()]
 
     def restore(self) -> list[tuple[Any, Any]]:
         """Put everything back. Returns each container that had changed, with the contents that were taken out."""
         displaced = []
-        for index in self._comparison.changed():
+        for index in self._finder.changed():
             container, contents, *_ = self._saved[index]
             displaced.append((container, contents_of(container)))
             refill(container, contents)
@@ -79,7 +79,7 @@ class Snapshot:
 
     def renewed(self) -> "Snapshot | None":
         """A snapshot of the present with the same slots, or None unless only numbers and the like have changed."""
-        saved, changed = list(self._saved), self._comparison.changed()
+        saved, changed = list(self._saved), self._finder.changed()
         for index in changed:
             container, before, name, unwatched = saved[index]
             if not isinstance(container, dict) or container.keys() != before.keys():
@@ -88,7 +88,7 @@ class Snapshot:
                 return None
             saved[index] = Saved(container, dict(container), name, unwatched)
         new = object.__new__(Snapshot)
-        vars(new).update(vars(self), _saved=saved, _comparison=self._comparison.renewed(saved, changed))
+        vars(new).update(vars(self), _saved=saved, _finder=self._finder.renewed(saved, changed))
         return new
 
     def numbers(self) -> dict[str, float]:

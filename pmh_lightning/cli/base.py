@@ -84,6 +84,14 @@ def hyperparameters(path: str | Path) -> dict[str, Any]:
         ) from None
 
 
+def _scores_deployment(data: Any) -> bool:
+    """Only the data of two tables or two folders can say so."""
+    if not hasattr(data, "has_deployment_labels"):
+        return False
+    data.setup("fit")  # under a strategy that starts other processes, only those have read the data
+    return data.has_deployment_labels
+
+
 class TaskCLI(CLIInternals, LightningCLI):
     _prog = "pmh"
 
@@ -176,10 +184,9 @@ class TaskCLI(CLIInternals, LightningCLI):
         saver = None if self.trainer.fast_dev_run else self.trainer.checkpoint_callback  # type: ignore[attr-defined]
         if isinstance(saver, ModelCheckpoint) and saver.save_top_k and saver.dirpath and not saver.best_model_path:
             self.trainer.save_checkpoint(Path(saver.dirpath, "last.ckpt"))
-        data: Any = self.datamodule
-        if hasattr(data, "shifted") and "deployment" in data.shifted(data.val_set) and self.trainer.limit_val_batches:
+        if self.trainer.limit_val_batches and _scores_deployment(self.datamodule):
             show_every_rank_every_row(self.trainer)
-            results = self.trainer.validate(self.model, datamodule=data, verbose=False)
+            results = self.trainer.validate(self.model, datamodule=self.datamodule, verbose=False)
             if self.trainer.is_global_zero:
                 print_scores(results)
 

@@ -51,7 +51,10 @@ def resized(nuisance: Nuisance, sigma: float = 1.0, rank: int | None = None) -> 
 
 
 def with_ranks_at_gaps(nuisance: Nuisance) -> Nuisance:
-    """With each rank that was left open, made or yet to be made, chosen as version 0.1 chose it."""
+    """With each rank that was left open, made or yet to be made, chosen as version 0.1 chose it.
+
+    The configs that are exported from that version's studies name this function, so it must stay at this path.
+    """
 
     def change(part: Nuisance) -> Nuisance:
         if isinstance(part, Estimated):

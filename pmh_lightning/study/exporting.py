@@ -21,6 +21,7 @@ from pmh_lightning.study.standalone import CannotStandAlone, card_and_model, che
 from pmh_lightning.study.tuning import Values
 
 _PROJECTION = "pmh_lightning.callbacks.Projection"
+_RANKS_AT_GAPS = "pmh_lightning.estimate.resizing.with_ranks_at_gaps"
 
 
 def export(folder: str | Path, out: str | Path, arm: str | None = None, *, onnx: bool = False) -> Run:
@@ -107,7 +108,7 @@ def _network_files(result: StudyResult, folder: Path, run: Run) -> dict[str, byt
     if result.config is None:
         name, content = "settings.yaml", {"arm": run.arm, "seed": run.seed, "chosen": values, **result.settings}
     else:
-        name, content = "config.yaml", _config_of(result.config, result.rivals, run, values)
+        name, content = "config.yaml", _config_of(_as_trained(result), result.rivals, run, values)
     torch.save(checkpoint_of(Job(run.arm, run.seed).folder_in(folder), run), weights := io.BytesIO())
     text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
     return {"weights.ckpt": weights.getvalue(), name: text.encode()}
@@ -135,8 +136,18 @@ def _best_run(result: StudyResult, arm: str) -> Run:
     return runs[best_seed(result, arm)]
 
 
-def _config_of(of_study: dict[str, Any], rivals: dict[str, Any], run: Run, values: Values) -> dict[str, Any]:
-    config = copy.deepcopy(of_study)
+def _as_trained(result: StudyResult) -> dict[str, Any]:
+    """A copy of the study's config. For a study that version 0.1 began, it spells out that version's defaults."""
+    assert result.config is not None
+    config = copy.deepcopy(result.config)
+    if result.edition == 1:
+        pmh = config["pmh"]["init_args"]
+        pmh["unit"] = pmh.get("unit") or "rows"
+        pmh["nuisance"] = {"class_path": _RANKS_AT_GAPS, "init_args": {"nuisance": pmh["nuisance"]}}
+    return config
+
+
+def _config_of(config: dict[str, Any], rivals: dict[str, Any], run: Run, values: Values) -> dict[str, Any]:
     config["seed_everything"] = run.seed
     if folds := config["study"].get("folds"):
         config["data"]["init_args"]["fold"] = run.seed % folds

@@ -124,6 +124,10 @@ class TwoDomains(SplitDataModule, ABC):
     def is_quantity(self) -> bool:
         return self.classes is None
 
+    @property
+    def has_deployment_labels(self) -> bool:
+        return bool(self._scored)
+
     def setup(self, stage: str) -> None:
         # A Trainer loads its checkpoint after this. If that holds the preprocessing, predictions need no source.
         if stage != "predict" or self.trainer is None:

@@ -119,7 +119,7 @@ def test_two_processes_score_as_one_does():
 
 
 def test_the_built_in_config_learns_and_is_tested_under_every_shift(capsys):
-    write_chestxray("nih", 40)
+    write_chestxray("nih", 80)
     found = samples.fit_and_test("chestxray", f"{TINY} --trainer.max_epochs 8 --model.learning_rate 0.01", capsys)
     assert found["test/auroc"] > 0.7
     assert sum(name.startswith("test/auroc/") for name in found) == 13

@@ -13,11 +13,12 @@ from pmh_tasks.common import schedules
 from pmh_lightning.errors import PMHError
 
 
-def test_a_module_takes_nothing_from_the_library_but_its_errors():
+def test_a_module_takes_nothing_from_the_library_but_its_errors_and_the_stages_of_an_export():
     patterns = ("*model.py", "vit.py", "classifier.py", "scored.py")
     files = [file for pattern in patterns for file in Path(pmh_tasks.__file__).parent.rglob(pattern)]
     assert {name for file in files for name in re.findall(r"pmh_lightning[.\w]*", file.read_text())} == {
-        "pmh_lightning.errors"
+        "pmh_lightning.errors",
+        "pmh_lightning._portable",
     }
 
 
