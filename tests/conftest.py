@@ -4,7 +4,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-collect_ignore = ["stored/write.py"]  # a script for checkouts of earlier versions
+# The search for doctests must not import these. The first is a script for checkouts of earlier versions, and the
+# second installs a device, after which the process can no longer be forked.
+collect_ignore = ["stored/write.py", "devices/checks.py"]
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
