@@ -179,6 +179,9 @@ def _as_it_was(model: nn.Module, checkpoint: Path | None) -> Iterator[None]:
             undo.enter_context(weights_kept(model))
             model.load_state_dict(weights_for(model, checkpoint, "checkpoints"))
         undo.enter_context(tensors_kept(model))
+        for module in model.modules():  # a move to some kinds of device replaces the parameters themselves
+            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+                undo.callback(module.register_parameter, name, parameter)
         undo.callback(model.to, like.device)
         yield
 

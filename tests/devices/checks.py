@@ -264,6 +264,11 @@ def test_a_diagnosis_of_clean_data_is_the_cpus(is_lightning):
     assert ours == pytest.approx(theirs, rel=1e-2)
 
 
+def test_a_diagnosis_in_half_precision_leaves_the_weights_as_they_were():
+    diagnose(model := Net(), loader(), trainer=THERE | {"precision": "bf16-true"}, noise=[0.1], radii=[])
+    torch.testing.assert_close(model.state_dict(), Net().state_dict(), atol=0, rtol=0)
+
+
 def test_features_are_extracted_and_each_adapter_is_fitted():
     encoder = Encoder()
     features = adapters.extract(moved(encoder), (X, Y), Transform(wobble))
