@@ -51,7 +51,7 @@ def test_a_subspace_is_also_projected_out_and_a_baseline_is_an_arm_like_the_othe
     projection, jacobian = (found.metrics for found in result.runs[-3:-1])
     assert projection["shifted"] == projection["clean"] == pytest.approx(accuracy(fit(Projected()), *rows(200)))
     assert projection["drift"] < 1e-5
-    assert projection["drift/backbone"] < 1e-5 < jacobian["drift/backbone"]
+    assert projection["drift/into head"] < 1e-5 < jacobian["drift/into head"]
     assert jacobian["tdi"] != result.runs[0].metrics["tdi"]
     assert "the baseline JacobianRegularization" in Path("out/report.html").read_text()
 
