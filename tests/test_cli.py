@@ -141,7 +141,12 @@ def test_fit_on_two_tables_logs_the_deployments_score(where):
         lines = [f"{x * spread:.4f},{z:.4f},{int(x > 0)}" for x, z in torch.randn(200, 2).tolist()]
         Path(name).write_text("\n".join(["x,z,label", *lines]))
     main(["fit", "a.csv", "b.csv", "--trainer.max_steps", "40", "--trainer.enable_progress_bar=false", *where.split()])
-    assert EventAccumulator("lightning_logs/version_0").Reload().Scalars("val/accuracy/deployment")[-1].value > 0.8
+    logs = max(Path("lightning_logs").iterdir())  # forked processes open a new folder each time that they start
+    assert EventAccumulator(str(logs)).Reload().Scalars("val/accuracy/deployment")[-1].value > 0.8
+    if where:
+        options = ["--arms", "matched", "--seeds", "1", "--trainer.max_steps", "4", "--trainer.val_check_interval", "4"]
+        main(["study", "a.csv", "b.csv", "--out", "out", *options, *where.split()])
+        assert Path("out/runs/matched-0/last.ckpt").exists()
 
 
 class CountsRows(Net):

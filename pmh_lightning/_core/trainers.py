@@ -40,6 +40,16 @@ def trainer_for(module: LightningModule, options: Mapping[str, Any]) -> Trainer:
     return trainer
 
 
+def size_before_launch(trainer: Trainer, module: Any, data: Any) -> None:
+    """Give a module of tables or folders its layers now, if it will be trained in other processes.
+
+    It otherwise makes them in ``setup``. Under ``ddp_spawn`` and ``ddp_fork`` this process is never set up, but it is
+    sent the trained weights.
+    """
+    if trainer.strategy.launcher is not None and hasattr(module, "size_by"):
+        module.size_by(data, "fit")
+
+
 def evaluator_for(module: LightningModule, options: Mapping[str, Any], callbacks: list[Any]) -> Trainer:
     """It writes nothing, shows every rank every sample, and leaves gradients possible."""
     logger = namespace_of(module).loggers.logger.DummyLogger()  # some modules write to theirs

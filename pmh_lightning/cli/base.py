@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 from pmh_lightning._compat import CLIInternals, load_only_given_checkpoints, show_every_rank_every_row
 from pmh_lightning._core.scores import OverShifts
-from pmh_lightning._core.trainers import ONE_DEVICE, as_callbacks
+from pmh_lightning._core.trainers import ONE_DEVICE, as_callbacks, size_before_launch
 from pmh_lightning.callbacks import Baseline, GeometryMonitor, PMHCallback
 from pmh_lightning.callbacks.common.starting_weights import StartingWeights
 from pmh_lightning.cli.configs import with_config
@@ -82,14 +82,6 @@ def hyperparameters(path: str | Path) -> dict[str, Any]:
             f"`ckpt_path`: {path} is not a Lightning checkpoint that loads with `weights_only=True` "
             f"({type(error).__name__}). Give a .ckpt file that `pmh fit` wrote."
         ) from None
-
-
-def _scores_deployment(data: Any) -> bool:
-    """Only the data of two tables or two folders can say so."""
-    if not hasattr(data, "has_deployment_labels"):
-        return False
-    data.setup("fit")  # under a strategy that starts other processes, only those have read the data
-    return data.has_deployment_labels
 
 
 class TaskCLI(CLIInternals, LightningCLI):
@@ -177,6 +169,7 @@ class TaskCLI(CLIInternals, LightningCLI):
             print("pmh: `start_from` is not used, since training is resumed from `ckpt_path`.", file=sys.stderr)
 
     def fit(self, ckpt_path: str | None, **kwargs: Any) -> None:
+        size_before_launch(self.trainer, self.model, self.datamodule)
         self.trainer.fit(ckpt_path=checkpoint_to_resume(self.trainer, ckpt_path, self._arguments), **kwargs)
 
     def after_fit(self) -> None:
@@ -184,7 +177,7 @@ class TaskCLI(CLIInternals, LightningCLI):
         saver = None if self.trainer.fast_dev_run else self.trainer.checkpoint_callback  # type: ignore[attr-defined]
         if isinstance(saver, ModelCheckpoint) and saver.save_top_k and saver.dirpath and not saver.best_model_path:
             self.trainer.save_checkpoint(Path(saver.dirpath, "last.ckpt"))
-        if self.trainer.limit_val_batches and _scores_deployment(self.datamodule):
+        if self.trainer.limit_val_batches and getattr(self.datamodule, "has_deployment_labels", False):
             show_every_rank_every_row(self.trainer)
             results = self.trainer.validate(self.model, datamodule=self.datamodule, verbose=False)
             if self.trainer.is_global_zero:

@@ -34,7 +34,9 @@ def recipe_of(parser: LightningArgumentParser, config: Namespace) -> dict[str, A
         ):
             claimed = published().tasks.get(task)
             baselines = ["--study.baselines", json.dumps(claimed.baselines)] if claimed and claimed.baselines else []
-            overlays = {"default": []} | ({"authors": ["--config", authors[task]]} if task in authors else {})
+            overlays: dict[str, list[str]] = {"default": []}
+            if task in authors:
+                overlays["authors"] = ["--config", authors[task]]
             for name, overlay in overlays.items():
                 full = _values(parser, parser.parse_args(["--config", path, *overlay, "--out", ".", *baselines]))
                 keys = (_setting(key) for key in {**full, **given} if full.get(key) != given.get(key))

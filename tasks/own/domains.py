@@ -126,6 +126,7 @@ class TwoDomains(SplitDataModule, ABC):
 
     @property
     def has_deployment_labels(self) -> bool:
+        self.prepare("fit")
         return bool(self._scored)
 
     def setup(self, stage: str) -> None:

@@ -56,7 +56,6 @@ def test_labels_that_differ_in_letter_case_are_joined_with_a_note_or_kept_apart(
     [
         (RANDOM.normal(size=ROWS), {}, True),
         (np.r_[np.arange(ROWS - 3) % 19 + 18, 41, 47, 62], {}, True),  # ages
-        (np.arange(ROWS) % 22 + 101, {}, False),  # the codes of classes
         (np.arange(ROWS) % 5 + 3, {}, False),
         (np.arange(ROWS) % 5 + 3, {"task": "regression"}, True),
     ],
@@ -66,6 +65,12 @@ def test_a_quantity_is_told_from_classes_unless_the_user_says_which(label, optio
     assert data.is_quantity == is_quantity
     y = data.predict_dataloader().dataset.tensors[1]
     np.testing.assert_allclose(y if is_quantity else list(map(int, labels_of(data))), label, rtol=1e-6)
+
+
+def test_the_codes_of_many_classes_are_not_taken_for_a_quantity():
+    codes = np.arange(220) % 22 + 101
+    data, _ = read(*(pd.DataFrame(RANDOM.normal(size=(220, 3)), columns=list("abc")).assign(grape=codes) for _ in "ab"))
+    assert list(map(int, labels_of(data))) == codes.tolist()
 
 
 def test_copies_stay_on_one_side_of_every_split_even_under_other_ids_and_labels(sides):

@@ -17,7 +17,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer, seed_everything
 
 from pmh_lightning._core.stored import write_tensors
-from pmh_lightning._core.trainers import QUIET, as_callbacks, namespace_of, trainer_for
+from pmh_lightning._core.trainers import QUIET, as_callbacks, namespace_of, size_before_launch, trainer_for
 from pmh_lightning.callbacks import Baseline
 from pmh_lightning.callbacks.common.starting_weights import StartingWeights
 from pmh_lightning.errors import PMHError, PMHWarning
@@ -103,6 +103,7 @@ class Experiment:
             starts = [] if self.start_from is None else [StartingWeights(self.start_from)]
             ours = [assessment, self.arms.callback(job.arm, job.values), Supervisor(report, _STEPS.get(purpose))]
             trainer = trainer_for(module, options | {"callbacks": [*starts, *options["callbacks"], *ours]})
+            size_before_launch(trainer, module, data)
             diverged = _diverges(trainer, module, data)
             return Fitted(job, module, data, trainer, diverged, assessment.findings())
 
