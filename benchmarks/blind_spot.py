@@ -1,10 +1,11 @@
 """The blind-spot ratio and paraphrase drift of text encoders. Run: python -m benchmarks.blind_spot --help
 
-The pairs are generated from SST-2's development sentences. A paraphrase swaps words for their synonyms, and a
-look-alike swaps the same words for unrelated ones from the same list.
+The pairs are PAWS's, or are generated from SST-2's development sentences. A generated paraphrase swaps words for their
+synonyms, and a generated look-alike swaps the same words for unrelated ones from the same list.
 """
 
 import argparse
+import csv
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,9 +24,11 @@ from pmh_lightning.report.tables import Table
 
 _BATCH = 16
 
+Pairs = list[tuple[str, str]]
 
-def triples(root: Path, count: int) -> list[tuple[str, str, str]]:
-    """An original, its paraphrase and its look-alike, shortest first so that batches need little padding."""
+
+def generated(root: Path, count: int) -> tuple[Pairs, Pairs]:
+    """Paraphrases and look-alikes of the same sentences, shortest first so that batches need little padding."""
     synonyms, draw, found = shifts.synonyms(), random.Random(0), []
     for sentence in files.read_labelled(root)[1]:
         words = sentence.text.split()
@@ -33,7 +36,16 @@ def triples(root: Path, count: int) -> list[tuple[str, str, str]]:
             same = [draw.choice(synonyms[word]) if word in synonyms else word for word in words]
             other = [draw.choice(sorted(synonyms.keys() - {w, *synonyms[w]})) if w in synonyms else w for w in words]
             found.append((" ".join(words), " ".join(same), " ".join(other)))
-    return sorted(draw.sample(found, min(count, len(found))), key=lambda triple: len(triple[0]))
+    found = sorted(draw.sample(found, min(count, len(found))), key=lambda triple: len(triple[0]))
+    return [(text, same) for text, same, _ in found], [(text, other) for text, _, other in found]
+
+
+def of_paws(path: Path, count: int) -> tuple[Pairs, Pairs]:
+    """The first paraphrases and the first look-alikes in one of PAWS's files, shortest first."""
+    with path.open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+    same, other = ([(r["sentence1"], r["sentence2"]) for r in rows if r["label"] == label][:count] for label in "10")
+    return sorted(same, key=lambda pair: len(pair[0])), sorted(other, key=lambda pair: len(pair[0]))
 
 
 def models(names: list[str]) -> Iterator[tuple[str, SentimentClassifier]]:
@@ -50,12 +62,13 @@ def features(model: SentimentClassifier, texts: tuple[str, ...]) -> Tensor:
     return torch.cat([model.backbone(model.encode([Sentence(text, 0) for text in batch])) for batch in batches])
 
 
-def row(name: str, model: SentimentClassifier, texts: list[tuple[str, str, str]]) -> list[str]:
-    original, same, other = (features(model.eval(), side) for side in zip(*texts, strict=True))
-    ratio = blind_spot_ratio(original.repeat(2, 1), torch.cat([same, other]), torch.arange(2 * len(same)) < len(same))
-    distances = [(1 - F.cosine_similarity(original, side)).numpy() for side in (same, other)]
+def row(name: str, model: SentimentClassifier, same: Pairs, other: Pairs, *, paired: bool) -> list[str]:
+    """``paired`` says that both kinds of pair come from the same sentences, which the bootstrap then draws together."""
+    first, second = (features(model.eval(), side) for side in zip(*same, *other, strict=True))
+    ratio = blind_spot_ratio(first, second, torch.arange(len(first)) < len(same))
+    distances = np.split((1 - F.cosine_similarity(first, second)).numpy(), [len(same)])
     low, high = stats.bootstrap(
-        distances, lambda a, b: np.array([a.mean(), a.mean() / b.mean()]), paired=True, vectorized=False, rng=0
+        distances, lambda a, b: np.array([a.mean(), a.mean() / b.mean()]), paired=paired, vectorized=False, rng=0
     ).confidence_interval
     size = sum(parameter.numel() for parameter in model.parameters()) / 1e6
     drift = f"{distances[0].mean():.4f} ({low[0]:.4f} to {high[0]:.4f})"
@@ -65,11 +78,13 @@ def row(name: str, model: SentimentClassifier, texts: list[tuple[str, str, str]]
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.blind_spot", description=__doc__)
     parser.add_argument("models", nargs="+", help="Names on Hugging Face, or checkpoints of the sst2 task.")
-    parser.add_argument("--root", type=Path, required=True, help="SST-2's folder.")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--root", type=Path, help="SST-2's folder.")
+    source.add_argument("--paws", type=Path, help="One of PAWS's .tsv files.")
     parser.add_argument("--sentences", type=int, default=200)
     given = parser.parse_args(arguments)
-    texts = triples(given.root, given.sentences)
-    rows = [row(name, model, texts) for name, model in models(given.models)]
+    pairs = of_paws(given.paws, given.sentences) if given.paws else generated(given.root, given.sentences)
+    rows = [row(name, model, *pairs, paired=not given.paws) for name, model in models(given.models)]
     print(Table("blind_spot", ["model", "parameters, M", "paraphrase drift", "blind-spot ratio"], rows).markdown())
 
 

@@ -1,3 +1,3 @@
 # The full recipe.
 seeds: 3
-arms: [erm, augment, augment_full, matched]
+arms: [erm, augment, matched]
