@@ -44,7 +44,7 @@ def main(argv: list[str] | None = None) -> None:
         torch.compiler.reset()
         rounds = CYCLE * options.cycles * _MORE_ROUNDS.get(name, 1)
         measured = measure(make(rows), variants, rounds, options.device, options.compile)
-        results["models"][f"{name}, {rows} rows"] = ratios.ratios_of(measured)
+        results["models"][f"{name}, {rows} samples"] = ratios.ratios_of(measured)
         if options.out:
             options.out.write_text(json.dumps(results) + "\n")
     print(setup)

@@ -55,7 +55,9 @@ def test_the_command_prints_its_tables(capsys):
     for model in ("gin", "mlp"):
         main(["--models", model, *options.split()])
     printed = capsys.readouterr().out
-    assert all(row in printed for row in ("| default |", "| paired / paired by hand |", "gin, 2 rows | mlp, 2 rows |"))
+    assert all(
+        row in printed for row in ("| default |", "| paired / paired by hand |", "gin, 2 samples | mlp, 2 rows |")
+    )
 
 
 def test_operations_are_counted_in_both_directions():
