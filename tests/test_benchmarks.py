@@ -56,7 +56,7 @@ def test_the_command_prints_its_tables(capsys):
         main(["--models", model, *options.split()])
     printed = capsys.readouterr().out
     assert all(
-        row in printed for row in ("| default |", "| paired / paired by hand |", "gin, 2 samples | mlp, 2 rows |")
+        row in printed for row in ("| default |", "| paired / paired by hand |", "gin, 2 samples | mlp, 2 samples |")
     )
 
 
