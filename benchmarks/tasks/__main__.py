@@ -4,6 +4,7 @@ A task that has a recipe of the authors runs with that too. The same command res
 """
 
 import argparse
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -22,7 +23,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds a folder for each data set")
     parser.add_argument("--work", type=Path, default=Path("runs/tasks"), help="a folder for the studies")
     parser.add_argument("--results", type=Path, default=records.FOLDER, help="by default, the published results")
-    options, for_study = parser.parse_known_args(argv)
+    parser.add_argument("--study", default="", help="further options of pmh study, as in --study='--seeds 1'")
+    options = parser.parse_args(argv)
+    for_study = shlex.split(options.study)
     claimed = published().tasks
     for task in options.tasks:
         root = options.data / (claimed[task].data if task in claimed else task)
