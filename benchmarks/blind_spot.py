@@ -5,7 +5,6 @@ synonyms, and a generated look-alike swaps the same words for unrelated ones fro
 """
 
 import argparse
-import csv
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,12 +18,12 @@ from scipy import stats
 from torch import Tensor
 from torch.nn import functional as F
 
+from benchmarks import paws
+from benchmarks.paws import Pairs
 from pmh_lightning.metrics.functional import blind_spot_ratio
 from pmh_lightning.report.tables import Table
 
 _BATCH = 16
-
-Pairs = list[tuple[str, str]]
 
 
 def generated(root: Path, count: int) -> tuple[Pairs, Pairs]:
@@ -42,10 +41,8 @@ def generated(root: Path, count: int) -> tuple[Pairs, Pairs]:
 
 def of_paws(path: Path, count: int) -> tuple[Pairs, Pairs]:
     """The first paraphrases and the first look-alikes in one of PAWS's files, shortest first."""
-    with path.open(encoding="utf-8", newline="") as file:
-        rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
-    same, other = ([(r["sentence1"], r["sentence2"]) for r in rows if r["label"] == label][:count] for label in "10")
-    return sorted(same, key=lambda pair: len(pair[0])), sorted(other, key=lambda pair: len(pair[0]))
+    same, other = (sorted(pairs[:count], key=lambda pair: len(pair[0])) for pairs in paws.read(path))
+    return same, other
 
 
 def models(names: list[str]) -> Iterator[tuple[str, SentimentClassifier]]:
@@ -64,7 +61,10 @@ def features(model: SentimentClassifier, texts: tuple[str, ...]) -> Tensor:
 
 def row(name: str, model: SentimentClassifier, same: Pairs, other: Pairs, *, paired: bool) -> list[str]:
     """``paired`` says that both kinds of pair come from the same sentences, which the bootstrap then draws together."""
-    first, second = (features(model.eval(), side) for side in zip(*same, *other, strict=True))
+    sides = list(zip(*same, *other, strict=True))
+    texts = tuple(dict.fromkeys(text for side in sides for text in side))  # a generated original is in two pairs
+    by_text = dict(zip(texts, features(model.eval(), texts), strict=True))
+    first, second = (torch.stack([by_text[text] for text in side]) for side in sides)
     ratio = blind_spot_ratio(first, second, torch.arange(len(first)) < len(same))
     distances = np.split((1 - F.cosine_similarity(first, second)).numpy(), [len(same)])
     low, high = stats.bootstrap(

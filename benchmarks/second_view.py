@@ -4,7 +4,6 @@ It resumes from benchmarks/second_view.json, and prints the table.
 """
 
 import argparse
-import csv
 import json
 import random
 import string
@@ -20,6 +19,7 @@ from pmh_tasks.sst2.model import SentimentClassifier
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from benchmarks import paws
 from pmh_lightning import PMHCallback
 from pmh_lightning._core.trainers import QUIET, lightning_hushed
 from pmh_lightning.metrics import functional
@@ -54,9 +54,8 @@ def with_typos(sentence: Sentence) -> Sentence:
 
 
 def paraphrases(path: Path) -> list[tuple[Sentence, Sentence]]:
-    with path.open(encoding="utf-8", newline="") as file:
-        rows = [row for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE) if row["label"] == "1"]
-    return [(Sentence(row["sentence1"], 0), Sentence(row["sentence2"], 0)) for row in rows]
+    same, _ = paws.read(path)
+    return [(Sentence(first, 0), Sentence(second, 0)) for first, second in same]
 
 
 def run(folder: Path, view: str, arm: Any, seed: int) -> dict[str, float]:
