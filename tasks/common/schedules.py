@@ -1,13 +1,11 @@
 """Learning-rate schedules that span the whole run, and move at every step."""
 
 import math
-from collections.abc import Iterator
 from functools import partial
 
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
 
@@ -23,7 +21,7 @@ def one_cycle(module: LightningModule, optimizer: Optimizer) -> OptimizerLRSched
 
 def adamw_on_a_cosine(module: LightningModule, learning_rate: float, weight_decay: float) -> OptimizerLRScheduler:
     """A short warm-up to ``learning_rate``, and a cosine down to zero."""
-    optimizer = torch.optim.AdamW(_trained(module), learning_rate, weight_decay=weight_decay)
+    optimizer = _adamw(module, learning_rate, weight_decay)
     return _at_every_step(LambdaLR(optimizer, partial(_cosine, _steps(module))))
 
 
@@ -31,8 +29,7 @@ def adamw_on_a_line(module: LightningModule, learning_rate: float, weight_decay:
     """A short warm-up to ``learning_rate``, and a linear fall to zero."""
     from transformers import get_linear_schedule_with_warmup  # only the tasks on transformers have it
 
-    fused = "mixed" not in module.trainer.precision  # there, Lightning will not clip a fused optimiser's gradients
-    optimizer = torch.optim.AdamW(_trained(module), learning_rate, weight_decay=weight_decay, fused=fused or None)
+    optimizer = _adamw(module, learning_rate, weight_decay)
     steps = _steps(module)
     return _at_every_step(get_linear_schedule_with_warmup(optimizer, int(_LINE_WARMUP * steps), steps))
 
@@ -44,8 +41,11 @@ def _steps(module: LightningModule) -> int:
     return max(1, int(steps))
 
 
-def _trained(module: nn.Module) -> Iterator[nn.Parameter]:
-    return (parameter for parameter in module.parameters() if parameter.requires_grad)
+def _adamw(module: LightningModule, learning_rate: float, weight_decay: float) -> Optimizer:
+    """Fused, except under mixed precision with clipping, which Lightning refuses for a fused optimiser."""
+    fused = "mixed" not in module.trainer.precision or not module.trainer.gradient_clip_val
+    trained = (parameter for parameter in module.parameters() if parameter.requires_grad)
+    return torch.optim.AdamW(trained, learning_rate, weight_decay=weight_decay, fused=fused or None)
 
 
 def _at_every_step(schedule: LRScheduler) -> OptimizerLRScheduler:

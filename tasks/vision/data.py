@@ -58,8 +58,9 @@ class ImageDataModule(SplitDataModule, ABC):
         return {name: Shifted(dataset, partial(_shift_image, self.all_shifts[name])) for name in self._shifts}
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> tuple[Any, ...]:
-        """Images travel as bytes, and are scaled a batch at a time on the device."""
-        return self.in_precision(batch[0] / 255), *batch[1:]
+        """Images travel as bytes, and are scaled a batch at a time on the device. Convolutions prefer channels last."""
+        pixels = batch[0].contiguous(memory_format=torch.channels_last) / 255
+        return self.in_precision(pixels), *batch[1:]
 
     def _checked(self, part: str, images: ImageFiles) -> ImageFiles:
         if not len(images):
