@@ -1,8 +1,11 @@
 """The single-query protocol of Market-1501."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from pmh_tasks.vision.gathered import Gathered
 from torch import Tensor
 from torch.nn import functional as F
@@ -23,27 +26,33 @@ def search_scores(queries: Sightings, gallery: Sightings) -> dict[str, Tensor]:
     """Means over the queries that have an answer, with the gallery ranked by cosine similarity.
 
     ``map`` averages the precision at each right answer, as most papers do. ``map_trapezoid`` averages it with the
-    precision one place earlier, as the data set's own script does.
+    precision one place earlier, as the data set's own script does. Images that tie share the last of their places.
     """
-    gallery = gallery._replace(embeddings=F.normalize(gallery.embeddings, dim=1))
-    chunks = torch.arange(len(queries.people)).split(_QUERIES_AT_ONCE)
-    scores = torch.cat([_for_each_query(queries.select(rows), gallery) for rows in chunks])
+    rankings = (_of_ranking(*ranking) for ranking in _rankings(queries, gallery))
+    scores = queries.embeddings.new_tensor(list(rankings)).view(-1, 3)
     return dict(zip(("rank1", "map", "map_trapezoid"), scores.mean(dim=0), strict=True))
 
 
-def _for_each_query(queries: Sightings, gallery: Sightings) -> Tensor:
-    order = (queries.embeddings @ gallery.embeddings.T).argsort(dim=1, descending=True, stable=True)
-    same_person = gallery.people[order] == queries.people[:, None]
-    counts = ~(same_person & (gallery.cameras[order] == queries.cameras[:, None]))
-    is_right = same_person & counts
-    query, column = is_right.nonzero(as_tuple=True)
-    place, found = counts.cumsum(dim=1)[query, column], is_right.cumsum(dim=1)[query, column]
+def _rankings(queries: Sightings, gallery: Sightings) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    """For each query that has an answer, the distances to its right answers and to all the images that count."""
+    directions = F.normalize(gallery.embeddings, dim=1)
+    people, cameras = gallery.people.cpu().numpy(), gallery.cameras.cpu().numpy()
+    for rows in torch.arange(len(queries.people)).split(_QUERIES_AT_ONCE):
+        chunk = queries.select(rows)
+        distances = -(chunk.embeddings @ directions.T).cpu().numpy()
+        for row, person, camera in zip(distances, chunk.people.tolist(), chunk.cameras.tolist(), strict=True):
+            counts = (people != person) | (cameras != camera)
+            if len(right := row[counts & (people == person)]):
+                yield right, row[counts]
+
+
+def _of_ranking(right: NDArray[Any], counted: NDArray[Any]) -> tuple[float, float, float]:
+    """Only the right answers' places are looked up, which is several times faster than ordering the gallery."""
+    right = np.sort(right)
+    found, place = (among.searchsorted(right, side="right") for among in (right, np.sort(counted)))
     precision = found / place
-    precision_before = torch.where(place == 1, 1, (found - 1) / (place - 1))
-    answers = is_right.sum(dim=1)
-    areas = torch.stack([precision, (precision + precision_before) / 2], dim=1) / answers[query, None]
-    terms = torch.column_stack([place == 1, areas])
-    return terms.new_zeros(len(answers), 3).index_add_(0, query, terms)[answers > 0]
+    precision_before = np.where(place == 1, 1, (found - 1) / np.maximum(place - 1, 1))
+    return float(precision[0] == 1), precision.mean(), (precision + precision_before).mean() / 2
 
 
 class Search(Gathered):

@@ -57,6 +57,12 @@ def test_a_large_search_agrees_with_scikit_learn():
     assert [found["rank1"], found["map"]] == by_scikit_learn(queries, gallery)
 
 
+def test_features_that_tell_nobody_apart_score_as_chance_whatever_the_order_of_the_gallery():
+    gallery = Sightings(torch.ones(4, 2), torch.tensor([7, 7, 8, 9]), torch.full((4,), 2))
+    found = search_scores(on_a_circle((0, 7, 1)), gallery)
+    assert (found["rank1"], found["map"]) == (0, 2 / 4)
+
+
 @pytest.mark.parametrize("root", ["market", "market/Market-1501-v15.09.15", "zipped"])
 def test_junk_is_dropped_distractors_stay_and_validation_has_people_of_its_own(root):
     folder = write_market("market")
