@@ -4,11 +4,13 @@ import argparse
 import ast
 import gzip
 import shutil
+import wave
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from pmh_tasks.common.subsets import held_out
 
 
 def qm9(sources: list[Path], out: Path) -> None:
@@ -55,6 +57,43 @@ def har(sources: list[Path], out: Path) -> None:
             np.savetxt(folder / f"{name}_{part}.txt", x[rows, channel], "%.5g")
 
 
+def librispeech(sources: list[Path], out: Path) -> None:
+    """From the folder of the Free Spoken Digit Dataset's recordings. Those of over a second are left out."""
+    words = ["ZERO", "ONE", "TWO", "THREE", "FOUR", "FIVE", "SIX", "SEVEN", "EIGHT", "NINE"]
+    unheard_accents = {"nicolas": "belgian", "george": "greek"}
+    for path in sorted(sources[0].glob("*.wav")):
+        with wave.open(str(path)) as recording:
+            if recording.getnframes() > recording.getframerate():
+                continue
+        digit, speaker, take = path.stem.split("_")
+        split = "test" if int(take) < 20 else "dev" if int(take) < 25 else "train"
+        if split == "train" and speaker in unheard_accents:
+            continue
+        subset = "train-clean-100" if split == "train" else f"{split}-{unheard_accents.get(speaker, 'clean')}"
+        (chapter := out / subset / speaker / "0").mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, chapter)
+        with (chapter / f"{speaker}-0.trans.txt").open("a") as transcript:
+            print(path.stem, words[int(digit)], file=transcript)
+
+
+def reward(sources: list[Path], out: Path) -> None:
+    """From PandaLM's ``testset-v1.json``, by the votes of two annotators or more. No instruction is in both splits."""
+    table = pd.read_json(sources[0])
+    votes = table[["annotator1", "annotator2", "annotator3"]]
+    first_wins, second_wins = (votes.eq(answer).sum(axis=1) >= 2 for answer in (1, 2))
+    first, second = table["response1"].astype(str).str.strip(), table["response2"].astype(str).str.strip()
+    pairs = pd.DataFrame(
+        {
+            "prompt": (table["input"] + "\n" + table["instruction"]).str.strip(),
+            "chosen": first.where(first_wins, second),
+            "rejected": second.where(first_wins, first),
+        }
+    )[(first_wins | second_wins) & (first != second)]
+    is_test = np.array(held_out(table["instruction"][pairs.index], 0.25))
+    for split, rows in (("train", pairs[~is_test]), ("test", pairs[is_test])):
+        rows.to_json(out / f"{split}.jsonl", orient="records", lines=True)
+
+
 def as_recorded(windows: np.ndarray) -> np.ndarray:
     """An order in which each window is followed by the one that overlaps its second half, if there is one."""
     first_halves, second_halves = np.split(windows, 2, axis=2)
@@ -69,7 +108,9 @@ def as_recorded(windows: np.ndarray) -> np.ndarray:
     return np.array(order)
 
 
-COPIES: dict[str, Callable[[list[Path], Path], None]] = {f.__name__: f for f in (qm9, imagenet, chestxray, har)}
+COPIES: dict[str, Callable[[list[Path], Path], None]] = {
+    function.__name__: function for function in (qm9, imagenet, chestxray, har, librispeech, reward)
+}
 
 if __name__ == "__main__":
     epilog = " ".join(f"{name}: {function.__doc__}" for name, function in COPIES.items())

@@ -1,6 +1,6 @@
 # A pretrained ResNet-18 on a copy of 1,000 images at 64 pixels.
 seeds: 3
-arms: [erm, augment, augment_full, matched]
+arms: [erm, augment, matched]
 model:
   init_args: {network: resnet18.a1_in1k, learning_rate: 1.0e-3}
 data:

@@ -1,6 +1,6 @@
 # A pretrained ResNet-18 on a copy with 86 people to train on and 68 to test on.
 seeds: 3
-arms: [erm, augment, augment_full, matched]
+arms: [erm, augment, matched]
 model:
   init_args: {network: resnet18.a1_in1k, upsampling_width: 64, learning_rate: 3.0e-3}
 data:

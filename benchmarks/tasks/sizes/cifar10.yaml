@@ -1,0 +1,9 @@
+# A quarter of the width at half the resolution, for a quarter of the epochs.
+seeds: 3
+arms: [erm, augment, matched]
+model:
+  init_args: {width: 16, stem_stride: 2, learning_rate: 0.2}
+trainer:
+  max_epochs: 25
+  check_val_every_n_epoch: 25
+  precision: bf16-mixed
