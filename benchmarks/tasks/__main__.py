@@ -15,6 +15,15 @@ from pmh_lightning.cli.configs import authors_configs
 from pmh_lightning.study import StudyResult
 
 SIZES = {path.stem: path for path in sorted(Path(__file__).with_name("sizes").glob("*.yaml"))}
+RECIPES = ("default", "authors")
+
+
+def authors_options(task: str) -> list[str]:
+    """Plain training scores the same under both recipes, so it is repeated only for its drift at their layers."""
+    is_about_drift = any(claim.metric == "drift" for claim in published().tasks[task].claims)
+    options = ["--arms", "erm", "matched"] if is_about_drift else ["--arms", "matched"]
+    at_this_size = SIZES[task].parent / "authors" / SIZES[task].name
+    return [*options, "--config", str(at_this_size)] if at_this_size.exists() else options
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -23,18 +32,18 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds a folder for each data set")
     parser.add_argument("--work", type=Path, default=Path("runs/tasks"), help="a folder for the studies")
     parser.add_argument("--results", type=Path, default=records.FOLDER, help="by default, the published results")
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES, help="by default, both")
     parser.add_argument("--study", default="", help="further options of pmh study, as in --study='--seeds 1'")
     options = parser.parse_args(argv)
     for_study = shlex.split(options.study)
     claimed = published().tasks
     for task in options.tasks:
         root = options.data / (claimed[task].data if task in claimed else task)
-        for recipe in ("default", "authors") if task in authors_configs() else ("default",):
+        for recipe in (name for name in options.recipes if name == "default" or task in authors_configs()):
             name = task if recipe == "default" else f"{task}_{recipe}"
             study = ["study", task, "--recipe", recipe, "--config", SIZES[task], "--data.root", root]
-            # The authors' own arms are compared with plain training alone.
-            arms = ["--arms", "erm", "matched"] if recipe == "authors" else []
-            command = [sys.executable, "-m", "pmh_lightning", *study, "--out", options.work / name, *arms, *for_study]
+            study += authors_options(task) if recipe == "authors" else []
+            command = [sys.executable, "-m", "pmh_lightning", *study, "--out", options.work / name, *for_study]
             subprocess.run(list(map(str, command)), check=True)
             records.write(StudyResult.load(options.work / name), options.results / f"{name}.json")
 

@@ -3,6 +3,7 @@
 import argparse
 import ast
 import gzip
+import json
 import shutil
 import wave
 from collections.abc import Callable
@@ -40,6 +41,18 @@ def chestxray(sources: list[Path], out: Path) -> None:
     for image in images.rglob("*.png"):
         shutil.copy(image, out / "images")
     (out / table.stem).write_bytes(gzip.decompress(table.read_bytes()))
+
+
+def coco_pose(sources: list[Path], out: Path) -> None:
+    """From several small copies in COCO's own layout, which are joined."""
+    (out / "annotations").mkdir()
+    for split in ("train2017", "val2017"):
+        name = f"annotations/person_keypoints_{split}.json"
+        parts = [json.loads((source / name).read_bytes()) for source in sources]
+        by_id = {key: {row["id"]: row for part in parts for row in part[key]} for key in ("images", "annotations")}
+        (out / name).write_text(json.dumps(parts[0] | {key: list(rows.values()) for key, rows in by_id.items()}))
+        for source in sources:
+            shutil.copytree(source / split, out / split, dirs_exist_ok=True)
 
 
 def har(sources: list[Path], out: Path) -> None:
@@ -109,7 +122,7 @@ def as_recorded(windows: np.ndarray) -> np.ndarray:
 
 
 COPIES: dict[str, Callable[[list[Path], Path], None]] = {
-    function.__name__: function for function in (qm9, imagenet, chestxray, har, librispeech, reward)
+    function.__name__: function for function in (qm9, imagenet, chestxray, coco_pose, har, librispeech, reward)
 }
 
 if __name__ == "__main__":

@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from pmh_lightning.audit.claims import published
 from pmh_lightning.audit.marks import audit
-from pmh_lightning.report.tables import Table
+from pmh_lightning.report.tables import Table, number
 from pmh_lightning.study import Run, StudyResult
 from pmh_lightning.study.judging.statistics import paired_difference
 
 FOLDER = Path(__file__).with_name("results")
+TRIVIAL = Path(__file__).with_name("trivial.json")
 _KEPT = ("score", "higher_is_better", "margin", "drift_margin", "versions", "train_rows", "recipe", "row_errors")
 _SHOWN = ("clean", "shifted", "drift")
 
@@ -38,22 +40,34 @@ def tables(folder: Path = FOLDER) -> Iterator[Table]:
     results = {path.stem: read(path) for path in sorted(folder.glob("*.json"))}
     for name, result in results.items():
         if not name.endswith("_authors"):
-            yield _of_task(name, result, results.get(f"{name}_authors"))
+            yield _of_task(name, result, authors := results.get(f"{name}_authors"))
+            if authors and "erm" not in authors.arms:
+                authors.runs += [_scores_alone(run) for run in result.runs if run.arm == "erm"]
     findings = [finding for finding in audit(published(), results) if finding.ours]
     rows = [[f.task, f.measure, f.published, f.ours, f.mark] for f in findings]
     yield Table("audit", ["task", "measure", "published", "ours", "mark"], rows, text_columns=5)
 
 
+def _scores_alone(run: Run) -> Run:
+    """Without the geometry, which each recipe reads at layers of its own."""
+    return replace(run, metrics={name: x for name, x in run.metrics.items() if name.startswith(("clean", "shifted"))})
+
+
 def _of_task(name: str, ours: StudyResult, authors: StudyResult | None) -> Table:
+    def lead(metric: str, result: StudyResult, arm: str) -> str:
+        error = ours.row_errors.get(metric, {}).get(f"matched-{arm}")
+        found = paired_difference(ours.values(metric)["matched"], result.values(metric)[arm], error, ours.folds)
+        return "" if found is None or (result is ours and arm == "matched") else found.as_change()
+
     arms = {arm: (ours, arm) for arm in ours.arms} | ({"the authors' recipe": (authors, "matched")} if authors else {})
     rows = []
     for label, (result, arm) in arms.items():
         means = (result.means(metric).get(arm) for metric in _SHOWN)
-        shifted, error = result.values("shifted"), result.row_errors.get("shifted", {}).get(f"matched-{arm}")
-        lead = paired_difference(ours.values("shifted")["matched"], shifted[arm], error, ours.folds)
-        change = "" if lead is None or (result is ours and arm == "matched") else lead.as_change()
-        clean, under_shift, drift = ("diverged" if mean is None else mean.as_spread() for mean in means)
+        clean, shifted, drift = ("diverged" if mean is None else mean.as_spread() for mean in means)
+        leads = (lead(metric, result, arm) for metric in ("clean", "shifted"))
         # Their recipe reads other layers, so its drift is another measure.
-        rows.append([label, clean, under_shift, drift if result is ours else "", change])
+        rows.append([label, clean, shifted, drift if result is ours else "", *leads])
+    if trivial := json.loads(TRIVIAL.read_bytes()).get(name):
+        rows.append([trivial[0], number(trivial[1]), "", "", "", ""])
     score = ours.score.rpartition("/")[2]
-    return Table(name, ["arm", f"{score}, clean", "shifted", "drift", "matched minus this, shifted"], rows)
+    return Table(name, ["arm", f"{score}, clean", "shifted", "drift", "matched minus this: clean", "shifted"], rows)

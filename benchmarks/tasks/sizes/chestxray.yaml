@@ -2,9 +2,9 @@
 seeds: 3
 arms: [erm, augment, matched]
 model:
-  init_args: {network: resnet18.a1_in1k, learning_rate: 1.0e-3}
+  init_args: {network: resnet18.a1_in1k, learning_rate: 3.0e-3}
 data:
   init_args: {size: 64, partial: true, num_workers: 0}
 trainer:
-  max_epochs: 6
-  precision: bf16-mixed
+  max_epochs: 3
+  check_val_every_n_epoch: 3

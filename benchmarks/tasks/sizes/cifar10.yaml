@@ -6,4 +6,6 @@ model:
 trainer:
   max_epochs: 25
   check_val_every_n_epoch: 25
-  precision: bf16-mixed
+pmh:  # 8 images of each batch of 128
+  fraction: 0.0625
+  unit: rows

@@ -1,11 +1,10 @@
-# A pretrained ResNet-18 on a copy with 86 people to train on and 68 to test on.
+# A pretrained ResNet-18 on crops of 160 × 128 pixels, from two small copies of the data.
 seeds: 3
 arms: [erm, augment, matched]
 model:
-  init_args: {network: resnet18.a1_in1k, upsampling_width: 64, learning_rate: 3.0e-3}
+  init_args: {network: resnet18.a1_in1k, upsampling_width: 64, learning_rate: 2.0e-3}
 data:
-  init_args: {height: 128, width: 96, batch_size: 16, val_share: 0.1, num_workers: 0}
+  init_args: {height: 160, width: 128, batch_size: 8, jitter: 0.3, num_workers: 0}
 trainer:
-  max_epochs: 40
-  check_val_every_n_epoch: 10
-  precision: bf16-mixed
+  max_epochs: 8
+  check_val_every_n_epoch: 8

@@ -4,8 +4,7 @@ arms: [erm, augment, matched]
 model:
   init_args: {learning_rate: 2.0e-4}
 data:
-  init_args: {size: 80, classes: 10, train_per_class: 60, batch_size: 16, shifts: [noise_0.1], num_workers: 0}
+  init_args: {size: 80, classes: 10, train_per_class: 40, batch_size: 16, shifts: [noise_0.1], num_workers: 0}
 trainer:
   max_epochs: 1
   limit_val_batches: 0
-  precision: bf16-mixed

@@ -12,4 +12,3 @@ pmh:
 trainer:
   max_epochs: 1
   limit_val_batches: 0
-  precision: bf16-mixed

@@ -1,10 +1,10 @@
-# A pretrained ResNet-18 at a quarter of the resolution, on all of the data and by the official protocol.
+# A pretrained MobileNetV3 on images of 96 × 48 pixels, with all of the data and by the official protocol.
 seeds: 3
 arms: [erm, augment, matched]
 model:
-  init_args: {network: resnet18.a1_in1k, learning_rate: 3.0e-3}
+  init_args: {network: mobilenetv3_small_100.lamb_in1k, learning_rate: 1.2e-3}
 data:
-  init_args: {height: 64, width: 32, batch_size: 64, num_workers: 0}
+  init_args: {height: 96, width: 48, batch_size: 64, num_workers: 0}
 trainer:
   max_epochs: 3
-  precision: bf16-mixed
+  check_val_every_n_epoch: 3

@@ -4,7 +4,7 @@ arms: [erm, augment, matched]
 model:
   init_args: {width: 32, depth: 3, learning_rate: 5.0e-3}
 data:
-  init_args: {train_molecules: 20000, batch_size: 32, noise_levels: [0.05, 0.1]}
+  init_args: {train_molecules: 16000, batch_size: 32, noise_levels: [0.05, 0.1]}
 trainer:
   max_epochs: 1
   limit_val_batches: 0

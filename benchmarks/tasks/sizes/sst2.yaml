@@ -1,12 +1,11 @@
-# A six-layer MiniLM on a tenth of the phrases, scored on all of the test sentences.
+# A six-layer MiniLM on a twentieth of the phrases, scored on all of the test sentences.
 seeds: 3
 arms: [erm, augment, matched]
 model:
-  init_args: {pretrained: sentence-transformers/all-MiniLM-L6-v2, learning_rate: 1.5e-4}
+  init_args: {pretrained: sentence-transformers/all-MiniLM-L6-v2, learning_rate: 1.0e-4}
 data:
-  init_args: {train_rows: 6400, batch_size: 64}
+  init_args: {train_rows: 3200, batch_size: 32}
 trainer:
   max_epochs: 1
   limit_val_batches: 0
-  precision: bf16-mixed
   callbacks: []
