@@ -36,16 +36,43 @@ def read(path: Path) -> StudyResult:
 
 
 def tables(folder: Path = FOLDER) -> Iterator[Table]:
-    """One for each task, and the audit's of the claims that these runs bear on."""
+    """For each task a summary and a table by shift, and the audit's table of the claims that these runs bear on."""
     results = {path.stem: read(path) for path in sorted(folder.glob("*.json"))}
     for name, result in results.items():
         if not name.endswith("_authors"):
             yield _of_task(name, result, authors := results.get(f"{name}_authors"))
+            yield _by_shift(name, result, authors)
             if authors and "erm" not in authors.arms:
                 authors.runs += [_scores_alone(run) for run in result.runs if run.arm == "erm"]
     findings = [finding for finding in audit(published(), results) if finding.ours]
-    rows = [[f.task, f.measure, f.published, f.ours, f.mark] for f in findings]
-    yield Table("audit", ["task", "measure", "published", "ours", "mark"], rows, text_columns=5)
+    rows = [[f.task, f.measure, f.published, f.ours, _whose(f.study), f.mark] for f in findings]
+    yield Table("audit", ["task", "measure", "published", "ours", "recipe", "mark"], rows, text_columns=6)
+
+
+def _whose(study: str | None) -> str:
+    return "theirs" if str(study).endswith("_authors") else "our default"
+
+
+def _arms(ours: StudyResult, authors: StudyResult | None) -> dict[str, tuple[StudyResult, str]]:
+    return {arm: (ours, arm) for arm in ours.arms} | ({"the authors' recipe": (authors, "matched")} if authors else {})
+
+
+def _spread(result: StudyResult, metric: str, arm: str) -> str:
+    mean = result.means(metric).get(arm)
+    return "diverged" if mean is None else mean.as_spread()
+
+
+def _by_shift(name: str, ours: StudyResult, authors: StudyResult | None) -> Table:
+    arms = _arms(ours, authors)
+    rows = [
+        [
+            metric.removeprefix("shifted/").replace("_", " "),
+            *(_spread(result, metric, arm) for result, arm in arms.values()),
+        ]
+        for metric in ours.runs[0].metrics
+        if metric.startswith("shifted/")
+    ]
+    return Table(f"{name}/shifts", ["shift", *arms], rows)
 
 
 def _scores_alone(run: Run) -> Run:
@@ -59,11 +86,9 @@ def _of_task(name: str, ours: StudyResult, authors: StudyResult | None) -> Table
         found = paired_difference(ours.values(metric)["matched"], result.values(metric)[arm], error, ours.folds)
         return "" if found is None or (result is ours and arm == "matched") else found.as_change()
 
-    arms = {arm: (ours, arm) for arm in ours.arms} | ({"the authors' recipe": (authors, "matched")} if authors else {})
     rows = []
-    for label, (result, arm) in arms.items():
-        means = (result.means(metric).get(arm) for metric in _SHOWN)
-        clean, shifted, drift = ("diverged" if mean is None else mean.as_spread() for mean in means)
+    for label, (result, arm) in _arms(ours, authors).items():
+        clean, shifted, drift = (_spread(result, metric, arm) for metric in _SHOWN)
         leads = (lead(metric, result, arm) for metric in ("clean", "shifted"))
         # Their recipe reads other layers, so its drift is another measure.
         rows.append([label, clean, shifted, drift if result is ours else "", *leads])
