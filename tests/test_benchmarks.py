@@ -102,10 +102,18 @@ def test_a_tasks_table_and_its_claims_come_from_the_kept_figures():
         for run in result.runs:
             run.metrics.update(shifted=run.metrics["shifted/noise_0.1"], drift=0.1)
     records.write(ours, Path("kept/cifar10.json")), records.write(authors, Path("kept/cifar10_authors.json"))
-    task, claims = records.tables(Path("kept"))
-    assert [(row[0], row[2][:5], row[4][:6]) for row in task.rows] == [
+    task, shifts, claims = records.tables(Path("kept"))
+    assert [[cell[:5] for cell in row] for row in shifts.rows] == [["noise", "0.401", "0.901", "0.801"]]
+    assert [(row[0], row[2][:5], row[5][:6]) for row in task.rows] == [
         ("erm", "0.401", "+0.500"),
         ("matched", "0.901", ""),
         ("the authors' recipe", "0.801", "+0.100"),
     ]
     assert [row[-1] for row in claims.rows][-2:] == ["holds (reduced)"] * 2
+
+    authors.runs = [run for run in authors.runs if run.arm != "erm"]
+    records.write(authors, Path("kept/cifar10_authors.json"))
+    *_, noisy, layout = list(records.tables(Path("kept")))[-1].rows
+    assert (noisy[-1], layout[-1]) == ("holds (reduced)", "not run"), (
+        "plain training lends its scores, not its geometry"
+    )

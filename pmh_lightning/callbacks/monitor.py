@@ -117,6 +117,10 @@ class GeometryMonitor(EvaluationCallback):
         padded_batch_size = _repeated_row(trainer, dataloader_idx, batch_idx)
         return _Measurement(self, self._metrics[dataloader_idx], generator, labels, padded_batch_size).handle
 
+    def _takes_second_passes(self, rows: int) -> bool:
+        """Whether the current batch, which has this many samples, counts towards TDI and drift."""
+        return True
+
 
 class _Measurement:
     """Updates the metrics from one batch."""
@@ -138,8 +142,9 @@ class _Measurement:
         with passes.first() as hooked:
             yield hooked
         clean = self._distinct(passes.first_features())
-        for name, nuisance in (("tdi", self._monitor._tdi_noise), ("drift", self._monitor.nuisance)):
-            self._metrics[name].update(clean, self._distinct(passes.second(perturbing(nuisance, self._generator))))
+        if self._monitor._takes_second_passes(len(clean[-1])):
+            for name, nuisance in (("tdi", self._monitor._tdi_noise), ("drift", self._monitor.nuisance)):
+                self._metrics[name].update(clean, self._distinct(passes.second(perturbing(nuisance, self._generator))))
         self._update_layout(clean[-1])
 
     def _update_layout(self, features: Tensor) -> None:

@@ -22,10 +22,10 @@ _MIRRORED = [0, 2, 1, 4, 3, 6, 5, 8, 7, 10, 9, 12, 11, 14, 13, 16, 15]  # after 
 class PersonCrops(ImageFiles):
     """Items ``(crop, keypoints in it (17, 3), row of people)``, for the people with a pose."""
 
-    def __init__(self, people: People, height: int, width: int, augment: bool = False) -> None:
+    def __init__(self, people: People, height: int, width: int, augment: bool = False, jitter: float = 1.0) -> None:
         self.people, self._rows = people, people.with_a_pose()
         super().__init__(map(os.fsdecode, people.paths[self._rows]))
-        self._size, self._augment = np.array([width, height]), augment
+        self._size, self._augment, self._jitter = np.array([width, height]), augment, jitter
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor, int]:
         row = int(self._rows[index])
@@ -34,6 +34,7 @@ class PersonCrops(ImageFiles):
         linear = scale * np.eye(2)
         if self._augment:
             rescaling, turn, flip = (2 * torch.rand(3) - 1).tolist()
+            rescaling, turn = self._jitter * rescaling, self._jitter * turn
             cos, sin = math.cos(turn * _MOST_TURN), math.sin(turn * _MOST_TURN)
             linear = scale * (1 + rescaling * _MOST_RESCALING) * np.array([[cos, -sin], [sin, cos]])
             if flip > 0:

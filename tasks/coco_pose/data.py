@@ -6,7 +6,7 @@ from pmh_tasks.common.public import may_download
 from pmh_tasks.common.subsets import held_out
 from pmh_tasks.vision.data import ImageDataModule
 
-from pmh_lightning.errors import PMHError
+from pmh_lightning.errors import PMHError, require_number
 
 _DEFAULT_ROOT = "data/coco"
 _DEEPEST_STRIDE = 32
@@ -25,6 +25,8 @@ class CocoPoseData(ImageDataModule):
         width: The width of a crop in pixels, which must be a multiple of 32.
         val_share: The share of train2017's images that is set aside for validation.
         shifts: The names of the deployment shifts to score under. By default all are used.
+        jitter: The share of the usual random scaling (±35%) and rotation (±45°) that training crops get, from 0 to 1.
+            A short run learns more with less.
     """
 
     all_shifts = SHIFTS
@@ -39,14 +41,16 @@ class CocoPoseData(ImageDataModule):
         width: int = 192,
         val_share: float = 0.03,
         shifts: list[str] | None = None,
+        jitter: float = 1.0,
     ) -> None:
         super().__init__(root, batch_size, num_workers, val_share, shifts)
         for name, side in (("height", height), ("width", width)):
             if side <= 0 or side % _DEEPEST_STRIDE:
                 raise PMHError(f"`{name}`: got {side}, but the networks need a positive multiple of {_DEEPEST_STRIDE}.")
+        require_number("jitter", jitter, at_most=1)
         self.save_hyperparameters(ignore=["root", "download", "num_workers"])
         self._download = may_download(self.root, _DEFAULT_ROOT, download)
-        self._size = height, width
+        self._size, self._jitter = (height, width), jitter
 
     def prepare_data(self) -> None:
         files.prepare(self.root, "val2017", self._download)
@@ -61,5 +65,5 @@ class CocoPoseData(ImageDataModule):
         people = files.read(self.root, "train2017")
         usable = people.image_ids[people.with_a_pose()]
         is_val = np.isin(people.image_ids, usable[held_out(usable, self.val_share)])
-        train = PersonCrops(people.select(~is_val), *self._size, augment=True)
+        train = PersonCrops(people.select(~is_val), *self._size, augment=True, jitter=self._jitter)
         return train, PersonCrops(people.select(is_val), *self._size)

@@ -93,6 +93,21 @@ def test_keypoints_stay_on_their_marks_and_a_mirror_swaps_left_and_right():
     assert 0 < mirrored < 20
 
 
+def test_without_jitter_a_training_crop_is_only_mirrored():
+    write_coco("coco")
+    still, jittered = (loaded(CocoPoseData("coco", jitter=jitter)).train_set for jitter in (0, 1))
+    upright = type(still)(still.people, 256, 192)[0][1]
+
+    def heights(keypoints):
+        return keypoints[:, 1].sort().values
+
+    for _ in range(4):
+        torch.testing.assert_close(heights(still[0][1]), heights(upright))
+    assert not torch.allclose(heights(jittered[0][1]), heights(upright))
+    with pytest.raises(PMHError, match="jitter"):
+        CocoPoseData("coco", jitter=2)
+
+
 def test_a_pixel_comes_back_from_the_crop_and_its_heatmap_where_it_was():
     write_coco("coco")
     crops = loaded(CocoPoseData("coco"), "test").test_set

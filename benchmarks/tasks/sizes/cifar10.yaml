@@ -6,6 +6,3 @@ model:
 trainer:
   max_epochs: 25
   check_val_every_n_epoch: 25
-pmh:  # 8 images of each batch of 128
-  fraction: 0.0625
-  unit: rows

@@ -1,5 +1,6 @@
 """The callbacks that a study adds to the user's."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +8,12 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from pmh_lightning._engine import StepCallback
+from pmh_lightning._engine import Handler, StepCallback
 from pmh_lightning.callbacks import GeometryMonitor
 from pmh_lightning.metrics import LayoutTDI
 
 _MOST_ROWS_OF_A_CLASS = 5000
+_FEWEST_PERTURBED_ROWS = 2500
 
 
 class _SampledLayout(LayoutTDI):
@@ -37,6 +39,17 @@ class WholeSetMonitor(GeometryMonitor):
         super()._start_epoch(module, batch_counts)
         for metrics in self._metrics:
             metrics["layout_tdi"] = _SampledLayout(sync_on_compute=False).to(module.device)
+        self._batches, self._stride = batch_counts[0], 0
+
+    def _handler(self, trainer: Trainer, batch: Any, batch_idx: int, dataloader_idx: int) -> Handler | None:
+        self._batch_idx = batch_idx
+        return super()._handler(trainer, batch, batch_idx, dataloader_idx)
+
+    def _takes_second_passes(self, rows: int) -> bool:
+        """They would triple the cost of a large set, whose means are settled by evenly spaced batches."""
+        if not self._stride:
+            self._stride = 1 if math.isinf(self._batches) else max(1, self._batches * rows // _FEWEST_PERTURBED_ROWS)
+        return self._batch_idx % self._stride == 0
 
 
 class Supervisor(StepCallback):
