@@ -173,3 +173,8 @@ def test_mistakes_get_one_line(arguments, message, capsys):
     with pytest.raises(SystemExit):
         main(arguments)
     assert message in capsys.readouterr().err
+
+
+def test_a_claim_that_our_task_cannot_settle_shows_the_figure_of_the_authors_recipe():
+    not_comparable = findings(study_of_cifar(name=None), study_of_cifar())[1]
+    assert (not_comparable.mark, not_comparable.study) == ("not run", 1)

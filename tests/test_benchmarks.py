@@ -113,7 +113,6 @@ def test_a_tasks_table_and_its_claims_come_from_the_kept_figures():
 
     authors.runs = [run for run in authors.runs if run.arm != "erm"]
     records.write(authors, Path("kept/cifar10_authors.json"))
-    *_, noisy, layout = list(records.tables(Path("kept")))[-1].rows
-    assert (noisy[-1], layout[-1]) == ("holds (reduced)", "not run"), (
-        "plain training lends its scores, not its geometry"
-    )
+    marks = {row[1]: row[-1] for row in list(records.tables(Path("kept")))[-1].rows}
+    assert marks["accuracy at σ = 0.1"] == "holds (reduced)", "plain training lends its scores"
+    assert "layout TDI" not in marks, "but not its geometry, which is read at other layers"

@@ -31,13 +31,18 @@ def audit(published: Published, studies: Mapping[str, StudyResult]) -> list[Find
     findings = []
     for name, task in published.tasks.items():
         own = {folder: result for folder, result in studies.items() if (result.recipe or {}).get("task") == name}
+        theirs = {folder for folder, result in own.items() if _is_theirs(task, result)}
         for claim in task.claims:
             tested = [_judged(name, task, claim, folder, result) for folder, result in own.items()]
-            tested.sort(key=lambda finding: (not finding.ours, _OUR_RECIPE in finding.note))
+            tested.sort(key=lambda finding: (not finding.ours, finding.study not in theirs))
             unrun = Finding(name, claim.measure, claim.as_published, "not run", note="no study of this task")
             in_full, reduced = ([f for f in tested if end in f.mark] for end in ("reproduced", "(reduced)"))
             findings += in_full or reduced or tested[:1] or [unrun]
     return findings
+
+
+def _is_theirs(task: PublishedTask, result: StudyResult) -> bool:
+    return not task.has_recipe or (result.recipe or {}).get("name") == "authors"
 
 
 def _judged(name: str, task: PublishedTask, claim: Claim, folder: str, result: StudyResult) -> Finding:
@@ -48,8 +53,7 @@ def _judged(name: str, task: PublishedTask, claim: Claim, folder: str, result: S
     if missing := [arm for arm in claim.arms if not values.get(arm)]:
         return finding("not run", "", f"the study has no {claim.measure} for {', '.join(missing)}")
     holds, ours, why = _ordering(claim, values, result.folds) if claim.arm is None else _figure(claim, values)
-    is_theirs = not task.has_recipe or (result.recipe or {}).get("name") == "authors"
-    if unfair := claim.differs or (None if is_theirs else _OUR_RECIPE):
+    if unfair := claim.differs or (None if _is_theirs(task, result) else _OUR_RECIPE):
         return finding("not run", ours, f"{unfair}; as it stands, {why}")
     seeds = len(set.intersection(*(set(values[arm]) for arm in claim.arms)))
     diverged = {run.arm for run in result.runs if run.diverged and run.arm in claim.arms}

@@ -28,7 +28,7 @@ def test_drift_is_measured_on_evenly_spaced_batches_of_a_large_set(monkeypatch):
     measured, update = [], Drift.update
     monkeypatch.setattr(Drift, "update", lambda self, *layers: measured.append(layers[0][-1]) or update(self, *layers))
     monkeypatch.setattr(callbacks, "_FEWEST_PERTURBED_ROWS", 128)
-    sampled = run(arms=["erm"], seeds=1).runs[0].metrics
+    sampled = run(arms=["erm"], seeds=1, out="sampled").runs[0].metrics
 
     batches = fit(Net()).backbone(rows(200)[0]).detach().split(64)
     torch.testing.assert_close(measured[-2:], [batches[0], batches[2]])
