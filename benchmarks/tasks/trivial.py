@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pmh_tasks.coco_pose.crops import PersonCrops
 from pmh_tasks.coco_pose.data import CocoPoseData
 from pmh_tasks.coco_pose.scores import PoseScores
 from pmh_tasks.market1501.data import Market1501Data
@@ -39,8 +40,8 @@ def qm9(data: Path) -> tuple[str, float]:
 
 def coco_pose(data: Path) -> tuple[str, float]:
     crops = _loaded(CocoPoseData(str(data / "coco")))
-    unturned = type(crops.train_set)(crops.train_set.people, 256, 192)
-    seen = default_collate(list(unturned))[1]
+    unturned = PersonCrops(crops.train_set.people, 256, 192)
+    seen = default_collate([unturned[row] for row in range(len(unturned))])[1]
     median = seen.masked_fill(seen[..., 2:] == 0, torch.nan).nanmedian(dim=0).values
     rows = torch.as_tensor(crops.test_set.people.with_a_pose())
     scores = PoseScores(crops.test_set.people)

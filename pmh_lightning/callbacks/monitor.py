@@ -115,10 +115,10 @@ class GeometryMonitor(EvaluationCallback):
         )
         labels = None if self._labels is False else find_labels(batch, None if self._labels is True else self._labels)
         padded_batch_size = _repeated_row(trainer, dataloader_idx, batch_idx)
-        return _Measurement(self, self._metrics[dataloader_idx], generator, labels, padded_batch_size).handle
+        return _Measurement(self, self._metrics[dataloader_idx], batch_idx, generator, labels, padded_batch_size).handle
 
-    def _takes_second_passes(self, rows: int) -> bool:
-        """Whether the current batch, which has this many samples, counts towards TDI and drift."""
+    def _takes_second_passes(self, batch_idx: int, rows: int) -> bool:
+        """Whether the batch, which has this many samples, counts towards TDI and drift."""
         return True
 
 
@@ -129,12 +129,13 @@ class _Measurement:
         self,
         monitor: GeometryMonitor,
         metrics: dict[str, Any],
+        batch_idx: int,
         generator: Generator,
         labels: Tensor | None,
         padded_batch_size: int | None,
     ) -> None:
         self._monitor, self._metrics, self._generator, self._labels = monitor, metrics, generator, labels
-        self._padded_batch_size = padded_batch_size
+        self._batch_idx, self._padded_batch_size = batch_idx, padded_batch_size
 
     @contextmanager
     def handle(self, plan: Plan, call: Call) -> Iterator[Call]:
@@ -142,7 +143,7 @@ class _Measurement:
         with passes.first() as hooked:
             yield hooked
         clean = self._distinct(passes.first_features())
-        if self._monitor._takes_second_passes(len(clean[-1])):
+        if self._monitor._takes_second_passes(self._batch_idx, len(clean[-1])):
             for name, nuisance in (("tdi", self._monitor._tdi_noise), ("drift", self._monitor.nuisance)):
                 self._metrics[name].update(clean, self._distinct(passes.second(perturbing(nuisance, self._generator))))
         self._update_layout(clean[-1])

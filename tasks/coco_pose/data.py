@@ -26,7 +26,6 @@ class CocoPoseData(ImageDataModule):
         val_share: The share of train2017's images that is set aside for validation.
         shifts: The names of the deployment shifts to score under. By default all are used.
         jitter: The share of the usual random scaling (±35%) and rotation (±45°) that training crops get, from 0 to 1.
-            A short run learns more with less.
     """
 
     all_shifts = SHIFTS

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from pmh_lightning._engine import Handler, StepCallback
+from pmh_lightning._engine import StepCallback
 from pmh_lightning.callbacks import GeometryMonitor
 from pmh_lightning.metrics import LayoutTDI
 
@@ -41,15 +41,11 @@ class WholeSetMonitor(GeometryMonitor):
             metrics["layout_tdi"] = _SampledLayout(sync_on_compute=False).to(module.device)
         self._batches, self._stride = batch_counts[0], 0
 
-    def _handler(self, trainer: Trainer, batch: Any, batch_idx: int, dataloader_idx: int) -> Handler | None:
-        self._batch_idx = batch_idx
-        return super()._handler(trainer, batch, batch_idx, dataloader_idx)
-
-    def _takes_second_passes(self, rows: int) -> bool:
+    def _takes_second_passes(self, batch_idx: int, rows: int) -> bool:
         """They would triple the cost of a large set, whose means are settled by evenly spaced batches."""
         if not self._stride:
             self._stride = 1 if math.isinf(self._batches) else max(1, self._batches * rows // _FEWEST_PERTURBED_ROWS)
-        return self._batch_idx % self._stride == 0
+        return batch_idx % self._stride == 0
 
 
 class Supervisor(StepCallback):
