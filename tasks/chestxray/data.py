@@ -6,17 +6,19 @@ import pandas as pd
 import torch
 from pmh_tasks.chestxray import files
 from pmh_tasks.chestxray.shifts import SHIFTS
-from pmh_tasks.common.subsets import held_out
+from pmh_tasks.common.folds import OnOneFold
+from pmh_tasks.common.subsets import held_out, in_fold
 from pmh_tasks.vision.data import ImageDataModule
 from pmh_tasks.vision.images import LabelledImages
 from torchvision.transforms import v2
 
 from pmh_lightning.errors import require_number
 
+_FOLDS = 5
 _VAL_SHARE = 0.1  # of the training patients
 
 
-class ChestXrayData(ImageDataModule):
+class ChestXrayData(OnOneFold, ImageDataModule):
     """NIH ChestX-ray14 (Wang et al., 2017), split so that no patient is in two splits.
 
     A batch holds the pixels, the findings and each image's index.
@@ -28,6 +30,8 @@ class ChestXrayData(ImageDataModule):
         size: The side that images are resized to, in pixels.
         shifts: The names of the deployment shifts to score under. By default all are used.
         partial: Whether to go on if only some of the listed images are in the table or under ``root``.
+        fold: The fifth of the patients to test on, from 0 to 4, in place of the official test set. It is for a copy
+            that is too small for one test set to say much.
     """
 
     all_shifts = SHIFTS
@@ -40,9 +44,11 @@ class ChestXrayData(ImageDataModule):
         size: int = 224,
         shifts: list[str] | None = None,
         partial: bool = False,
+        fold: int | None = None,
     ) -> None:
         super().__init__(root, batch_size, num_workers, _VAL_SHARE, shifts)
         require_number("size", size, positive=True)
+        self._choose_fold(fold, _FOLDS)
         self.save_hyperparameters(ignore=["root", "num_workers"])
         self._partial = partial
         self._resize = v2.Resize((size, size))
@@ -61,7 +67,8 @@ class ChestXrayData(ImageDataModule):
 
     @cached_property
     def _index(self) -> pd.DataFrame:
-        return files.read_index(self.root, self._partial)
+        index = files.read_index(self.root, self._partial, split=self._fold is None)
+        return index if self._fold is None else index.assign(is_test=in_fold(index["patient"], self._fold, _FOLDS))
 
 
 def _images(rows: pd.DataFrame, transform: Callable[[Any], Any]) -> LabelledImages:

@@ -52,9 +52,11 @@ def unpack(root: Path) -> None:
             archives.unpack(archive)
 
 
-def read_index(root: Path, partial: bool) -> pd.DataFrame:
-    """A row for each image, with its ``path``, its ``patient``, ``is_test`` and a column for each finding."""
-    index = _split(root, read_findings(table := _table(root)), partial)
+def read_index(root: Path, partial: bool, split: bool) -> pd.DataFrame:
+    """A row for each image, with its ``path``, its ``patient``, each finding and, if ``split``, ``is_test``."""
+    index = read_findings(table := _table(root))
+    if split:
+        index = _split(root, index, partial)
     index["path"] = index.index.map(_image_paths(root).get)
     is_absent = index["path"].isna()
     if is_absent.all():

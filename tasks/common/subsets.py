@@ -16,6 +16,11 @@ def held_out(groups: ArrayLike, share: float, purpose: str = "validation") -> ND
     return np.isin(groups, in_fixed_order(distinct.tolist(), purpose)[: max(1, round(share * len(distinct)))])
 
 
+def in_fold(groups: ArrayLike, fold: int, folds: int) -> NDArray[np.bool_]:
+    """Which samples belong to one of ``folds`` equal parts of the groups."""
+    return np.isin(groups, in_fixed_order(np.unique(groups).tolist(), "folds")[fold::folds])
+
+
 def in_fixed_order(keys: list[Any], purpose: str) -> list[Any]:
     """Shuffled by a hash of each key, which no version of a random number generator can change."""
     return sorted(keys, key=partial(derive_seed, purpose))

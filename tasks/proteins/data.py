@@ -1,6 +1,7 @@
 from pathlib import Path
 from typing import Any
 
+from pmh_tasks.common.folds import OnOneFold
 from pmh_tasks.common.graphs import GraphDataModule
 from pmh_tasks.common.splits import Shifted
 from pmh_tasks.proteins import files
@@ -9,12 +10,12 @@ from sklearn.model_selection import StratifiedKFold
 from sklearn.utils import shuffle
 from torch.utils.data import Dataset, Subset
 
-from pmh_lightning.errors import PMHError, require_number
+from pmh_lightning.errors import PMHError
 
 _FOLDS = 10
 
 
-class ProteinsData(GraphDataModule):
+class ProteinsData(OnOneFold, GraphDataModule):
     """PROTEINS (Borgwardt et al., 2005) in ten stratified folds: one to test, the next to validate, eight to train.
 
     Args:
@@ -35,9 +36,9 @@ class ProteinsData(GraphDataModule):
         fold: int = 0,
     ) -> None:
         super().__init__(batch_size, num_workers)
-        require_number("fold", fold, at_most=_FOLDS - 1)
+        self._choose_fold(fold, _FOLDS)
         self.save_hyperparameters(ignore=["root", "download", "num_workers"])
-        self._root, self._download, self._fold = Path(root).expanduser(), download, fold
+        self._root, self._download = Path(root).expanduser(), download
 
     def prepare_data(self) -> None:
         files.PROTEINS.prepare(self._root, self._download)
@@ -60,13 +61,3 @@ class ProteinsData(GraphDataModule):
 
     def shifted(self, dataset: Dataset[Any]) -> dict[str, Dataset[Any]]:
         return {name: Shifted(dataset, change) for name, change in SHIFTS.items()}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"fold": self._fold}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if (fold := state_dict["fold"]) != self._fold:
-            raise PMHError(
-                f"`data.fold`: the checkpoint has seen the test graphs of fold {self._fold}. Pass {fold}, which is "
-                "the fold that it was trained for."
-            )

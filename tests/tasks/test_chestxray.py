@@ -56,6 +56,28 @@ def test_no_patient_is_in_two_splits(has_lists, counts):
     assert len(set.union(*patients)) == 20
 
 
+def test_the_folds_test_each_image_once_and_train_on_other_patients():
+    every, tested = write_chestxray("nih"), []
+    for fold in range(5):
+        parts = [names(part) for part in splits(fold=fold)]
+        patients = [{name[:8] for name in part} for part in parts]
+        assert (list(map(len, patients)), len(set.union(*patients))) == ([14, 2, 4], 20)
+        tested += parts[2]
+    assert sorted(tested) == sorted(every)
+
+
+@pytest.mark.parametrize(("trained", "tested", "advice"), [(None, 0, "Leave it out"), (2, None, "Pass 2")])
+def test_a_checkpoint_of_another_split_is_refused(trained, tested, advice):
+    with pytest.raises(PMHError, match=advice):
+        ChestXrayData(fold=tested).load_state_dict(ChestXrayData(fold=trained).state_dict())
+
+
+@pytest.mark.parametrize("fold", [-1, 5, 1.5])
+def test_a_fold_that_does_not_exist_is_refused(fold):
+    with pytest.raises(PMHError, match="`fold`"):
+        ChestXrayData(fold=fold)
+
+
 def test_a_table_saved_by_a_spreadsheet_gives_the_same_findings():
     write_chestxray("nih", 4)
     header, *rows = TABLE.read_text().replace(",", ";").replace("Pleural_T", "pleural t").splitlines()

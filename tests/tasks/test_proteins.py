@@ -110,7 +110,7 @@ def test_a_checkpoint_is_not_tested_on_a_fold_that_it_has_seen(capsys):
     logged_by("fit", "proteins", f"{SMALL} --data.fold=3 --pmh=null")
     with pytest.raises(SystemExit):
         logged_by("test", "proteins", f"{SMALL} --ckpt_path={checkpoint()}")
-    assert "test graphs of fold 0. Pass 3" in capsys.readouterr().err
+    assert "these test samples. Pass 3" in capsys.readouterr().err
 
 
 def test_the_shifts_have_their_stated_size_and_leave_the_data_as_it_was():
