@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch import nn
+from torch.utils.data import TensorDataset
 
 from benchmarks import gpu, subspace
 from benchmarks.__main__ import main
@@ -95,13 +97,15 @@ def test_shuffled_windows_are_put_back_in_the_order_of_their_recording():
     assert sorted(found.tolist()) == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
 
 
+def kept(name, result):
+    for run in result.runs:
+        run.metrics.update(shifted=run.metrics["shifted/noise_0.1"], drift=0.1)
+    records.write(result, Path(f"kept/{name}.json"))
+
+
 def test_a_tasks_table_and_its_claims_come_from_the_kept_figures():
-    records.write(study_of_cifar(train_rows=100), Path("kept/cifar10_authors.json"))
-    ours = study_of_cifar({"erm": (0.4, 1.1), "matched": (0.9, 0.9)}, name=None)
-    for result in (ours, authors := records.read(Path("kept/cifar10_authors.json"))):
-        for run in result.runs:
-            run.metrics.update(shifted=run.metrics["shifted/noise_0.1"], drift=0.1)
-    records.write(ours, Path("kept/cifar10.json")), records.write(authors, Path("kept/cifar10_authors.json"))
+    kept("cifar10", study_of_cifar({"erm": (0.4, 1.1), "matched": (0.9, 0.9)}, name=None))
+    kept("cifar10_authors", authors := study_of_cifar(train_rows=100))
     task, shifts, claims = records.tables(Path("kept"))
     assert [[cell[:5] for cell in row] for row in shifts.rows] == [["noise", "0.401", "0.901", "0.801"]]
     assert [(row[0], row[2][:5], row[5][:6]) for row in task.rows] == [
@@ -112,7 +116,36 @@ def test_a_tasks_table_and_its_claims_come_from_the_kept_figures():
     assert [row[-1] for row in claims.rows][-2:] == ["holds (reduced)"] * 2
 
     authors.runs = [run for run in authors.runs if run.arm != "erm"]
-    records.write(authors, Path("kept/cifar10_authors.json"))
+    kept("cifar10_authors", authors)
     marks = {row[1]: row[-1] for row in list(records.tables(Path("kept")))[-1].rows}
     assert marks["accuracy at σ = 0.1"] == "holds (reduced)", "plain training lends its scores"
     assert "layout TDI" not in marks, "but not its geometry, which is read at other layers"
+
+
+def test_the_authors_recipe_at_another_size_is_not_compared_with_our_arms():
+    kept("cifar10", study_of_cifar({"erm": (0.4, 1.1), "matched": (0.9, 0.9)}, name=None))
+    shorter = study_of_cifar()
+    for run in shorter.runs:
+        run.metrics["clean"] -= 0.1
+    kept("cifar10_authors", shorter)
+    arms = {table.name: [row[0] for row in table.rows] for table in records.tables(Path("kept"))}
+    assert (arms["cifar10"], arms["cifar10_authors"]) == (["erm", "matched"], shorter.arms)
+
+
+def test_an_adapters_share_and_ceiling_are_of_the_accuracy_that_the_nuisance_costs():
+    limits = pytest.importorskip("benchmarks.adapter_limits")
+    (table,) = limits.tables({"noise": {"trial": {"none": [0.9, 0.5], "adapter": [0.88, 0.7], "ceiling": 0.8}}})
+    assert table.rows == [["trial", "90.0", "50.0", "88.0", "70.0", "50.0", "75.0"]]
+
+
+def test_the_trials_of_the_clean_cost_tell_stale_statistics_from_a_poor_model():
+    clean_cost = pytest.importorskip("benchmarks.clean_cost")
+    labels = torch.arange(128) % 2
+    rows = TensorDataset((64 + 128 * labels).byte().view(-1, 1, 1, 1).expand(-1, 3, 32, 32), labels)
+    data = clean_cost.CIFAR10Data()
+    data.train_set = data.val_set = rows
+    head, norm = nn.Linear(3, 2, bias=False), nn.BatchNorm2d(3)
+    head.weight.data = torch.tensor([[-1.0] * 3, [1.0] * 3])  # the brighter images are of class 1
+    norm.running_mean += 10
+    model = nn.Sequential(norm, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
+    assert clean_cost.measure(model, data) == [50, 50, 50, 100, 100]

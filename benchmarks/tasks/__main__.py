@@ -4,6 +4,7 @@ A task that has a recipe of the authors runs with that too. The same command res
 """
 
 import argparse
+import json
 import shlex
 import subprocess
 import sys
@@ -18,12 +19,17 @@ SIZES = {path.stem: path for path in sorted(Path(__file__).with_name("sizes").gl
 RECIPES = ("default", "authors")
 
 
-def authors_options(task: str) -> list[str]:
-    """Plain training scores the same under both recipes, so it is repeated only for its drift at their layers."""
-    is_about_drift = any(claim.metric == "drift" for claim in published().tasks[task].claims)
-    options = ["--arms", "erm", "matched"] if is_about_drift else ["--arms", "matched"]
-    at_this_size = SIZES[task].parent / "authors" / SIZES[task].name
-    return [*options, "--config", str(at_this_size)] if at_this_size.exists() else options
+def options_of(task: str, recipe: str) -> list[str]:
+    """The task's size, and last what its file in ``sizes/RECIPE`` changes for that recipe alone."""
+    options = ["--recipe", recipe, "--config", str(SIZES[task])]
+    if recipe == "authors":
+        claimed = published().tasks[task]
+        # Plain training scores the same under both recipes, so it is repeated only for its drift at their layers.
+        is_about_drift = any(claim.metric == "drift" for claim in claimed.claims)
+        options += ["--arms", *(["erm"] if is_about_drift else []), "matched"]
+        options += ["--study.baselines", json.dumps(claimed.baselines)] if claimed.baselines else []
+    for_this_recipe = SIZES[task].parent / recipe / SIZES[task].name
+    return [*options, "--config", str(for_this_recipe)] if for_this_recipe.exists() else options
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -41,8 +47,7 @@ def main(argv: list[str] | None = None) -> None:
         root = options.data / (claimed[task].data if task in claimed else task)
         for recipe in (name for name in options.recipes if name == "default" or task in authors_configs()):
             name = task if recipe == "default" else f"{task}_{recipe}"
-            study = ["study", task, "--recipe", recipe, "--config", SIZES[task], "--data.root", root]
-            study += authors_options(task) if recipe == "authors" else []
+            study = ["study", task, *options_of(task, recipe), "--data.root", root]
             command = [sys.executable, "-m", "pmh_lightning", *study, "--out", options.work / name, *for_study]
             subprocess.run(list(map(str, command)), check=True)
             records.write(StudyResult.load(options.work / name), options.results / f"{name}.json")

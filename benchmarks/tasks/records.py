@@ -38,12 +38,17 @@ def read(path: Path) -> StudyResult:
 def tables(folder: Path = FOLDER) -> Iterator[Table]:
     """For each task a summary and a table by shift, and the audit's table of the claims that these runs bear on."""
     results = {path.stem: read(path) for path in sorted(folder.glob("*.json"))}
-    for name, result in results.items():
-        if not name.endswith("_authors"):
-            yield _of_task(name, result, authors := results.get(f"{name}_authors"))
-            yield _by_shift(name, result, authors)
-            if authors and "erm" not in authors.arms:
-                authors.runs += [_scores_alone(run) for run in result.runs if run.arm == "erm"]
+    for name in [name for name in results if not name.endswith("_authors")]:
+        ours, authors = results[name], results.get(f"{name}_authors")
+        if authors and "erm" not in authors.arms:
+            lent = [_scores_alone(run) for run in ours.runs if run.arm == "erm"]
+            results[f"{name}_authors"] = replace(authors, runs=[*authors.runs, *lent])
+        elif authors and authors.values("clean")["erm"] != ours.values("clean")["erm"]:
+            # Their recipe ran at another size, so it cannot be compared with these arms.
+            yield _of_task(f"{name}_authors", authors, None)
+            authors = None
+        yield _of_task(name, ours, authors)
+        yield _by_shift(name, ours, authors)
     findings = [finding for finding in audit(published(), results) if finding.ours]
     rows = [[f.task, f.measure, f.published, f.ours, _whose(f.study), f.mark] for f in findings]
     yield Table("audit", ["task", "measure", "published", "ours", "recipe", "mark"], rows, text_columns=6)
