@@ -26,14 +26,13 @@ _SIZE = Path(__file__).with_name("tasks") / "sizes" / "cifar10.yaml"
 _DRAWS = 3
 _TRAINING_BATCHES = 50
 
-#: Each trial's arm, and the callback's arguments that differ from its defaults.
+#: Each trial's arm, and the arguments that its callback is given.
 TRIALS: dict[str, tuple[str, dict[str, str | float]]] = {
-    "erm": ("erm", {}),
-    "a16": ("augment", {"unit": "rows", "fraction": 0.0625}),
-    "a4": ("augment", {"unit": "rows"}),
+    "plain": ("erm", {}),
     "defaults": ("matched", {}),
-    "m16": ("matched", {"unit": "rows", "fraction": 0.0625}),
-    "m16_w25": ("matched", {"unit": "rows", "fraction": 0.0625, "weight": 0.25}),
+    "light_penalty": ("matched", {"unit": "rows", "fraction": 0.0625, "weight": 0.25}),
+    "light_augmentation": ("augment", {"unit": "rows", "fraction": 0.0625}),
+    "more_augmentation": ("augment", {"unit": "rows", "fraction": 0.25}),
 }
 
 
@@ -69,10 +68,10 @@ def measure(model: nn.Module, data: CIFAR10Data) -> list[float]:
 
 def table(results: dict[str, list[float]]) -> Table:
     header = ["arm", "settings", "training images, %", "clean", "noisy", "with clean statistics: clean", "noisy"]
-    rows = [
-        [arm, ", ".join(f"{name} {value}" for name, value in changes.items()), *(f"{x:.1f}" for x in results[trial])]
-        for trial, (arm, changes) in TRIALS.items()
-    ]
+    rows = []
+    for trial, (arm, changes) in TRIALS.items():
+        settings = ", ".join(f"{name} {value}" for name, value in changes.items()) or "the defaults"
+        rows.append([arm, settings, *(f"{x:.1f}" for x in results[trial])])
     return Table("clean_cost", header, rows, text_columns=2)
 
 
