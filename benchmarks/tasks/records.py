@@ -40,18 +40,25 @@ def tables(folder: Path = FOLDER) -> Iterator[Table]:
     results = {path.stem: read(path) for path in sorted(folder.glob("*.json"))}
     for name in [name for name in results if not name.endswith("_authors")]:
         ours, authors = results[name], results.get(f"{name}_authors")
-        if authors and "erm" not in authors.arms:
-            lent = [_scores_alone(run) for run in ours.runs if run.arm == "erm"]
-            results[f"{name}_authors"] = replace(authors, runs=[*authors.runs, *lent])
-        elif authors and authors.values("clean")["erm"] != ours.values("clean")["erm"]:
+        if authors and "erm" in authors.arms and authors.values("clean")["erm"] != ours.values("clean")["erm"]:
             # Their recipe ran at another size, so it cannot be compared with these arms.
             yield _of_task(f"{name}_authors", authors, None)
             authors = None
         yield _of_task(name, ours, authors)
         yield _by_shift(name, ours, authors)
-    findings = [finding for finding in audit(published(), results) if finding.ours]
+    findings = [finding for finding in audit(published(), _with_plain_arms(results)) if finding.ours]
     rows = [[f.task, f.measure, f.published, f.ours, _whose(f.study), f.mark] for f in findings]
     yield Table("audit", ["task", "measure", "published", "ours", "recipe", "mark"], rows, text_columns=6)
+
+
+def _with_plain_arms(results: dict[str, StudyResult]) -> dict[str, StudyResult]:
+    """A study of the authors' recipe that left out plain training borrows the scores of our default's."""
+    completed = dict(results)
+    for name, ours in results.items():
+        if (authors := results.get(f"{name}_authors")) and "erm" not in authors.arms:
+            lent = [_scores_alone(run) for run in ours.runs if run.arm == "erm"]
+            completed[f"{name}_authors"] = replace(authors, runs=[*authors.runs, *lent])
+    return completed
 
 
 def _whose(study: str | None) -> str:
