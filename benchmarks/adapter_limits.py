@@ -78,13 +78,12 @@ def measure(train: Features, val: Features, test: Features, candidates: tuple[Se
     """Test accuracies, clean and augmented. Every choice is made on the validation data."""
     inverse_penalty = best_inverse_penalty(train[:2000], val)
 
-    def scored(adapter: nn.Module) -> tuple[float, tuple[float, float]]:
-        probe = linear_probe(adapted(adapter, train), inverse_penalty)
-        return sum(accuracies(probe, adapted(adapter, val))), accuracies(probe, adapted(adapter, test))
+    def scored(adapter: nn.Module, features: Features) -> tuple[float, float]:
+        return accuracies(linear_probe(adapted(adapter, train), inverse_penalty), adapted(adapter, features))
 
     fits = (adapters.fit(train, settings=settings) for settings in candidates)
-    best = max(map(scored, fits), key=lambda scores: scores[0])
-    return {"none": scored(nn.Identity())[1], "adapter": best[1], "ceiling": ceiling(train, val, test)}
+    best = max(fits, key=lambda adapter: sum(scored(adapter, val)))
+    return {"none": scored(nn.Identity(), test), "adapter": scored(best, test), "ceiling": ceiling(train, val, test)}
 
 
 def ceiling(train: Features, val: Features, test: Features) -> float:
