@@ -24,6 +24,11 @@ def _seeded_in_an_empty_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
+def pytest_collectstart():
+    """Layers that a test takes as parameters get their weights when its file is imported, before any fixture runs."""
+    torch.manual_seed(0)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("it needs a GPU")
