@@ -7,7 +7,7 @@ that is trained on the same augmented features with their labels. The same comma
 import argparse
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -78,12 +78,13 @@ def measure(train: Features, val: Features, test: Features, candidates: tuple[Se
     """Test accuracies, clean and augmented. Every choice is made on the validation data."""
     inverse_penalty = best_inverse_penalty(train[:2000], val)
 
-    def scored(adapter: nn.Module, features: Features) -> tuple[float, float]:
-        return accuracies(linear_probe(adapted(adapter, train), inverse_penalty), adapted(adapter, features))
+    def scorer(adapter: nn.Module) -> Callable[[Features], tuple[float, float]]:
+        probe = linear_probe(adapted(adapter, train), inverse_penalty)
+        return lambda features: accuracies(probe, adapted(adapter, features))
 
-    fits = (adapters.fit(train, settings=settings) for settings in candidates)
-    best = max(fits, key=lambda adapter: sum(scored(adapter, val)))
-    return {"none": scored(nn.Identity(), test), "adapter": scored(best, test), "ceiling": ceiling(train, val, test)}
+    scorers = (scorer(adapters.fit(train, settings=settings)) for settings in candidates)
+    best = max(scorers, key=lambda score: sum(score(val)))
+    return {"none": scorer(nn.Identity())(test), "adapter": best(test), "ceiling": ceiling(train, val, test)}
 
 
 def ceiling(train: Features, val: Features, test: Features) -> float:
