@@ -12,7 +12,7 @@ from benchmarks import ratios
 from benchmarks.steps import CYCLE, measure
 from benchmarks.variants import VARIANTS
 from benchmarks.workloads import WORKLOADS
-from pmh_lightning._core.trainers import lightning_hushed
+from pmh_lightning._trainers import lightning_hushed
 
 #: Short steps need this many times the rounds.
 _MORE_ROUNDS = {"gin": 5, "tiny_resnet": 15, "tiny_bert": 15, "mlp": 50}

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks import paws
 from pmh_lightning import PMHCallback
-from pmh_lightning._core.trainers import QUIET, lightning_hushed
+from pmh_lightning._trainers import QUIET, lightning_hushed
 from pmh_lightning.metrics import functional
 from pmh_lightning.nuisance import SecondView
 from pmh_lightning.report.tables import Table

@@ -21,7 +21,7 @@ from scipy import stats
 from torch.utils.data import default_collate
 
 from pmh_lightning import PMHCallback
-from pmh_lightning._core.trainers import QUIET, lightning_hushed
+from pmh_lightning._trainers import QUIET, lightning_hushed
 from pmh_lightning.nuisance import Blur, InPixels, Nuisance
 from pmh_lightning.report.tables import Table
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 
-from pmh_lightning._core.forward_mode import forward_mode, with_tangent
+from pmh_lightning._forward_mode import forward_mode, with_tangent
 
 __all__ = ["capped", "cosine_ramp", "drift_penalty", "jacobian_penalty"]
 

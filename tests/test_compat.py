@@ -89,7 +89,7 @@ def test_logging_falls_back_to_the_public_way(monkeypatch, tmp_path):
         _compat.log_step_values(SimpleNamespace(lightning_module=trainer.lightning_module), values)
 
     penalties, rows = logged("private")
-    monkeypatch.setattr("pmh_lightning.callbacks.common.step_log.log_step_values", without_internals)
+    monkeypatch.setattr("pmh_lightning.callbacks.step_log.log_step_values", without_internals)
     public_penalties, public_rows = logged("public")
     assert public_penalties == pytest.approx(penalties)
     assert [(r["step"], r["pmh/penalty"]) for r in public_rows] == [(r["step"], r["pmh/penalty"]) for r in rows]

@@ -9,8 +9,8 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
-from pmh_lightning._core.outputs import write_sparing
-from pmh_lightning._core.stored import locked
+from pmh_lightning._storage.files import locked
+from pmh_lightning._storage.sparing import write_sparing
 from pmh_lightning.cli import main, tasks
 from pmh_lightning.diagnosis import diagnose
 from pmh_lightning.errors import PMHError

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.shifts import tables
 from benchmarks.shifts.data import PAIRS
-from pmh_lightning._core.stored import write_whole
+from pmh_lightning._storage.files import write_whole
 
 RESULTS = Path(__file__).with_name("results.json")
 

@@ -20,8 +20,8 @@ from torch.utils.data import (
 )
 
 from pmh_lightning._batches.nested import is_graph
-from pmh_lightning._core.randomness import forked
 from pmh_lightning.errors import PMHError
+from pmh_lightning.randomness import forked
 
 #: A tensor or an array ``(batch, ...)``, a pair ``(x, y)`` of them, a ``.npy`` or ``.npz`` file, a Dataset, or batches.
 Rows = Any

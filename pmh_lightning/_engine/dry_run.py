@@ -14,7 +14,6 @@ from pmh_lightning._batches.completion import like_training_batch
 from pmh_lightning._batches.loaders import training_rows
 from pmh_lightning._batches.nested import cloned
 from pmh_lightning._compat import AnyBatchNorm, before_batch_transfer
-from pmh_lightning._core.randomness import forked
 from pmh_lightning._engine.call import Call
 from pmh_lightning._engine.current_pass import own_pass
 from pmh_lightning._engine.edits import Edit, edited
@@ -26,6 +25,7 @@ from pmh_lightning._engine.plan import Plan
 from pmh_lightning._engine.sandbox import Sandbox, attributes_kept, sandboxed, tensors_kept
 from pmh_lightning._engine.step_callback import loss_of
 from pmh_lightning.errors import PMHError
+from pmh_lightning.randomness import forked
 
 
 class DryRun:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from pmh_lightning._batches.pooling import first_features
-from pmh_lightning._core.randomness import RandomState
 from pmh_lightning._engine.call import Call
 from pmh_lightning._engine.current_pass import own_pass, running
 from pmh_lightning._engine.edits import Edit, edited
@@ -22,6 +21,7 @@ from pmh_lightning._engine.patching import Patch, StopPass
 from pmh_lightning._engine.plan import Plan, Tap
 from pmh_lightning._engine.sandbox import muted
 from pmh_lightning.errors import PMHError
+from pmh_lightning.randomness import RandomState
 
 
 class Passes:

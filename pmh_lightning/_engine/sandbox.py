@@ -11,10 +11,10 @@ from torchmetrics import Metric
 
 from pmh_lightning import _compat
 from pmh_lightning._batches.nested import tensors_in
-from pmh_lightning._core.randomness import forked
 from pmh_lightning._engine.layers.sharding import closed_afterwards, units_of, whole_parameters
 from pmh_lightning._engine.patching import Patch, substituted
 from pmh_lightning._engine.state import Slot, Snapshot, is_plain
+from pmh_lightning.randomness import forked
 
 
 class Sandbox(_compat.DispatchMode):

@@ -6,9 +6,9 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from pmh_lightning._core.namespaces import EitherCallback
 from pmh_lightning._engine.layers.sharding import check_strategy
 from pmh_lightning._engine.patching import Patch
+from pmh_lightning._namespaces import EitherCallback
 
 
 class StepCallback(EitherCallback):

@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from pmh_lightning._core.stored import format_of, write_whole
 from pmh_lightning._portable.stages import Stage
+from pmh_lightning._storage.files import format_of, write_whole
 from pmh_lightning.errors import PMHError
 
 MODEL_FILE = "model.safetensors"

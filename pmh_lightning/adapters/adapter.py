@@ -6,10 +6,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from pmh_lightning._core.randomness import forked
-from pmh_lightning._core.stored import format_of, write_whole
+from pmh_lightning._storage.files import format_of, write_whole
 from pmh_lightning.adapters.pooled import Pooled
 from pmh_lightning.errors import PMHError
+from pmh_lightning.randomness import forked
 
 _KIND = "pmh-lightning adapter"
 _FORMAT = 1

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from pmh_lightning._batches.calling import arguments_for, placed_for
 from pmh_lightning._batches.labels import find_inputs
 from pmh_lightning._batches.nested import map_tensors, tensors_in
-from pmh_lightning._core.randomness import generator_for
 from pmh_lightning._engine import Call, Edit, Site, edited, find_sites
 from pmh_lightning.adapters.digest import digest
 from pmh_lightning.errors import PMHError
@@ -19,6 +18,7 @@ from pmh_lightning.nuisance import Nuisance, Transform
 from pmh_lightning.nuisance.base import Placement, require_nuisance
 from pmh_lightning.nuisance.files import as_plain
 from pmh_lightning.nuisance.placed import placements
+from pmh_lightning.randomness import generator_for
 
 Seed = tuple[int | str, ...]
 

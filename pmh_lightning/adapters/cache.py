@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from pmh_lightning._core.stored import write_whole
+from pmh_lightning._storage.files import write_whole
 from pmh_lightning.adapters.digest import digest
 
 DEFAULT_CACHE = "~/.cache/pmh-lightning/features"

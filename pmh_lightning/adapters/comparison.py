@@ -9,7 +9,6 @@ from rich.console import Console
 from rich.progress import track
 from torch import nn
 
-from pmh_lightning._core.randomness import generator_for
 from pmh_lightning.adapters.adapter import Adapter
 from pmh_lightning.adapters.features import Features, require_features
 from pmh_lightning.adapters.measures import Head, accuracies, adapted, damage
@@ -18,6 +17,7 @@ from pmh_lightning.adapters.result import NO_ADAPTER, Comparison, add_share_won_
 from pmh_lightning.adapters.settings import METHODS, Settings
 from pmh_lightning.adapters.training import KEEP_COORDINATES, fit, require_fit
 from pmh_lightning.errors import PMHError, require_count
+from pmh_lightning.randomness import generator_for
 
 SEEDS = 5
 

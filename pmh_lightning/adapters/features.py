@@ -16,14 +16,14 @@ from torch.utils.data import DataLoader, Dataset
 from pmh_lightning._batches.calling import inputs_and_labels, placed_for
 from pmh_lightning._batches.nested import map_tensors, tensors_in
 from pmh_lightning._batches.reading import Rows, as_columns, items
-from pmh_lightning._core.modes import in_eval_mode
-from pmh_lightning._core.randomness import derive_seed, forked
+from pmh_lightning._modes import in_eval_mode
 from pmh_lightning.adapters.augmentation import PlacedNuisance, as_nuisance
 from pmh_lightning.adapters.cache import DEFAULT_CACHE, FeatureCache
 from pmh_lightning.adapters.digest import digest
 from pmh_lightning.adapters.pooled import Pooled
 from pmh_lightning.errors import PMHError, require_count
 from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.randomness import derive_seed, forked
 
 _BATCH_SIZE = 64
 _WITNESS_ROWS = 2

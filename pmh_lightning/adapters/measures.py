@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from pmh_lightning._core.modes import in_eval_mode
-from pmh_lightning._core.randomness import generator_for
+from pmh_lightning._modes import in_eval_mode
 from pmh_lightning.adapters.features import Features, require_features
 from pmh_lightning.adapters.sliced import random_directions, sliced_wasserstein
 from pmh_lightning.errors import PMHError
+from pmh_lightning.randomness import generator_for
 
 #: From features to a score for each class.
 Head = Callable[[Tensor], Tensor]

@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from pmh_lightning._core.stored import read_json, write_json
+from pmh_lightning._storage.files import read_json, write_json
 from pmh_lightning.adapters.adapter import Adapter
 from pmh_lightning.study.judging.statistics import Interval, interval, paired_difference
 

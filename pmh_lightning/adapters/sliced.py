@@ -4,7 +4,7 @@ import torch
 from torch import Generator, Tensor
 from torch.nn import functional as F
 
-from pmh_lightning._core.randomness import generator_for
+from pmh_lightning.randomness import generator_for
 
 _TINY = 1e-12
 

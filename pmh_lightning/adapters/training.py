@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from pmh_lightning._compat import load_only_given_checkpoints
-from pmh_lightning._core.randomness import derive_seed, forked, generator_for
-from pmh_lightning._core.trainers import QUIET, lightning_hushed
+from pmh_lightning._trainers import QUIET, lightning_hushed
 from pmh_lightning.adapters import losses
 from pmh_lightning.adapters.adapter import Adapter
 from pmh_lightning.adapters.features import Features, require_features
 from pmh_lightning.adapters.linear import linear_adapter
 from pmh_lightning.adapters.settings import METHODS, Settings
 from pmh_lightning.errors import PMHError, require_choice
+from pmh_lightning.randomness import derive_seed, forked, generator_for
 
 #: These compare E(F(t(x))) with F(x) coordinate by coordinate.
 KEEP_COORDINATES = ("linear", "markov_wasserstein")

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import get_args
 
-from pmh_lightning._core.stored import require_own, write_json
+from pmh_lightning._storage.files import require_own, write_json
 from pmh_lightning.audit.claims import Published
 from pmh_lightning.audit.marks import Finding, Mark
 from pmh_lightning.report.page import Card, Page, Section

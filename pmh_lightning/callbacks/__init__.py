@@ -1,6 +1,6 @@
 """The Lightning callbacks: PMH, the geometry monitor and the baselines."""
 
-from pmh_lightning._core import namespaces  # noqa: F401 (before any other module imports Lightning)
+from pmh_lightning import _namespaces  # noqa: F401 (before any other module imports Lightning)
 from pmh_lightning.callbacks.baselines.adversarial import VAT, AdversarialTraining
 from pmh_lightning.callbacks.baselines.base import Baseline
 from pmh_lightning.callbacks.baselines.coral import DeepCORAL

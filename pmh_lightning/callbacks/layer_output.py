@@ -4,8 +4,8 @@ from torch import Tensor, nn
 
 from pmh_lightning._batches.calling import placed_for, tokens_in
 from pmh_lightning._batches.pooling import pooled
-from pmh_lightning._core.modes import in_eval_mode
 from pmh_lightning._engine import layer_output
+from pmh_lightning._modes import in_eval_mode
 from pmh_lightning.errors import PMHError, require_choice
 
 

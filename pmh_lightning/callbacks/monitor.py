@@ -10,14 +10,14 @@ from torchmetrics import Metric
 
 from pmh_lightning._batches.labels import Labels, find_labels
 from pmh_lightning._compat import mark_updated
-from pmh_lightning._core.randomness import generator_for
 from pmh_lightning._engine import Call, Handler, Observations, Passes, Plan
-from pmh_lightning.callbacks.common.evaluation import EvaluationCallback
-from pmh_lightning.callbacks.common.perturbation import perturbing
+from pmh_lightning._probing.evaluation import EvaluationCallback
+from pmh_lightning._probing.perturbation import perturbing
 from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.metrics import TDI, Drift, LayoutTDI
 from pmh_lightning.nuisance import Isotropic, Nuisance
 from pmh_lightning.nuisance.base import require_nuisance
+from pmh_lightning.randomness import generator_for
 
 
 class GeometryMonitor(EvaluationCallback):

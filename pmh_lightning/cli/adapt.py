@@ -16,7 +16,7 @@ from torch import nn
 
 from pmh_lightning import adapters
 from pmh_lightning._batches.loaders import first_loader
-from pmh_lightning._core.stored import made, require_own
+from pmh_lightning._storage.files import made, require_own
 from pmh_lightning.adapters.cache import DEFAULT_CACHE
 from pmh_lightning.adapters.comparison import SEEDS, require_comparison
 from pmh_lightning.adapters.settings import METHODS

@@ -12,10 +12,10 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 from pmh_lightning._compat import CLIInternals, load_only_given_checkpoints, show_every_rank_every_row
-from pmh_lightning._core.scores import OverShifts
-from pmh_lightning._core.trainers import ONE_DEVICE, as_callbacks, size_before_launch
+from pmh_lightning._probing.scores import OverShifts
+from pmh_lightning._trainers import ONE_DEVICE, as_callbacks, size_before_launch
 from pmh_lightning.callbacks import Baseline, GeometryMonitor, PMHCallback
-from pmh_lightning.callbacks.common.starting_weights import StartingWeights
+from pmh_lightning.callbacks.starting_weights import StartingWeights
 from pmh_lightning.cli.configs import with_config
 from pmh_lightning.cli.parser import Parser
 from pmh_lightning.cli.resuming import checkpoint_to_resume

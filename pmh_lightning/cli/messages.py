@@ -7,8 +7,8 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pmh_lightning._core.extras import EXTRAS, missing_extra
 from pmh_lightning.errors import PMHError
+from pmh_lightning.extras import EXTRAS, missing_extra
 
 
 def plain_message(error: BaseException | None) -> str | None:

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 from lightning.pytorch.cli import LightningArgumentParser
 
 from pmh_lightning._compat import option_keys
-from pmh_lightning._core.extras import EXTRAS, missing_extra
 from pmh_lightning.errors import PMHError
+from pmh_lightning.extras import EXTRAS, missing_extra
 
 # What jsonargparse says at each level of a nested value, around the one line that names the cause.
 _BOILERPLATE = (

@@ -20,7 +20,7 @@ def run(command: str, arguments: list[str]) -> None:
         base.run(command, arguments)
         return
     given = _parser().parse_args(arguments)
-    from pmh_lightning._core.stored import write_whole
+    from pmh_lightning._storage.files import write_whole
     from pmh_lightning.serving import load_model
 
     model, out = load_model(given.model), Path(given.out).expanduser()

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import SaveConfigCallback
 
-from pmh_lightning._core.outputs import write_sparing
+from pmh_lightning._storage.sparing import write_sparing
 
 
 class SaveConfigSparing(SaveConfigCallback):

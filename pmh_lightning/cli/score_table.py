@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pmh_lightning._core.scores import joined
+from pmh_lightning._probing.scores import joined
 
 
 @rank_zero_only

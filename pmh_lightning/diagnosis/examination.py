@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pmh_lightning._core import scores
-from pmh_lightning._core.row_scores import Answers, behind, standard_error
-from pmh_lightning.callbacks.common.answers import AnswerKeeper
+from pmh_lightning._probing import scores
+from pmh_lightning._probing.answers import AnswerKeeper
+from pmh_lightning._probing.row_scores import Answers, behind, standard_error
 from pmh_lightning.diagnosis.corruptions import corruption
 from pmh_lightning.diagnosis.examiner import Examiner, Geometry
 from pmh_lightning.diagnosis.probes import probe_scores

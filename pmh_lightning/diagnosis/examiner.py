@@ -12,7 +12,6 @@ from torch import Generator, Tensor, nn
 
 from pmh_lightning._batches.labels import find_labels
 from pmh_lightning._batches.pooling import one_vector_a_row
-from pmh_lightning._core.randomness import generator_for
 from pmh_lightning._engine import (
     Call,
     DryRun,
@@ -29,13 +28,14 @@ from pmh_lightning._engine import (
     layers_before_features,
     without_fused_recurrence,
 )
-from pmh_lightning.callbacks.common.evaluation import EvaluationCallback
-from pmh_lightning.callbacks.common.perturbation import adding, perturbing
+from pmh_lightning._probing.evaluation import EvaluationCallback
+from pmh_lightning._probing.perturbation import adding, perturbing
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import PGD
 from pmh_lightning.metrics import TDI, Drift, functional
 from pmh_lightning.nuisance import Isotropic, Nuisance
 from pmh_lightning.penalty import as_rows
+from pmh_lightning.randomness import generator_for
 
 _JACOBIAN_ROWS = 32
 _MOST_ROWS_KEPT = 4096

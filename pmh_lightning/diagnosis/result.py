@@ -6,7 +6,7 @@ from dataclasses import asdict, astuple, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from pmh_lightning._core.stored import read_json, write_json, write_whole
+from pmh_lightning._storage.files import read_json, write_json, write_whole
 
 FILE_NAME = "diagnosis.json"
 ATTACKS = ("fgsm", "pgd")

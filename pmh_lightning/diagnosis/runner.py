@@ -9,12 +9,11 @@ from rich.console import Console
 from rich.text import Text
 from torch import nn
 
-from pmh_lightning._core import scores
-from pmh_lightning._core.randomness import forked
-from pmh_lightning._core.stored import made, require_own
-from pmh_lightning._core.trainers import ONE_DEVICE, evaluator_for, lightning_hushed, namespace_of, versions
-from pmh_lightning._core.weights import weights_for
 from pmh_lightning._engine import attributes_kept, tensors_kept
+from pmh_lightning._probing import scores
+from pmh_lightning._storage.files import made, require_own
+from pmh_lightning._storage.weights import weights_for
+from pmh_lightning._trainers import ONE_DEVICE, evaluator_for, lightning_hushed, namespace_of, versions
 from pmh_lightning.diagnosis import report
 from pmh_lightning.diagnosis.checkpoints import Checkpoints, named, weights_kept
 from pmh_lightning.diagnosis.examination import Examination, Test
@@ -24,6 +23,7 @@ from pmh_lightning.diagnosis.sample import Sample, as_dataset
 from pmh_lightning.diagnosis.settings import Request
 from pmh_lightning.diagnosis.subject import Measure, Wrapped
 from pmh_lightning.errors import PMHError, require_number
+from pmh_lightning.randomness import forked
 
 
 def diagnose(

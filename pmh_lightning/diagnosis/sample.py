@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from pmh_lightning._batches.loaders import Indexed, first_loader
 from pmh_lightning._batches.nested import cloned, tensors_in
 from pmh_lightning._batches.reading import as_columns, items, to_tensor
-from pmh_lightning._core.randomness import forked, generator_for
 from pmh_lightning._engine import Patch
 from pmh_lightning.errors import PMHError
+from pmh_lightning.randomness import forked, generator_for
 
 
 def as_dataset(data: Any, model: nn.Module) -> Any:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pmh_lightning._core.extras import missing_extra
 from pmh_lightning.diagnosis.corruptions import CORRUPTIONS
 from pmh_lightning.errors import PMHError, require_choice, require_number
 from pmh_lightning.estimate import PGD
+from pmh_lightning.extras import missing_extra
 from pmh_lightning.nuisance import InPixels, Isotropic
 
 _FOR_PIXELS = {"noise": (0.01, 0.05, 0.1, 0.2), "radii": (1 / 255, 2 / 255, 4 / 255)}

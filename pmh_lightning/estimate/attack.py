@@ -8,13 +8,13 @@ from torch import Generator, Tensor, nn
 from torch.nn import functional as F
 
 from pmh_lightning._batches.reading import Rows
-from pmh_lightning._core.modes import in_eval_mode
-from pmh_lightning._core.randomness import generator_for
+from pmh_lightning._modes import in_eval_mode
 from pmh_lightning.errors import PMHError, as_count, require_choice, require_number
 from pmh_lightning.estimate.rows import read
 from pmh_lightning.estimate.sketch import Sketch
 from pmh_lightning.estimate.spectrum import principal_subspace
 from pmh_lightning.nuisance import InPixels, Isotropic, Subspace
+from pmh_lightning.randomness import generator_for
 
 Norm = Literal["linf", "l2"]
 

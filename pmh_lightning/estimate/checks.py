@@ -10,7 +10,6 @@ from torch import Tensor
 
 from pmh_lightning._batches.pooling import pooled
 from pmh_lightning._batches.reading import Rows
-from pmh_lightning._core.randomness import generator_for
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import label_probes
 from pmh_lightning.estimate.estimated import Estimated
@@ -22,6 +21,7 @@ from pmh_lightning.nuisance.base import innermost, require_nuisance
 from pmh_lightning.nuisance.controls import is_isotropic
 from pmh_lightning.nuisance.factor import factor, orthonormal
 from pmh_lightning.nuisance.placed import placements
+from pmh_lightning.randomness import generator_for
 
 SMALLEST_EIGENGAP = 1.2
 

@@ -10,12 +10,12 @@ from torch import Tensor
 from pmh_lightning._batches.labels import find_inputs
 from pmh_lightning._batches.nested import map_tensors
 from pmh_lightning._batches.reading import Rows, items, require_order, require_rereadable
-from pmh_lightning._core.randomness import derive_seed, forked
 from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.estimate.rows import Batch, FeatureFunction, read, require_same_shape, to_batch
 from pmh_lightning.estimate.sketch import Sketch
 from pmh_lightning.estimate.spectrum import principal_subspace
 from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
+from pmh_lightning.randomness import derive_seed, forked
 
 Augmenter = Nuisance | Callable[[Tensor], Tensor]
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from pmh_lightning._core.devices import with_float64
 from pmh_lightning.errors import PMHError
 from pmh_lightning.metrics.functional.movement import _mean_ratio
+from pmh_lightning.metrics.functional.precision import with_float64
 
 _instances = itertools.cycle(range(2**15))  # small enough for torchmetrics to tell neighbours apart
 

@@ -6,13 +6,13 @@ from typing import Literal, get_args
 import torch
 from torch import Generator, Tensor
 
-from pmh_lightning._core.randomness import generator_for
 from pmh_lightning.nuisance.base import Nuisance, innermost
 from pmh_lightning.nuisance.factor import orthonormal
 from pmh_lightning.nuisance.isotropic import Isotropic
 from pmh_lightning.nuisance.per_position import PerPosition
 from pmh_lightning.nuisance.pixels import InPixels
 from pmh_lightning.nuisance.subspace import Subspace, energy
+from pmh_lightning.randomness import generator_for
 
 Arm = Literal["erm", "augment", "matched", "isotropic", "wrong", "signal"]
 ARMS: tuple[Arm, ...] = get_args(Arm)

@@ -9,7 +9,7 @@ from safetensors.torch import save as serialised
 from torch import Tensor
 
 from pmh_lightning._batches.nested import map_tensors, tensors_in
-from pmh_lightning._core.stored import format_of, write_whole
+from pmh_lightning._storage.files import format_of, write_whole
 from pmh_lightning.errors import PMHError
 
 _KIND = "pmh-lightning subspace"

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from pmh_lightning._core.randomness import derive_seed, forked, generator_for
 from pmh_lightning.errors import PMHError, PMHWarning
 from pmh_lightning.nuisance.base import Nuisance
+from pmh_lightning.randomness import derive_seed, forked, generator_for
 
 _MOST_OUT_OF_RANGE = 0.1
 

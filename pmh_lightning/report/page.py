@@ -8,8 +8,8 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
-from pmh_lightning._core.outputs import write_sparing
-from pmh_lightning._core.stored import write_whole
+from pmh_lightning._storage.files import write_whole
+from pmh_lightning._storage.sparing import write_sparing
 from pmh_lightning.errors import require_choice
 from pmh_lightning.report.rendering import rendered, save_figure
 from pmh_lightning.report.tables import Table

@@ -12,7 +12,7 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from pmh_lightning._core.outputs import write_sparing
+from pmh_lightning._storage.sparing import write_sparing
 
 
 def rendered(figure: Figure, kind: str, **options: Any) -> bytes:

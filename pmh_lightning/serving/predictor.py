@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from pmh_lightning import _portable
-from pmh_lightning._core.stored import read_json
 from pmh_lightning._inputs.cells import Decimal
 from pmh_lightning._inputs.encoding import TableEncoding
+from pmh_lightning._storage.files import read_json
 from pmh_lightning.errors import PMHError
 from pmh_lightning.serving.new_rows import NewRows, of_images, of_table
 

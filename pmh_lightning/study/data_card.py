@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from pmh_lightning._core.stored import read_json, write_json
+from pmh_lightning._storage.files import read_json, write_json
 
 FILE_NAME = "data_card.json"
 _FORMAT = 1

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import yaml
 
-from pmh_lightning._core.stored import made, write_together
-from pmh_lightning._core.trainers import as_callbacks
+from pmh_lightning._storage.files import made, write_together
+from pmh_lightning._trainers import as_callbacks
 from pmh_lightning.errors import PMHError, require_choice
 from pmh_lightning.nuisance.controls import ARMS
 from pmh_lightning.study.judging.recommendation import best_by_validation, best_seed

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pmh_lightning._core.stored import read_json, write_json
+from pmh_lightning._storage.files import read_json, write_json
 from pmh_lightning.estimate import Outlook
 from pmh_lightning.nuisance.controls import ARMS
 from pmh_lightning.study.judging.recommendation import Recommendation, recommend

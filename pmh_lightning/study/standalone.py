@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pmh_lightning import _portable
-from pmh_lightning._core.stored import side_tensors
+from pmh_lightning._storage.files import side_tensors
 from pmh_lightning.errors import DataWarning, PMHError
 from pmh_lightning.nuisance import Subspace
 from pmh_lightning.nuisance.factor import factor, orthonormal

@@ -12,9 +12,9 @@ from torch.nn import functional as F
 from torch.utils.data import Dataset
 from torchmetrics import MetricCollection
 
-from pmh_lightning._core.randomness import generator_for
 from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.estimate import PGD, Estimated
+from pmh_lightning.randomness import generator_for
 
 
 def pgd(radius: float, steps: int = 7) -> PGD:

@@ -7,8 +7,8 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from pmh_lightning._core.randomness import derive_seed, forked
 from pmh_lightning.errors import require_number
+from pmh_lightning.randomness import derive_seed, forked
 
 Loaders = DataLoader[Any] | dict[str, DataLoader[Any]]
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pmh_lightning._core.randomness import derive_seed
 from pmh_lightning.errors import require_number
+from pmh_lightning.randomness import derive_seed
 
 
 def held_out(groups: ArrayLike, share: float, purpose: str = "validation") -> NDArray[np.bool_]:

@@ -15,8 +15,8 @@ from sklearn.datasets import load_digits, load_svmlight_file
 from torch import Tensor
 from torch.nn import functional as F
 
-from pmh_lightning._core.extras import missing_extra
 from pmh_lightning.errors import PMHError
+from pmh_lightning.extras import missing_extra
 
 Collection = Literal["mnist_5k", "optdigits", "mnist", "usps"]
 _Digits = tuple[NDArray[Any], NDArray[Any]]

@@ -11,9 +11,9 @@ from pmh_tasks.vision.networks import on_pixels, timm_network
 from torch import Tensor
 from torchvision.transforms import v2
 
-from pmh_lightning._core.randomness import forked
 from pmh_lightning._inputs.listing import visible_entries
 from pmh_lightning.errors import PMHError
+from pmh_lightning.randomness import forked
 
 _BATCH_SIZE = 32
 

@@ -10,9 +10,9 @@ from scipy.linalg import orthogonal_procrustes
 from scipy.spatial.distance import cdist, pdist
 from torch import nn
 
-from pmh_lightning._core.randomness import generator_for
 from pmh_lightning.adapters import Features, damage, losses, sliced
 from pmh_lightning.errors import PMHError
+from pmh_lightning.randomness import generator_for
 from tests.adapters.support import classes_with_a_nuisance, seeded
 
 CLEAN = torch.randn(12, 5, generator=seeded(0), dtype=torch.float64)

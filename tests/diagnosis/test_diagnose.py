@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchmetrics.regression import MeanAbsoluteError
 
-from pmh_lightning._core.weights import weights_for
+from pmh_lightning._storage.weights import weights_for
 from pmh_lightning.cli import main
 from pmh_lightning.diagnosis import Diagnosis, diagnose
 from pmh_lightning.diagnosis.corruptions import CORRUPTIONS, corruption

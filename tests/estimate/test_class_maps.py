@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from pmh_lightning import PMHCallback, estimate
-from pmh_lightning.callbacks.common import site_samples as labelled
+from pmh_lightning._probing import site_samples as labelled
 from pmh_lightning.nuisance import Isotropic, PerPosition
 
 

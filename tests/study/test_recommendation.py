@@ -10,7 +10,7 @@ from scipy import stats
 from sklearn import metrics
 
 from pmh_lightning import load_model
-from pmh_lightning._core.row_scores import Answers, behind, standard_error
+from pmh_lightning._probing.row_scores import Answers, behind, standard_error
 from pmh_lightning.cli import main
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import Estimated

@@ -17,7 +17,7 @@ from pmh_tasks.preference.pairs import Answer, Message, Pair
 from pmh_tasks.preference.sentiment import SentimentPairs
 from pmh_tasks.preference.styles import STYLES, rewritten
 
-from pmh_lightning._core.weights import weights_for
+from pmh_lightning._storage.weights import weights_for
 from pmh_lightning.errors import PMHError
 from tests.tasks.runs import REAL_DATA, TWO_PROCESSES, checkpoint, logged_by, studied
 from tests.tasks.text_samples import write_language_model

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from pmh_lightning._batches.nested import tensors_in
 from pmh_lightning._compat import buffer_table
-from pmh_lightning._core.randomness import RandomState
 from pmh_lightning._engine.call import Call
 from pmh_lightning._engine.discovery.names import EMBEDDINGS
 from pmh_lightning._engine.layers import caches
@@ -20,6 +19,7 @@ from pmh_lightning._engine.patching import Patch
 from pmh_lightning._engine.plan import KnownEffects, Tap, Visit
 from pmh_lightning._engine.sandbox import Sandbox
 from pmh_lightning._engine.state import is_plain
+from pmh_lightning.randomness import RandomState
 
 
 class Trace:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from pmh_lightning._batches.nested import last_name
-from pmh_lightning._core.randomness import derive_seed, forked
 from pmh_lightning._engine.call import Call
 from pmh_lightning._engine.current_pass import own_pass
 from pmh_lightning._engine.discovery.trace import Trace
@@ -21,6 +20,7 @@ from pmh_lightning._engine.plan import Observations, Plan
 from pmh_lightning._engine.sandbox import Sandbox, sandboxed
 from pmh_lightning._engine.tolerance import are_close
 from pmh_lightning.errors import PMHError
+from pmh_lightning.randomness import derive_seed, forked
 
 #: How often an encoder that drops layers at random is run in search of one that it has not called yet.
 MOST_DRAWS = 32

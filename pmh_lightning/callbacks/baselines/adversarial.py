@@ -5,8 +5,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Generator, Tensor
 
 from pmh_lightning._engine import DryRun, Observations, Plan, Predictions
+from pmh_lightning._probing.perturbation import adding
 from pmh_lightning.callbacks.baselines.base import Step, TrainingBaseline
-from pmh_lightning.callbacks.common.perturbation import adding
 from pmh_lightning.errors import PMHError, require_choice, require_number
 from pmh_lightning.estimate.attack import PGD, gradient_of, unit_rows
 

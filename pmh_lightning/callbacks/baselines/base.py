@@ -10,7 +10,6 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Generator, Tensor
 
-from pmh_lightning._core.randomness import generator_for
 from pmh_lightning._engine import (
     DryRun,
     Interceptor,
@@ -21,8 +20,9 @@ from pmh_lightning._engine import (
     require_sites_outside_checkpoints,
     with_loss,
 )
-from pmh_lightning.callbacks.common.step_log import StepLog
+from pmh_lightning.callbacks.step_log import StepLog
 from pmh_lightning.errors import PMHError, PMHWarning
+from pmh_lightning.randomness import generator_for
 
 #: The user's step, with its arguments bound.
 Step = Callable[[], Any]

@@ -6,12 +6,12 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Generator, Tensor
 
 from pmh_lightning._batches.reading import Rows, require_rereadable
-from pmh_lightning._core.randomness import derive_seed
 from pmh_lightning._engine import DryRun
+from pmh_lightning._probing.features import PooledFeatures
+from pmh_lightning._probing.random_batches import RandomBatches
 from pmh_lightning.callbacks.baselines.base import Step, TrainingBaseline
-from pmh_lightning.callbacks.common.features import PooledFeatures
-from pmh_lightning.callbacks.common.random_batches import RandomBatches
 from pmh_lightning.errors import PMHError, require_number
+from pmh_lightning.randomness import derive_seed
 
 
 class DeepCORAL(TrainingBaseline):

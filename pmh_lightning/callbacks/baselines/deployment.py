@@ -10,12 +10,12 @@ from torch import Generator, Tensor
 from torch.nn import functional as F
 
 from pmh_lightning._batches.reading import Rows, require_rereadable
-from pmh_lightning._core.randomness import derive_seed
 from pmh_lightning._engine import Call, DryRun, Interceptor, Observations, Plan, Predictions, StopPass, loss_of
+from pmh_lightning._probing.guesses import class_logits
+from pmh_lightning._probing.random_batches import RandomBatches
 from pmh_lightning.callbacks.baselines.base import Baseline, Step, TrainingBaseline
-from pmh_lightning.callbacks.common.guesses import class_logits
-from pmh_lightning.callbacks.common.random_batches import RandomBatches
 from pmh_lightning.errors import PMHError, require_count, require_number
+from pmh_lightning.randomness import derive_seed
 
 
 class SelfTraining(TrainingBaseline):

@@ -15,9 +15,9 @@ from pmh_lightning._engine import (
     DryRun,
     Predictions,
 )
+from pmh_lightning._storage.formats import require_known_format
 from pmh_lightning.callbacks.baselines.base import Step, TrainingBaseline
 from pmh_lightning.callbacks.baselines.row_losses import named_loss
-from pmh_lightning.callbacks.common.formats import require_known_format
 from pmh_lightning.errors import PMHError, PMHWarning, require_number
 
 RowLoss = str | Callable[[Tensor, Tensor], Tensor]

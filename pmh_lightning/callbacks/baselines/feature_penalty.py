@@ -5,8 +5,8 @@ from typing import Any
 from torch import Generator, Tensor
 
 from pmh_lightning._engine import DryRun
+from pmh_lightning._probing.features import PooledFeatures
 from pmh_lightning.callbacks.baselines.base import Step, TrainingBaseline
-from pmh_lightning.callbacks.common.features import PooledFeatures
 from pmh_lightning.errors import PMHError, require_number
 
 

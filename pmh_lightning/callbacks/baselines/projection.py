@@ -8,7 +8,6 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from pmh_lightning._batches.pooling import by_position
-from pmh_lightning._core.randomness import derive_seed
 from pmh_lightning._engine import (
     DryRun,
     Edit,
@@ -17,15 +16,16 @@ from pmh_lightning._engine import (
     Plan,
     require_sites_outside_checkpoints,
 )
+from pmh_lightning._probing.estimation import Estimation
+from pmh_lightning._probing.perturbation import edits_for, interceptor_for
+from pmh_lightning._storage.formats import require_known_format
 from pmh_lightning.callbacks.baselines.base import Baseline
-from pmh_lightning.callbacks.common.estimation import Estimation
-from pmh_lightning.callbacks.common.formats import require_known_format
-from pmh_lightning.callbacks.common.perturbation import edits_for, interceptor_for
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import Estimated
 from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
 from pmh_lightning.nuisance.base import innermost, require_nuisance
 from pmh_lightning.nuisance.factor import factor, orthonormal
+from pmh_lightning.randomness import derive_seed
 
 _STATE_FORMAT = 1
 _STEPS = {"train": "training_step", "test": "test_step", "predict": "predict_step"}

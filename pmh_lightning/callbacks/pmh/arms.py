@@ -4,8 +4,8 @@ from typing import Any
 from torch import Tensor
 
 from pmh_lightning._engine import DryRun
-from pmh_lightning.callbacks.common.site_samples import estimate_signal
-from pmh_lightning.callbacks.common.views import estimation_of
+from pmh_lightning._probing.site_samples import estimate_signal
+from pmh_lightning._probing.views import estimation_of
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
 from pmh_lightning.nuisance.base import Placement

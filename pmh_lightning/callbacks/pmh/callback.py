@@ -10,12 +10,10 @@ from torch import Tensor
 
 from pmh_lightning._batches.reading import Rows, require_rereadable
 from pmh_lightning._compat import is_logging_step
-from pmh_lightning._core.randomness import derive_seed
 from pmh_lightning._engine import DryRun, Interceptor, Observations, Plan, StepCallback, has_lazy_layers, loss_of
-from pmh_lightning.callbacks.common.formats import require_known_format
-from pmh_lightning.callbacks.common.perturbation import interceptor_for
-from pmh_lightning.callbacks.common.step_log import StepLog, log_hyperparameters
-from pmh_lightning.callbacks.common.views import ViewBatches
+from pmh_lightning._probing.perturbation import interceptor_for
+from pmh_lightning._probing.views import ViewBatches
+from pmh_lightning._storage.formats import require_known_format
 from pmh_lightning.callbacks.pmh import checks
 from pmh_lightning.callbacks.pmh.arms import ArmNuisance
 from pmh_lightning.callbacks.pmh.health import Health
@@ -25,10 +23,12 @@ from pmh_lightning.callbacks.pmh.step import Outcome, PerturbedStep
 from pmh_lightning.callbacks.pmh.unlabelled import UnlabelledRows
 from pmh_lightning.callbacks.pmh.view_step import ViewStep
 from pmh_lightning.callbacks.pmh.zero_delta import require_plain_step_at_zero_delta
+from pmh_lightning.callbacks.step_log import StepLog, log_hyperparameters
 from pmh_lightning.errors import require_choice
 from pmh_lightning.nuisance import Nuisance, PerPosition, SecondView, Subspace
 from pmh_lightning.nuisance.base import require_nuisance
 from pmh_lightning.nuisance.controls import Arm
+from pmh_lightning.randomness import derive_seed
 
 _STATE_FORMAT = 3
 

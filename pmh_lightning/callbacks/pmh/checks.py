@@ -10,7 +10,7 @@ from pmh_lightning._engine import (
     is_synchronised,
     require_sites_outside_checkpoints,
 )
-from pmh_lightning.callbacks.common.perturbation import require_suitable
+from pmh_lightning._probing.perturbation import require_suitable
 from pmh_lightning.callbacks.pmh.derivatives import required_factor
 from pmh_lightning.callbacks.pmh.settings import StepSettings
 from pmh_lightning.errors import PMHError

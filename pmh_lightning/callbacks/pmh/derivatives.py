@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from torch import Generator, Tensor
 
-from pmh_lightning._core.forward_mode import forward_mode, with_tangent
 from pmh_lightning._engine import Edit, Passes
-from pmh_lightning.callbacks.common.perturbation import edits_for
+from pmh_lightning._forward_mode import forward_mode, with_tangent
+from pmh_lightning._probing.perturbation import edits_for
 from pmh_lightning.callbacks.pmh.settings import StepSettings
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Nuisance

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Generator, Tensor
 
 from pmh_lightning._engine import Passes
-from pmh_lightning.callbacks.common.perturbation import perturbing
+from pmh_lightning._probing.perturbation import perturbing
 from pmh_lightning.callbacks.pmh.checks import no_gradient_path
 from pmh_lightning.callbacks.pmh.derivatives import derivative_penalty
 from pmh_lightning.callbacks.pmh.settings import StepSettings

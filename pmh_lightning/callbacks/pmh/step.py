@@ -10,14 +10,14 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from pmh_lightning._batches.nested import shallow_copy
-from pmh_lightning._core.randomness import RandomState, generator_for
 from pmh_lightning._engine import Call, Interceptor, Passes, Patch, Plan, edited, loss_of, sandboxed, with_loss
-from pmh_lightning.callbacks.common.perturbation import perturbing
+from pmh_lightning._probing.perturbation import perturbing
 from pmh_lightning.callbacks.pmh.schedule import Progress
 from pmh_lightning.callbacks.pmh.schemes import CallPenalty, scheme_of, with_gradient
 from pmh_lightning.callbacks.pmh.settings import StepSettings
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.penalty import capped
+from pmh_lightning.randomness import RandomState, generator_for
 
 
 @dataclass

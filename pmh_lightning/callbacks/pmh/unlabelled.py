@@ -10,14 +10,14 @@ from torch import Generator, Tensor
 
 from pmh_lightning._batches.nested import tensors_in
 from pmh_lightning._batches.reading import Rows
-from pmh_lightning._core.randomness import derive_seed, generator_for
 from pmh_lightning._engine import Call, DryRun, Passes, Plan, StopPass
-from pmh_lightning.callbacks.common.perturbation import perturbing
-from pmh_lightning.callbacks.common.random_batches import RandomBatches
+from pmh_lightning._probing.perturbation import perturbing
+from pmh_lightning._probing.random_batches import RandomBatches
 from pmh_lightning.callbacks.pmh.schemes import scheme_of
 from pmh_lightning.callbacks.pmh.settings import StepSettings
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.randomness import derive_seed, generator_for
 
 
 class UnlabelledRows:

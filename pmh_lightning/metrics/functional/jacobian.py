@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 
-from pmh_lightning._core.forward_mode import forward_mode, with_tangent
-from pmh_lightning._core.randomness import generator_for
+from pmh_lightning._forward_mode import forward_mode, with_tangent
 from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.penalty import as_rows
+from pmh_lightning.randomness import generator_for
 
 EncoderFunction = Callable[[Tensor], Tensor]
 

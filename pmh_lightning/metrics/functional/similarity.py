@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from pmh_lightning._core.devices import with_float64
 from pmh_lightning.errors import PMHError
 from pmh_lightning.metrics.functional.jacobian import EncoderFunction, _Linearised
 from pmh_lightning.metrics.functional.movement import _mean_ratio, _paired_rows
+from pmh_lightning.metrics.functional.precision import with_float64
 from pmh_lightning.penalty import as_rows
 
 

@@ -8,8 +8,8 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from pmh_lightning._core.stored import side_tensors, write_tensors
 from pmh_lightning._engine import StepCallback
+from pmh_lightning._storage.files import side_tensors, write_tensors
 from pmh_lightning.errors import PMHError
 from pmh_lightning.study.judging.recommendation import CONTROLS
 from pmh_lightning.study.result import Job, StudyResult

@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pmh_lightning._core.row_scores import standard_error
-from pmh_lightning._core.stored import side_tensors
+from pmh_lightning._probing.row_scores import standard_error
+from pmh_lightning._storage.files import side_tensors
 from pmh_lightning.study.judging.recommendation import TRUSTED, TRUSTED_WITH_PAIRS
 from pmh_lightning.study.result import Job, StudyResult
 

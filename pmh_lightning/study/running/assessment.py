@@ -13,13 +13,12 @@ from lightning.pytorch import LightningModule, Trainer
 from pmh_lightning._batches.loaders import Indexed, named_source, training_rows
 from pmh_lightning._batches.nested import cloned
 from pmh_lightning._batches.reading import items
-from pmh_lightning._core.randomness import derive_seed, generator_for
 from pmh_lightning._engine import DryRun, StepCallback
+from pmh_lightning._probing.estimation import Estimation
+from pmh_lightning._probing.perturbation import interceptor_for
+from pmh_lightning._probing.site_samples import NoLabelledRows, labelled_rows
+from pmh_lightning._probing.views import estimation_of
 from pmh_lightning.callbacks import PMHCallback, Projection
-from pmh_lightning.callbacks.common.estimation import Estimation
-from pmh_lightning.callbacks.common.perturbation import interceptor_for
-from pmh_lightning.callbacks.common.site_samples import NoLabelledRows, labelled_rows
-from pmh_lightning.callbacks.common.views import estimation_of
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import Outlook
 from pmh_lightning.estimate.checks import Labelled, joined, outlook_of
@@ -27,6 +26,7 @@ from pmh_lightning.estimate.signal import MOST_ROWS
 from pmh_lightning.nuisance import InPixels, Nuisance
 from pmh_lightning.nuisance.base import Placement
 from pmh_lightning.nuisance.placed import placements
+from pmh_lightning.randomness import derive_seed, generator_for
 from pmh_lightning.study.running.callbacks import has_diverged
 from pmh_lightning.study.running.pace import Pace
 

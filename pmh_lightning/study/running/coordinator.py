@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from pmh_lightning._core.stored import locked, made
+from pmh_lightning._storage.files import locked, made
 from pmh_lightning.errors import PMHError
 from pmh_lightning.study.data_card import DataCard
 from pmh_lightning.study.judging.agreement import add_agreements

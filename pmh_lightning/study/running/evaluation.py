@@ -10,13 +10,13 @@ from typing import Any, Literal
 from lightning.pytorch import LightningModule, Trainer, seed_everything
 from torch import Tensor
 
-from pmh_lightning._core import scores
-from pmh_lightning._core.row_scores import Answers, behind
-from pmh_lightning._core.trainers import evaluator_for
 from pmh_lightning._engine import attributes_kept
+from pmh_lightning._probing import scores
+from pmh_lightning._probing.answers import AnswerKeeper
+from pmh_lightning._probing.evaluation import DeploymentShift
+from pmh_lightning._probing.row_scores import Answers, behind
+from pmh_lightning._trainers import evaluator_for
 from pmh_lightning.callbacks import Projection
-from pmh_lightning.callbacks.common.answers import AnswerKeeper
-from pmh_lightning.callbacks.common.evaluation import DeploymentShift
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.nuisance.scaled import scaled

@@ -16,10 +16,10 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningModule, Trainer, seed_everything
 
-from pmh_lightning._core.stored import write_tensors
-from pmh_lightning._core.trainers import QUIET, as_callbacks, namespace_of, size_before_launch, trainer_for
+from pmh_lightning._storage.files import write_tensors
+from pmh_lightning._trainers import QUIET, as_callbacks, namespace_of, size_before_launch, trainer_for
 from pmh_lightning.callbacks import Baseline
-from pmh_lightning.callbacks.common.starting_weights import StartingWeights
+from pmh_lightning.callbacks.starting_weights import StartingWeights
 from pmh_lightning.errors import PMHError, PMHWarning
 from pmh_lightning.nuisance.controls import ARMS
 from pmh_lightning.study.judging.rows import ROWS_FILE

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pmh_lightning._core.trainers import ONE_DEVICE
+from pmh_lightning._trainers import ONE_DEVICE
 from pmh_lightning.callbacks import Baseline, PMHCallback
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import PGD

@@ -4,7 +4,6 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from pmh_lightning._core.randomness import generator_for
 from pmh_lightning._engine import (
     Call,
     Handler,
@@ -16,11 +15,12 @@ from pmh_lightning._engine import (
     side_pass,
     without_fused_recurrence,
 )
-from pmh_lightning.callbacks.common.evaluation import EvaluationCallback
-from pmh_lightning.callbacks.common.perturbation import perturbing
+from pmh_lightning._probing.evaluation import EvaluationCallback
+from pmh_lightning._probing.perturbation import perturbing
 from pmh_lightning.errors import PMHError
 from pmh_lightning.metrics import functional
 from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.randomness import generator_for
 
 PREFIX = "profile/"
 

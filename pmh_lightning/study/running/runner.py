@@ -7,11 +7,11 @@ from typing import Any, get_args
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from pmh_lightning._core.scores import OverShifts
-from pmh_lightning._core.stored import require_own
-from pmh_lightning._core.trainers import ONE_DEVICE, as_callbacks, lightning_hushed, versions
+from pmh_lightning._probing.estimation import remembering
+from pmh_lightning._probing.scores import OverShifts
+from pmh_lightning._storage.files import require_own
+from pmh_lightning._trainers import ONE_DEVICE, as_callbacks, lightning_hushed, versions
 from pmh_lightning.callbacks import Baseline, PMHCallback
-from pmh_lightning.callbacks.common.estimation import remembering
 from pmh_lightning.errors import PMHError, require_choice, require_number
 from pmh_lightning.estimate import Outlook
 from pmh_lightning.estimate.resizing import with_ranks_at_gaps

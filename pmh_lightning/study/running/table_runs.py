@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pmh_lightning._core.row_scores import Answers
-from pmh_lightning._core.stored import write_tensors
 from pmh_lightning._portable import MODEL_FILE, Stage, save
+from pmh_lightning._probing.row_scores import Answers
+from pmh_lightning._storage.files import write_tensors
 from pmh_lightning.study.judging.agreement import predictions_file
 from pmh_lightning.study.judging.rows import ROWS_FILE
 from pmh_lightning.study.result import METRICS, Job, Run

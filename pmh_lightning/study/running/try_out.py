@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from pmh_lightning._core import scores
+from pmh_lightning._probing import scores
 from pmh_lightning.callbacks import Baseline
 from pmh_lightning.errors import DataWarning, PMHError, PMHWarning
 from pmh_lightning.nuisance.transform import name_of

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pmh_lightning._core.stored import read_json, write_json
-from pmh_lightning._core.trainers import ONE_DEVICE, lightning_hushed
+from pmh_lightning._storage.files import read_json, write_json
+from pmh_lightning._trainers import ONE_DEVICE, lightning_hushed
 from pmh_lightning.errors import PMHError
 from pmh_lightning.study.result import Job, Run
 from pmh_lightning.study.running.experiment import Experiment, Scoring

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from pmh_lightning._core.stored import side_tensors, write_tensors
+from pmh_lightning._storage.files import side_tensors, write_tensors
 from pmh_lightning.report import figures
 from pmh_lightning.report.page import Card, Page, Plot, Section
 from pmh_lightning.report.tables import Table, number

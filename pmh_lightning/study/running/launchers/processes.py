@@ -13,7 +13,7 @@ import loky
 import torch
 from lightning.pytorch import Trainer
 
-from pmh_lightning._core.trainers import ONE_DEVICE
+from pmh_lightning._trainers import ONE_DEVICE
 from pmh_lightning.errors import PMHError
 from pmh_lightning.study.result import Job, Run
 from pmh_lightning.study.running.launchers.base import Announce, Jobs, Launcher, pickled

@@ -11,7 +11,7 @@ import cloudpickle
 import submitit
 
 from pmh_lightning._compat import slurm_parameters
-from pmh_lightning._core.trainers import ONE_DEVICE
+from pmh_lightning._trainers import ONE_DEVICE
 from pmh_lightning.errors import PMHError, choices_hint
 from pmh_lightning.study.result import Job, Run
 from pmh_lightning.study.running.launchers.base import Announce, Launcher, pickled

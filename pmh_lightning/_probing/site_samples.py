@@ -11,13 +11,13 @@ from pmh_lightning._batches.labels import find_labels
 from pmh_lightning._batches.loaders import training_rows
 from pmh_lightning._batches.nested import last_name, tensors_in
 from pmh_lightning._batches.pooling import pooled
-from pmh_lightning._core.randomness import forked, generator_for
 from pmh_lightning._engine import DryRun
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate.signal import MOST_NUMBERS, MOST_ROWS, are_class_maps, as_row_targets, signal_of
 from pmh_lightning.nuisance import PerPosition
 from pmh_lightning.nuisance.base import Placement
 from pmh_lightning.nuisance.controls import Signal
+from pmh_lightning.randomness import forked, generator_for
 
 #: Each is a large image to decode and encode.
 _MOST_MAPS = 256

@@ -9,9 +9,9 @@ from pmh_lightning._batches.labels import find_inputs
 from pmh_lightning._batches.loaders import Indexed, named_source
 from pmh_lightning._batches.nested import tensors_in
 from pmh_lightning._batches.reading import Rows, items
-from pmh_lightning._core.randomness import forked
 from pmh_lightning._engine import DryRun
 from pmh_lightning.errors import PMHError
+from pmh_lightning.randomness import forked
 
 
 class RandomBatches:

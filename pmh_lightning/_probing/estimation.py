@@ -15,10 +15,9 @@ from pmh_lightning._batches.labels import find_labels
 from pmh_lightning._batches.loaders import named_source, training_rows
 from pmh_lightning._batches.pooling import pooled
 from pmh_lightning._batches.reading import Rows, items
-from pmh_lightning._core.randomness import forked, generator_for
 from pmh_lightning._engine import DryRun, Predictions
-from pmh_lightning.callbacks.common.guesses import class_logits
-from pmh_lightning.callbacks.common.site_samples import NoLabelledRows, labelled_rows
+from pmh_lightning._probing.guesses import class_logits
+from pmh_lightning._probing.site_samples import NoLabelledRows, labelled_rows
 from pmh_lightning.errors import PMHError, PMHWarning
 from pmh_lightning.estimate import PGD, Estimated, allocate, resized
 from pmh_lightning.estimate.checks import warning_about
@@ -31,6 +30,7 @@ from pmh_lightning.nuisance.base import Placement, innermost, map_innermost
 from pmh_lightning.nuisance.files import as_plain, from_plain
 from pmh_lightning.nuisance.placed import map_placements, placements
 from pmh_lightning.nuisance.scaled import scaled
+from pmh_lightning.randomness import forked, generator_for
 
 _FROM_THE_MODEL = ("attacks", "class_moves")
 _MOST_REMEMBERED = 3

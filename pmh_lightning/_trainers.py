@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from pmh_lightning._compat import load_only_given_checkpoints, uncompiled
-from pmh_lightning._core.namespaces import NAMESPACES
+from pmh_lightning._namespaces import NAMESPACES
 from pmh_lightning.errors import PMHError
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False}

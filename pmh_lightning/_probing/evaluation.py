@@ -8,7 +8,6 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
-from pmh_lightning._core.randomness import generator_for
 from pmh_lightning._engine import (
     Handler,
     Interceptor,
@@ -19,8 +18,9 @@ from pmh_lightning._engine import (
     applying,
     without_fused_transformers,
 )
-from pmh_lightning.callbacks.common.perturbation import interceptor_for, perturbing
+from pmh_lightning._probing.perturbation import interceptor_for, perturbing
 from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.randomness import generator_for
 
 
 class EvaluationCallback(StepCallback, ABC):

@@ -2,8 +2,8 @@ from pathlib import Path
 
 from lightning.pytorch import LightningModule, Trainer
 
-from pmh_lightning._core.namespaces import EitherCallback
-from pmh_lightning._core.weights import weights_for
+from pmh_lightning._namespaces import EitherCallback
+from pmh_lightning._storage.weights import weights_for
 
 
 class StartingWeights(EitherCallback):

@@ -16,10 +16,9 @@ from pmh_lightning._batches.loaders import Indexed, named_source, training_rows
 from pmh_lightning._batches.nested import cloned
 from pmh_lightning._batches.pooling import pooled
 from pmh_lightning._batches.reading import to_tensor
-from pmh_lightning._core.randomness import derive_seed, forked
 from pmh_lightning._engine import DryRun
-from pmh_lightning.callbacks.common.estimation import Estimation
-from pmh_lightning.callbacks.common.random_batches import RandomBatches
+from pmh_lightning._probing.estimation import Estimation
+from pmh_lightning._probing.random_batches import RandomBatches
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import Estimated, from_pairs
 from pmh_lightning.estimate.signal import MOST_NUMBERS
@@ -28,6 +27,7 @@ from pmh_lightning.nuisance.base import innermost
 from pmh_lightning.nuisance.files import as_plain, from_plain
 from pmh_lightning.nuisance.scaled import scaled
 from pmh_lightning.nuisance.subspace import energy
+from pmh_lightning.randomness import derive_seed, forked
 
 _ROWS_FITTED, _MOST_BATCHES_FITTED = 512, 32
 

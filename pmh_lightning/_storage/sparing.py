@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from pmh_lightning._core.stored import write_json, write_whole
+from pmh_lightning._storage.files import write_json, write_whole
 
 _RECORD = ".pmh-written.json"
 _FORMAT = 1

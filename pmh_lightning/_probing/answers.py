@@ -10,8 +10,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from pmh_lightning._batches.labels import find_labels
-from pmh_lightning._core.row_scores import Answers
 from pmh_lightning._engine import Patch, StepCallback
+from pmh_lightning._probing.row_scores import Answers
 
 
 class AnswerKeeper(StepCallback):
