@@ -1,5 +1,7 @@
 """A user's programs, which run unchanged under each version. Names that the first version lacks are imported late."""
 
+from pathlib import Path
+
 import lightning as L
 import torch
 from torch import nn
@@ -115,3 +117,32 @@ def cached_features(cache, encoder):
 
     x = (normal(5, 12, 6) * 8).round() / 8
     return adapters.extract(encoder, x, lambda row: row.flip(0), draws=1, cache=cache, progress=False)
+
+
+TABLES = [
+    *("tables", "--data.source", "source.csv", "--data.deployment", "deployment.csv", "--model.width", "4"),
+    *("--trainer.max_steps", "20", "--trainer.val_check_interval", "20", "--trainer.logger", "false"),
+]
+
+
+def write_tables():
+    """Each has ids, a category, a gap, and copies of some rows."""
+    for name, offset in (("source", 0), ("deployment", 2)):
+        lines = ["sample_id,a,b,c,site,label"]
+        for row, (a, b, c, site) in enumerate(normal(offset, 50, 4).tolist()):
+            values = f"{a + offset:.3f},{b:.3f},{'' if row == 3 else f'{c:.3f}'},{'north' if site > 0 else 'south'}"
+            lines += [f"{name[0]}{row}{copy},{values},{'yes' if a + b > 0 else 'no'}" for copy in "ab"[: 1 + (row < 5)]]
+        Path(f"{name}.csv").write_text("\n".join(lines) + "\n")
+
+
+def table_study_command(out):
+    return ["study", *TABLES, "--out", out, "--seeds", "1", "--arms", "erm", "projection", "linear", "adapted"]
+
+
+def write_images():
+    from PIL import Image
+
+    for row, pixels in enumerate((normal(7, 50, 8, 8, 3) * 30 + 100).clamp(0, 175).byte()):
+        folder = Path("field") if row >= 40 else Path("photos", ["dark", "light"][row % 2])
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((pixels + 80 * (row % 2)).numpy()).save(folder / f"{row}.png")

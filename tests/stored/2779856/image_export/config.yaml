@@ -1,0 +1,80 @@
+seed_everything: 0
+trainer:
+  accelerator: auto
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 2
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: pmh_tasks.own.image_model.ImageClassifier
+  init_args:
+    network: local-dir:network
+    pretrained: false
+    learning_rate: 0.002
+    weight_decay: 0.01
+    size: null
+    classes: null
+data:
+  class_path: pmh_tasks.own.folders.FolderData
+  init_args:
+    source: photos
+    deployment: field
+    size: 8
+    pool_share: 0.4
+    batch_size: 32
+    num_workers: 0
+    pairs: null
+    case_sensitive: false
+    train_share: null
+    safeguards: true
+pmh: null
+monitor: null
+start_from: null
+study:
+  shift: null
+  over_shifts: mean
+  score: null
+  higher_is_better: null
+  baselines: null
+  margin: null
+  drift_margin: 0.1
+  split: test
+  agreement: true
+  tune: null
+  folds: null
