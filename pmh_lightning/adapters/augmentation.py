@@ -67,7 +67,8 @@ class PlacedNuisance:
 
         def changed(path: str, x: Tensor) -> Tensor:
             generator = generator_for(x.device, *seed)
-            return sum((nuisance.sample(x, generator) for place, nuisance in self._at_inputs if place == path), x)
+            moved = sum((nuisance.sample(x, generator) for place, nuisance in self._at_inputs if place == path), x)
+            return moved if moved.dtype == x.dtype else moved.round().clamp(0, 255).to(x.dtype)  # bytes
 
         return map_tensors(inputs, changed)
 

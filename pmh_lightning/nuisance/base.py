@@ -30,6 +30,14 @@ class Nuisance(files.Storable, ABC):
     #: Whether δ is normal with a mean of zero, so that the energies of several such draws add up.
     _is_centred_gaussian: ClassVar[bool] = False
 
+    @property
+    def moves_pixels(self) -> bool:
+        """Whether it moves things within an image, as a warp does, and so would make masks, boxes or keypoints wrong.
+
+        A nuisance of your own that does so should set this to True.
+        """
+        return any(part.moves_pixels for part in self._inner_nuisances())
+
     @abstractmethod
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
         """Draw one change δ for each sample of a batch.
@@ -39,7 +47,8 @@ class Nuisance(files.Storable, ABC):
             generator: The source of random numbers, on the device of ``x``. By default the global one is used.
 
         Returns:
-            The changes δ, with the shape, dtype and device of ``x``. The perturbed batch is ``x + δ``.
+            The changes δ, with the shape, dtype and device of ``x``. The perturbed batch is ``x + δ``. For images of
+            dtype uint8, δ is float32 in the same units, and a callback rounds the sum to bytes.
         """
 
     def check(self, x: Tensor) -> None:

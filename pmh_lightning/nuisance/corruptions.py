@@ -1,6 +1,6 @@
 """Changes to pixels ``(..., channels, height, width)`` that run from 0 to 1, each by a given amount.
 
-The ready-made image nuisances, the diagnosis and the tasks all use these. Random ones draw from the global generator.
+The diagnosis and the tasks shift their test images with these. Random ones draw from the global generator.
 """
 
 import math

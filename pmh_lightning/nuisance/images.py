@@ -1,56 +1,61 @@
 """Ready-made nuisances for images. Each image of a batch gets an amount of its own."""
 
 import math
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import partial
 from numbers import Real
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pmh_lightning.errors import PMHError, require_number
-from pmh_lightning.nuisance import corruptions
-from pmh_lightning.nuisance.transform import Transform, are_pixels
+from pmh_lightning.nuisance import batched
+from pmh_lightning.nuisance.base import Nuisance
+from pmh_lightning.nuisance.frames import are_pixels, delta_of_frames, require_images
 
 #: One amount, or the two ends of the range that an amount is drawn from, evenly.
 Amount = float | Sequence[float]
 
 
-class _Corruption(Transform):
-    """Applies each change in turn. A change is given as its function, its amount, and the least and most it may be."""
+class _Corruption(Nuisance):
+    """Each amount is given with the least and the most that it may be."""
 
-    def __init__(self, **changes: tuple[Callable[[float, Tensor], Tensor], Amount, float, float]) -> None:
-        super().__init__(self._corrupted, per_row=True)
-        self._changes = {name: (change, _range(name, *amounts)) for name, (change, *amounts) in changes.items()}  # type: ignore[arg-type]
+    def __init__(self, **amounts: tuple[Amount, float, float]) -> None:
+        self._ranges = {name: _range(name, *amount) for name, amount in amounts.items()}
+
+    def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
+        require_images(type(self).__name__, x)
+        return delta_of_frames(x, partial(self._delta, generator))
 
     def check(self, x: Tensor) -> None:
         name = type(self).__name__
-        if x.ndim != 4 or x.shape[1] not in (1, 3):
-            raise PMHError(
-                f"{name} needs images of shape (batch, 1 or 3, height, width), but δ is added to a tensor of shape "
-                f"{tuple(x.shape)}. Pass the place that holds the images as `inject`."
-            )
-        if not are_pixels(x):
+        require_images(name, x)
+        if x.dtype != torch.uint8 and not are_pixels(x):
             raise PMHError(
                 f"{name} needs pixels from 0 to 1, but these run from {x.min():.3g} to {x.max():.3g}. Say how they "
                 f"were normalised: `InPixels({name}(), mean=mean, std=std)`."
             )
-        super().check(x)
 
-    def _corrupted(self, image: Tensor) -> Tensor:
-        pixels = start = image.float().clamp(0, 1)
-        for change, (low, high) in self._changes.values():
-            pixels = change(low + (high - low) * float(torch.rand(())), pixels)
-        return image + (pixels - start)  # a value that random erasing has put out of range is not pulled in
+    @abstractmethod
+    def _changed(self, frames: Tensor, amounts: list[Tensor], generator: Generator | None) -> Tensor:
+        """The frames after the change, with each sample's own amounts."""
+
+    def _delta(self, generator: Generator | None, frames: Tensor) -> Tensor:
+        shape = (len(frames), 1, 1, 1, 1)
+        amounts = [frames.new_empty(shape).uniform_(*ends, generator=generator) for ends in self._ranges.values()]
+        pixels = frames.clamp(0, 1)  # a value that random erasing has put out of range is not pulled in
+        return self._changed(pixels, amounts, generator) - pixels
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={ends}' for name, (_, ends) in self._changes.items())})"
+        return f"{type(self).__name__}({', '.join(f'{name}={ends}' for name, ends in self._ranges.items())})"
 
 
 class Blur(_Corruption):
     """A nuisance that blurs each image with a Gaussian kernel.
 
-    The images must have shape ``(batch, 1 or 3, height, width)`` and pixels from 0 to 1. If they are normalised, put
-    the nuisance inside ``InPixels``. Each image gets an amount of its own.
+    It takes images, clips or volumes, as bytes or as pixels from 0 to 1. If they are normalised, put the nuisance
+    inside ``InPixels``. Each sample gets an amount of its own, which its frames or slices share.
 
     Args:
         sigma: The standard deviation in pixels, or the range that it is drawn from.
@@ -64,16 +69,19 @@ class Blur(_Corruption):
     """
 
     def __init__(self, sigma: Amount = (0.3, 2.0)) -> None:
-        super().__init__(sigma=(corruptions.gaussian_blur, sigma, 0, math.inf))
+        super().__init__(sigma=(sigma, 0, math.inf))
+
+    def _changed(self, frames: Tensor, amounts: list[Tensor], generator: Generator | None) -> Tensor:
+        return batched.blurred(frames, amounts[0], largest_sigma=self._ranges["sigma"][1])
 
 
 class JPEG(_Corruption):
     """A nuisance that compresses each image as a JPEG.
 
-    The images must have shape ``(batch, 1 or 3, height, width)`` and pixels from 0 to 1. If they are normalised, put
-    the nuisance inside ``InPixels``. Each image gets an amount of its own.
+    It takes images, clips or volumes, as bytes or as pixels from 0 to 1. If they are normalised, put the nuisance
+    inside ``InPixels``. Each sample gets an amount of its own, which its frames or slices share.
 
-    It runs on the CPU, so on a GPU each perturbed step waits for the device.
+    It computes the lossy steps of JPEG on the images' own device, and encodes no file.
 
     Args:
         quality: The quality from 1 to 100, or the range that it is drawn from.
@@ -87,14 +95,17 @@ class JPEG(_Corruption):
     """
 
     def __init__(self, quality: Amount = (10, 75)) -> None:
-        super().__init__(quality=(corruptions.jpeg, quality, 1, 100))
+        super().__init__(quality=(quality, 1, 100))
+
+    def _changed(self, frames: Tensor, amounts: list[Tensor], generator: Generator | None) -> Tensor:
+        return batched.compressed(frames, *amounts)
 
 
 class Lighting(_Corruption):
     """A nuisance that changes the brightness, contrast and gamma of each image.
 
-    The images must have shape ``(batch, 1 or 3, height, width)`` and pixels from 0 to 1. If they are normalised, put
-    the nuisance inside ``InPixels``. Each image gets an amount of its own.
+    It takes images, clips or volumes, as bytes or as pixels from 0 to 1. If they are normalised, put the nuisance
+    inside ``InPixels``. Each sample gets an amount of its own, which its frames or slices share.
 
     Args:
         brightness: The factor that the pixels are multiplied by, or the range that it is drawn from.
@@ -113,17 +124,20 @@ class Lighting(_Corruption):
         self, brightness: Amount = (0.6, 1.4), contrast: Amount = (0.6, 1.4), gamma: Amount = (0.8, 1.25)
     ) -> None:
         super().__init__(
-            brightness=(corruptions.brightness, brightness, 0, math.inf),
-            contrast=(corruptions.contrast, contrast, 0, math.inf),
-            gamma=(corruptions.gamma, gamma, 0, math.inf),
+            brightness=(brightness, 0, math.inf),
+            contrast=(contrast, 0, math.inf),
+            gamma=(gamma, 0, math.inf),
         )
+
+    def _changed(self, frames: Tensor, amounts: list[Tensor], generator: Generator | None) -> Tensor:
+        return batched.relit(frames, *amounts)
 
 
 class Noise(_Corruption):
     """A nuisance that adds sensor noise to each image.
 
-    The images must have shape ``(batch, 1 or 3, height, width)`` and pixels from 0 to 1. If they are normalised, put
-    the nuisance inside ``InPixels``. Each image gets an amount of its own.
+    It takes images, clips or volumes, as bytes or as pixels from 0 to 1. If they are normalised, put the nuisance
+    inside ``InPixels``. Each sample gets an amount of its own, which its frames or slices share.
 
     Unlike ``Isotropic``, its strength differs from image to image, and the pixels stay between 0 and 1.
 
@@ -139,14 +153,17 @@ class Noise(_Corruption):
     """
 
     def __init__(self, sigma: Amount = (0.02, 0.15)) -> None:
-        super().__init__(sigma=(corruptions.noise, sigma, 0, math.inf))
+        super().__init__(sigma=(sigma, 0, math.inf))
+
+    def _changed(self, frames: Tensor, amounts: list[Tensor], generator: Generator | None) -> Tensor:
+        return frames.addcmul(amounts[0], batched.normal(frames, generator, *frames.shape)).clamp(0, 1)
 
 
 class Occlusion(_Corruption):
     """A nuisance that hides a random part of each image behind a black rectangle.
 
-    The images must have shape ``(batch, 1 or 3, height, width)`` and pixels from 0 to 1. If they are normalised, put
-    the nuisance inside ``InPixels``. Each image gets an amount of its own.
+    It takes images, clips or volumes, as bytes or as pixels from 0 to 1. If they are normalised, put the nuisance
+    inside ``InPixels``. Each sample gets an amount of its own, which its frames or slices share.
 
     Args:
         area: The share of the image that is hidden, or the range that it is drawn from.
@@ -160,7 +177,10 @@ class Occlusion(_Corruption):
     """
 
     def __init__(self, area: Amount = (0.05, 0.3)) -> None:
-        super().__init__(area=(corruptions.occlusion, area, 0, 1))
+        super().__init__(area=(area, 0, 1))
+
+    def _changed(self, frames: Tensor, amounts: list[Tensor], generator: Generator | None) -> Tensor:
+        return batched.occluded(frames, amounts[0], generator)
 
 
 def _range(name: str, amount: Amount, least: float, most: float) -> tuple[float, float]:

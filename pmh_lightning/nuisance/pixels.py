@@ -5,6 +5,7 @@ from torch import Generator, Tensor
 
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance.base import Nuisance, Wrapper
+from pmh_lightning.nuisance.frames import channel_dim
 
 _MOST_OUT_OF_RANGE = 0.25
 
@@ -12,9 +13,11 @@ _MOST_OUT_OF_RANGE = 0.25
 class InPixels(Wrapper):
     """A nuisance that is given in pixel units, for images that reach the model as ``(pixels - mean) / std``.
 
+    Images that reach it as bytes are divided by 255, and ``mean`` and ``std`` are then not used.
+
     Args:
         nuisance: The nuisance that acts on the pixels.
-        mean: The mean that was subtracted, as one number or one for each channel (dimension 1).
+        mean: The mean that was subtracted, as one number or one for each channel.
         std: The standard deviation that the pixels were divided by, as one number or one for each channel.
         clamp: The range that perturbed pixels are held to, such as ``(0, 1)``. By default there is no limit.
 
@@ -50,10 +53,11 @@ class InPixels(Wrapper):
 
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
         pixels = self._to_pixels(x)
-        return self._to_input_units(self._clamped(self.nuisance.sample(pixels, generator), pixels))
+        delta = self._clamped(self.nuisance.sample(pixels, generator), pixels)
+        return 255 * delta if x.dtype == torch.uint8 else self._to_input_units(delta)
 
     def check(self, x: Tensor) -> None:
-        channels = x.shape[1] if x.ndim > 1 else 1
+        channels = x.shape[self._channel_dim(x)] if x.ndim > 1 else 1
         for name, values in (("mean", self.mean), ("std", self.std)):
             if len(values) not in (1, channels):
                 raise PMHError(
@@ -75,6 +79,8 @@ class InPixels(Wrapper):
 
     def _to_pixels(self, x: Tensor) -> Tensor:
         """Undo the normalisation."""
+        if x.dtype == torch.uint8:
+            return x / 255
         mean, std = self._mean_and_std(x)
         return torch.addcmul(mean, x, std)
 
@@ -96,10 +102,16 @@ class InPixels(Wrapper):
         inner = self.nuisance._covariance_factor(x)
         return None if inner is None else self._to_input_units(inner)
 
+    def _channel_dim(self, x: Tensor) -> int:
+        """Clips may hold their frames before their channels, and images their channels last."""
+        is_elsewhere = x.ndim in (4, 5) and x.shape[1] != max(len(self.mean), len(self.std))
+        return channel_dim(x) if is_elsewhere else 1
+
     def _mean_and_std(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        key = (x.device, x.dtype, x.ndim)
+        later_dims = x.ndim - 1 - self._channel_dim(x)
+        key = (x.device, x.dtype, later_dims)
         if key not in self._on_device:
-            shape = (-1,) + (1,) * (x.ndim - 2)
+            shape = (-1,) + (1,) * later_dims
             with torch.inference_mode(False):  # a copy made in validation is used again in training
                 mean, std = (torch.tensor(v, dtype=x.dtype, device=x.device) for v in (self.mean, self.std))
                 self._on_device[key] = mean.view(shape), std.view(shape)

@@ -22,6 +22,10 @@ class _Scaled(Nuisance):
     def __init__(self, nuisance: Nuisance, factor: float) -> None:
         self._nuisance, self._factor = nuisance, factor
 
+    @property
+    def moves_pixels(self) -> bool:
+        return self._nuisance.moves_pixels
+
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
         return self._factor * self._nuisance.sample(x, generator)
 
