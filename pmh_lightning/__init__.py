@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from pmh_lightning import estimate
     from pmh_lightning.callbacks import GeometryMonitor, PMHCallback
     from pmh_lightning.serving import load_model
+    from pmh_lightning.training import PMH
 
-__all__ = ["GeometryMonitor", "PMHCallback", "estimate", "load_model"]
+__all__ = ["PMH", "GeometryMonitor", "PMHCallback", "estimate", "load_model"]
 
 
 def __getattr__(name: str) -> Any:
@@ -20,9 +21,8 @@ def __getattr__(name: str) -> Any:
     if name in ("callbacks", "errors", "estimate", "metrics", "nuisance", "penalty"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in __all__:
-        return getattr(
-            importlib.import_module(f"{__name__}.{'serving' if name == 'load_model' else 'callbacks'}"), name
-        )
+        home = {"load_model": "serving", "PMH": "training"}.get(name, "callbacks")
+        return getattr(importlib.import_module(f"{__name__}.{home}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

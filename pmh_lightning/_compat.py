@@ -119,6 +119,10 @@ def before_batch_transfer(module: Any, batch: Any) -> Any:
     return module._on_before_batch_transfer(batch)
 
 
+#: With this method, Fabric's wrapper makes its outputs refuse any backward pass but ``fabric.backward``.
+FABRIC_BACKWARD_CHECK = "_register_backward_hook"
+
+
 def unwrapped_sampler(sampler: Any) -> Any:
     """The user's own sampler, which Lightning wraps under DDP."""
     return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)

@@ -37,7 +37,8 @@ def exported():
 def public_members(kind):
     """Each method and property that this package gives the class, with its own docstring or the one it inherits."""
     bases = [base for base in kind.__mro__ if is_ours(base)]
-    hooks = HOOKS if issubclass(kind, Callback | LightningDataModule | LightningModule) else ()
+    hooks = HOOKS if issubclass(kind, Callback | LightningDataModule | LightningModule) else set()
+    hooks = hooks.union(*(vars(base) for base in kind.__mro__ if base.__name__ == "TrainerCallback"))  # Hugging Face's
     for name in dict.fromkeys(name for base in bases for name in vars(base) if name[0] != "_" and name not in hooks):
         versions = [vars(base)[name] for base in bases if name in vars(base)]
         own, *_ = functions = [getattr(v, "fget", getattr(v, "__func__", v)) for v in versions]

@@ -75,7 +75,7 @@ def test_loggers_get_the_callbacks_settings_as_hyperparameters(tmp_path):
 
 def test_a_seed_that_a_checkpoint_overrides_is_named():
     with pytest.warns(UserWarning, match="`seed` is 0, as in the training that is resumed, and not 5"):
-        exact(seed=5).load_state_dict(exact().state_dict())
+        exact(seed=5).load_state_dict(exact(seed=0).state_dict())
 
 
 class SmallFeatures(FeaturePenalty):

@@ -18,9 +18,11 @@ from pmh_lightning._engine.layers.checkpointing import require_sites_outside_che
 from pmh_lightning._engine.layers.fused import without_fused_recurrence, without_fused_transformers
 from pmh_lightning._engine.layers.lazy import has_lazy_layers
 from pmh_lightning._engine.layers.sharding import is_sharded
+from pmh_lightning._engine.loop import LightningLoop, Loop
 from pmh_lightning._engine.outputs import Predictions, layer_output
 from pmh_lightning._engine.passes import Passes
 from pmh_lightning._engine.patching import Patch, StopPass
+from pmh_lightning._engine.plain_loop import PlainLoop
 from pmh_lightning._engine.plan import Observations, Plan, Site, Tap
 from pmh_lightning._engine.sandbox import attributes_kept, sandboxed, tensors_kept
 from pmh_lightning._engine.side_passes import as_function, side_pass
@@ -33,11 +35,14 @@ __all__ = [
     "Edit",
     "Handler",
     "Interceptor",
+    "LightningLoop",
+    "Loop",
     "Names",
     "Observations",
     "Offset",
     "Passes",
     "Patch",
+    "PlainLoop",
     "Plan",
     "Predictions",
     "Site",

@@ -1,25 +1,22 @@
 """Runs the user's ``training_step`` off the record: only it knows how a batch becomes the encoder's input."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NoReturn
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
 
 from pmh_lightning._batches.completion import like_training_batch
-from pmh_lightning._batches.loaders import training_rows
 from pmh_lightning._batches.nested import cloned
-from pmh_lightning._compat import AnyBatchNorm, before_batch_transfer
+from pmh_lightning._compat import AnyBatchNorm
 from pmh_lightning._engine.call import Call
 from pmh_lightning._engine.current_pass import own_pass
 from pmh_lightning._engine.edits import Edit, edited
 from pmh_lightning._engine.interceptor import Handler, Interceptor
 from pmh_lightning._engine.layers.lazy import refuse_lazy_layers
-from pmh_lightning._engine.layers.sharding import inside_root
+from pmh_lightning._engine.loop import LightningLoop, Loop
 from pmh_lightning._engine.patching import Patch, StopPass, substituted
 from pmh_lightning._engine.plan import Plan
 from pmh_lightning._engine.sandbox import Sandbox, attributes_kept, sandboxed, tensors_kept
@@ -31,21 +28,23 @@ from pmh_lightning.randomness import forked
 class DryRun:
     """Make it in a hook, when no callback has wrapped the step. ``batch`` is the training batch at hand."""
 
-    def __init__(self, trainer: Trainer, interceptor: Interceptor, batch: Any, batch_idx: int = 0) -> None:
-        self.trainer, self.module, self.batch = trainer, trainer.lightning_module, batch
-        self._interceptor, self._step = interceptor, self.module.training_step
-        if not DryRun.is_possible(trainer):
+    def __init__(self, loop: Loop | Trainer, interceptor: Interceptor, batch: Any, batch_idx: int = 0) -> None:
+        self.loop = loop if isinstance(loop, Loop) else LightningLoop(loop)
+        self.module, self.device, self.batch = self.loop.module, self.loop.device, batch
+        if not self.loop.takes_batches:
             raise PMHError(
                 "This callback needs to run `training_step` on batches of its own, so the step must take a batch and "
                 "not `dataloader_iter`."
             )
-        self._index = (batch_idx,) if is_param_in_hook_signature(self._step, "batch_idx", min_args=2) else ()
-        self._step = inside_root(trainer, self._step)
+        self._interceptor = interceptor
+        self._step, self._index = self.loop.bare_step(batch_idx)
         self._template: Any = None
 
-    @staticmethod
-    def is_possible(trainer: Trainer) -> bool:
-        return "dataloader_iter" not in inspect.signature(trainer.lightning_module.training_step).parameters
+    @property
+    def trainer(self) -> Trainer:
+        """For the clients that run under Lightning alone."""
+        assert isinstance(self.loop, LightningLoop)
+        return self.loop.trainer
 
     @property
     def has_plan(self) -> bool:
@@ -64,10 +63,10 @@ class DryRun:
         refuse_lazy_layers(self.module, "The module")
         copy = cloned(batch)
         with (
-            sandboxed(self.module, self.module.device, copy) as sandbox,
+            sandboxed(self.module, self.device, copy) as sandbox,
             own_pass(),
             torch.enable_grad(),  # the interceptor knows the encoder from a teacher by its gradient
-            self.trainer.precision_plugin.train_step_context(),
+            self.loop.around_bare_step(),
         ):
             yield self._step, (copy, *self._index), sandbox
 
@@ -121,8 +120,7 @@ class DryRun:
 
     def prepared(self, batch: Any) -> Any:
         """A batch from a loader, as the step would get it. What it lacks, such as labels, is a training batch's."""
-        batch = self.trainer.precision_plugin.convert_input(like_training_batch(batch, self._raw_batch()))
-        return self.trainer.strategy.batch_to_device(before_batch_transfer(self.module, batch))
+        return self.loop.prepared(like_training_batch(batch, self._raw_batch()))
 
     @contextmanager
     def steady(self) -> Iterator[None]:
@@ -132,7 +130,7 @@ class DryRun:
         with (
             attributes_kept(self.module.modules()),
             tensors_kept(self.module),
-            forked(self.module.device),
+            forked(self.device),
             Patch(self.module, "forward", self._without_dropout),
         ):
             for module in self.module.modules():
@@ -151,12 +149,12 @@ class DryRun:
     def _run(self, batch: Any, interception: Callable[[], AbstractContextManager[None]]) -> Any:
         with (
             self.off_the_record(batch) as (step, arguments, _),
-            Patch(self.module, "manual_backward", _refuse_backward),
+            self.loop.catching_backward(_refuse_backward),
             suppress(StopPass),
             interception(),
         ):
             output = step(*arguments)
-            self._interceptor.require_found("training_step")
+            self._interceptor.require_found(self.loop.step_name)
             return output
         return None
 
@@ -174,8 +172,8 @@ class DryRun:
 
     def _raw_batch(self) -> Any:
         if self._template is None:
-            rows = training_rows(self.trainer)
-            with forked(self.module.device):
+            rows = self.loop.training_rows()
+            with forked(self.device):
                 self._template = rows.batch(torch.arange(min(2, len(rows.dataset)))) if rows else self.batch
         return self._template
 

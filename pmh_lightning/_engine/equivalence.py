@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pmh_lightning._engine.dry_run import DryRun
 from pmh_lightning._engine.layers.sharding import is_sharded, whole_parameters
-from pmh_lightning._engine.patching import Patch, StopPass
+from pmh_lightning._engine.patching import StopPass
 from pmh_lightning._engine.sandbox import Sandbox
 from pmh_lightning._engine.state import Snapshot
 from pmh_lightning._engine.step_callback import loss_of
@@ -75,7 +75,7 @@ def _record(dry_run: DryRun, wrapper: StepWrapper) -> dict[str, Tensor]:
 
     try:
         with dry_run.off_the_record(dry_run.batch) as (step, arguments, sandbox), _without_updates(dry_run):
-            with suppress(StopPass), Patch(module, "manual_backward", keep):
+            with suppress(StopPass), dry_run.loop.catching_backward(keep):
                 losses.extend(loss for loss in [loss_of(wrapper(step, *arguments))] if loss is not None)
             of_loss = {_LOSS: losses[0].detach()} if losses else {}
             # FSDP hands its gradients to the optimiser's own weights, and in no other way.
@@ -90,29 +90,14 @@ def _without_updates(dry_run: DryRun) -> Iterator[None]:
     def stop(*args: Any, **kwargs: Any) -> NoReturn:
         raise StopPass
 
-    trainer = dry_run.trainer
     with ExitStack() as undo:
-        for optimizer in trainer.optimizers:
+        for optimizer in dry_run.loop.optimizers:
             undo.enter_context(optimizer.register_step_pre_hook(stop))
-        for config in trainer.lr_scheduler_configs:
-            undo.enter_context(Patch(config.scheduler, "step", lambda *args, **kwargs: None))
         for parameter in whole_parameters(dry_run.module):
             undo.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
-        undo.callback(setattr, trainer, "loggers", trainer.loggers)
-        undo.callback(setattr, trainer, "should_stop", trainer.should_stop)
-        trainer.loggers = [_Silence()] if trainer.loggers else []  # type: ignore[list-item]
+        undo.enter_context(dry_run.loop.muted())
         yield
-
-
-class _Silence:
-    """Stands in for a logger and for all that is reached through it."""
-
-    def __getattr__(self, name: str) -> "_Silence":
-        return self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> "_Silence":
-        return self
 
 
 def _gradients(module: nn.Module, loss: Tensor) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from pmh_lightning._engine.layers.sharding import check_strategy
 from pmh_lightning._engine.patching import Patch
 from pmh_lightning._namespaces import EitherCallback
+from pmh_lightning.errors import PMHError
 
 
 class StepCallback(EitherCallback):
@@ -28,6 +29,23 @@ class StepCallback(EitherCallback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._unwrap_step()
+
+    def on_after_setup(self, **from_fabric: Any) -> NoReturn:
+        """Refuse to be a callback of Fabric, which never shows its callbacks a training step.
+
+        Args:
+            from_fabric: What Fabric passes to this hook.
+
+        Returns:
+            Nothing, since it always raises.
+        """
+        raise PMHError(
+            f"{type(self).__name__} would do nothing as a callback of Fabric, which never shows it a training step. "
+            "For PMH in a loop of your own, call `pmh_lightning.PMH(model, nuisance, steps=...).loss` on each batch."
+        )
+
+    # Fabric calls the first hook in ``setup`` but not in ``setup_module``, and this one after every optimiser step.
+    on_after_optimizer_step = on_after_setup
 
     def _wrap_step(self, trainer: Trainer, name: str, wrapper: Callable[..., Any]) -> None:
         """Until ``_unwrap_step``, the module's method ``name`` runs as ``wrapper(method, *args)``."""

@@ -12,7 +12,6 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from pmh_lightning._batches.labels import find_labels
-from pmh_lightning._batches.loaders import named_source, training_rows
 from pmh_lightning._batches.pooling import pooled
 from pmh_lightning._batches.reading import Rows, items
 from pmh_lightning._engine import DryRun, Predictions
@@ -71,14 +70,14 @@ class Estimation:
 
     def update(self, dry_run: DryRun, seed: int, *, model_has_changed: bool = False, warns: bool = False) -> None:
         """Make the estimates that are due and, if ``model_has_changed``, those that depend on its weights."""
-        epoch, found = dry_run.trainer.current_epoch, []
+        epoch, found = dry_run.loop.epoch, []
         for index, (layer, wanted) in enumerate(self.wanted):
             depends_on_model = wanted.method in _FROM_THE_MODEL or dry_run.discover().sites[layer].module is not None
             if not (self._is_stale(index, epoch) or (model_has_changed and depends_on_model)):
                 found.append(self._found[index])
                 continue
             estimate = _at_a_possible_rank(wanted, _Values(dry_run, layer, wanted.dim), seed)
-            found.append((epoch, from_plain(dry_run.trainer.strategy.broadcast(as_plain(estimate)))))
+            found.append((epoch, from_plain(dry_run.loop.broadcast(as_plain(estimate)))))
             if not self._found:
                 rank_zero_info(f"Estimated at {dry_run.discover().sites[layer]}, from {wanted.method}: {estimate!r}.")
             if warns and (warning := warning_about(estimate)):
@@ -122,7 +121,7 @@ class _Values(OfWholeBatch):
 def _at_a_possible_rank(wanted: Estimated, values: _Values, seed: int) -> Nuisance:
     """A search chooses a rank on one seed's samples, and another seed's may span fewer directions."""
     try:
-        with forked(values.dry_run.module.device, seed):
+        with forked(values.dry_run.device, seed):
             return _remembered(wanted, values, seed)
     except TooFewDirections as error:
         if not wanted._takes_lower_rank:
@@ -149,8 +148,8 @@ def remembering(nuisance: Nuisance) -> Nuisance:
 
 
 def _remembered(wanted: Estimated, values: _Values, seed: int) -> Nuisance:
-    trainer, made = values.dry_run.trainer, wanted._made
-    if made is None or trainer.world_size > 1 or (rows := training_rows(trainer)) is None:
+    loop, made = values.dry_run.loop, wanted._made
+    if made is None or loop.world_size > 1 or (rows := loop.training_rows()) is None:
         return _estimate(wanted, values, seed)
     # If any weights lie before the place of δ, then other weights give other values for these samples.
     with values.dry_run.steady():
@@ -170,7 +169,7 @@ def _estimate(wanted: Estimated, values: _Values, seed: int) -> Nuisance:
         options["rank"] = wanted.rank
     with dry_run.steady():
         if wanted.method == "tokens":
-            options["classes"] = named_source(dry_run.trainer, "classes", options["classes"])
+            options["classes"] = dry_run.loop.named_source("classes", options["classes"])
             estimate = wanted._estimator(dry_run.discover().sites[values.layer].module, **options)
         elif wanted.method == "attacks":
             sketch = Sketch(wanted.rank)
@@ -197,8 +196,8 @@ def _data(wanted: Estimated, dry_run: DryRun, seed: int) -> list[Rows]:
 
     def resolved(argument: str, given: Rows) -> Rows:
         if not (isinstance(given, str) and given == "train"):
-            return named_source(dry_run.trainer, argument, given)
-        if (rows := training_rows(dry_run.trainer)) is None:
+            return dry_run.loop.named_source(argument, given)
+        if (rows := dry_run.loop.training_rows()) is None:
             raise PMHError(
                 f"`{argument}`: training samples can be drawn only from one DataLoader over an indexed data set. Pass "
                 f"some of them as `{argument}`."
@@ -237,7 +236,7 @@ def _attacks(values: _Values, source: Rows, attack: PGD, seed: int) -> Iterator[
     dry_run = values.dry_run
     if not isinstance(attack, PGD):
         raise PMHError(f"`options`: 'attack' is a {type(attack).__name__}. Give a `pmh_lightning.estimate.PGD`.")
-    generator = generator_for(dry_run.module.device, seed, "attack")
+    generator = generator_for(dry_run.device, seed, "attack")
     for raw in items("source", source):
         batch = dry_run.prepared(raw)
         x, tokens = dry_run.read(batch, values.layer)

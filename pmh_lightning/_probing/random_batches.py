@@ -2,14 +2,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
 from pmh_lightning._batches.labels import find_inputs
-from pmh_lightning._batches.loaders import Indexed, named_source
+from pmh_lightning._batches.loaders import Indexed
 from pmh_lightning._batches.nested import tensors_in
 from pmh_lightning._batches.reading import Rows, items
-from pmh_lightning._engine import DryRun
+from pmh_lightning._engine import DryRun, Loop
 from pmh_lightning.errors import PMHError
 from pmh_lightning.randomness import forked
 
@@ -17,13 +16,11 @@ from pmh_lightning.randomness import forked
 class RandomBatches:
     """A random batch for each step, of a training batch's size or, with ``own_size``, of its DataLoader's."""
 
-    def __init__(
-        self, trainer: Trainer, name: str, given: Rows, *, fewest_rows: int = 1, own_size: bool = False
-    ) -> None:
-        source = named_source(trainer, name, given)
+    def __init__(self, loop: Loop, name: str, given: Rows, *, fewest_rows: int = 1, own_size: bool = False) -> None:
+        source = loop.named_source(name, given)
         self._rows, self._fewest_rows = Indexed.of(name, source), fewest_rows
         self._stream = None if self._rows else _endless(name, source)
-        loader = source if own_size and isinstance(source, DataLoader) else trainer.train_dataloader
+        loader = source if own_size and isinstance(source, DataLoader) else loop.train_loader
         self._size = getattr(loader, "batch_size", None)
         self._preparing: DryRun | None = None
         if self._rows is not None and (count := len(self._rows.dataset)) < fewest_rows:
@@ -33,7 +30,7 @@ class RandomBatches:
         """Draw a batch, and prepare it as Lightning would for the training step."""
         dry_run.discover()  # from a training batch, and not from a drawn one
         self._preparing = self._preparing or dry_run  # each new one would load training samples again, as its template
-        return self._preparing.prepared(self.drawn(dry_run.batch, dry_run.module.device, seed))
+        return self._preparing.prepared(self.drawn(dry_run.batch, dry_run.device, seed))
 
     def drawn(self, training_batch: Any, device: torch.device, seed: int) -> Any:
         """Draw a batch in the form that its loader gives."""

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from pmh_lightning._batches.labels import find_labels
-from pmh_lightning._batches.loaders import training_rows
 from pmh_lightning._batches.nested import last_name, tensors_in
 from pmh_lightning._batches.pooling import pooled
 from pmh_lightning._engine import DryRun
@@ -39,11 +38,11 @@ class LabelledRows:
 def labelled_rows(dry_run: DryRun, place: Placement, seed: int, batches: Iterable[Any] | None = None) -> LabelledRows:
     """From ``batches``, or from a sample of the training samples."""
     if batches is None:
-        if (rows := training_rows(dry_run.trainer)) is None:
+        if (rows := dry_run.loop.training_rows()) is None:
             raise NoLabelledRows("samples are drawn only from one DataLoader over an indexed data set")
         batches = rows.sample(MOST_ROWS, generator_for("cpu", seed, "signal"))
     readings, targets = [], []
-    with forked(dry_run.module.device, seed), dry_run.steady():
+    with forked(dry_run.device, seed), dry_run.steady():
         for raw in batches:
             batch = dry_run.prepared(raw)
             (x, tokens), labels = dry_run.read(batch, place.layer), find_labels(batch)

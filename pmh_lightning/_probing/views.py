@@ -6,17 +6,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from pmh_lightning._batches.completion import with_view
-from pmh_lightning._batches.loaders import Indexed, named_source, training_rows
+from pmh_lightning._batches.loaders import Indexed
 from pmh_lightning._batches.nested import cloned
 from pmh_lightning._batches.pooling import pooled
 from pmh_lightning._batches.reading import to_tensor
-from pmh_lightning._engine import DryRun
+from pmh_lightning._engine import DryRun, Loop
 from pmh_lightning._probing.estimation import Estimation
 from pmh_lightning._probing.random_batches import RandomBatches
 from pmh_lightning.errors import PMHError
@@ -35,11 +34,9 @@ _ROWS_FITTED, _MOST_BATCHES_FITTED = 512, 32
 class ViewBatches:
     """Gives a batch in its first view and in its second, each as the step would get it."""
 
-    def __init__(self, trainer: Trainer, view: SecondView) -> None:
-        self._view, self._training_rows = view, training_rows(trainer)
-        self._pairs = (
-            None if view.pairs is None else RandomBatches(trainer, "pairs", _pairs(trainer, view), own_size=True)
-        )
+    def __init__(self, loop: Loop, view: SecondView) -> None:
+        self._view, self._training_rows = view, loop.training_rows()
+        self._pairs = None if view.pairs is None else RandomBatches(loop, "pairs", _pairs(loop, view), own_size=True)
         self._preparing: DryRun | None = None
         if view.fn is not None and self._training_rows is None:
             raise PMHError(
@@ -52,7 +49,7 @@ class ViewBatches:
         return self._pairs is None
 
     def draw(self, dry_run: DryRun, seed: int, *, may_use_own_batch: bool = True) -> tuple[Any, Any]:
-        view, rows, device = self._view, self._training_rows, dry_run.module.device
+        view, rows, device = self._view, self._training_rows, dry_run.device
         if view.key is not None and (may_use_own_batch or rows is None):
             return dry_run.batch, with_view(dry_run.batch, view.key)
         self._preparing = self._preparing or dry_run  # each new one would load training samples again, as its template
@@ -78,7 +75,7 @@ class ViewBatches:
 
     def _from_pairs(self, dry_run: DryRun, seed: int) -> list[Any]:
         assert self._pairs is not None
-        pair = self._pairs.drawn(dry_run.batch, dry_run.module.device, seed)
+        pair = self._pairs.drawn(dry_run.batch, dry_run.device, seed)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise PMHError(f"`pairs`: a batch of them is {_form(pair)}. Each must be (first view, second view).")
         return [(view,) if isinstance(dry_run.batch, tuple | list) else view for view in pair]
@@ -96,10 +93,10 @@ class ViewEstimation(Estimation):
         if self._found and not (model_has_changed and site.module is not None):
             return
         with dry_run.steady():
-            estimate = _fitted(dry_run, ViewBatches(dry_run.trainer, self._view), seed, site.module is not None)
-        estimate = from_plain(dry_run.trainer.strategy.broadcast(as_plain(estimate)))
+            estimate = _fitted(dry_run, ViewBatches(dry_run.loop, self._view), seed, site.module is not None)
+        estimate = from_plain(dry_run.loop.broadcast(as_plain(estimate)))
         rank_zero_info(f"At {site}, the second view differs from the first by about {estimate!r}.")
-        self._found = [(dry_run.trainer.current_epoch, estimate)]
+        self._found = [(dry_run.loop.epoch, estimate)]
 
 
 def estimation_of(nuisance: Nuisance) -> Estimation:
@@ -144,8 +141,8 @@ def _fitted(dry_run: DryRun, batches: ViewBatches, seed: int, is_hidden: bool) -
     return subspace if dim is None else PerPosition(subspace, dim, shared=True)
 
 
-def _pairs(trainer: Trainer, view: SecondView) -> Any:
-    source = named_source(trainer, "pairs", view.pairs)
+def _pairs(loop: Loop, view: SecondView) -> Any:
+    source = loop.named_source("pairs", view.pairs)
     if not (isinstance(source, tuple | list) and source and all(isinstance(x, Tensor | np.ndarray) for x in source)):
         return source
     if len(source) != 2 or len(source[0]) != len(source[1]):

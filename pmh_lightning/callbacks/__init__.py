@@ -11,7 +11,7 @@ from pmh_lightning.callbacks.baselines.jacobian import JacobianRegularization
 from pmh_lightning.callbacks.baselines.projection import Projection
 from pmh_lightning.callbacks.layer_output import LayerOutput
 from pmh_lightning.callbacks.monitor import GeometryMonitor
-from pmh_lightning.callbacks.pmh.callback import PMHCallback
+from pmh_lightning.callbacks.pmh import PMHCallback
 
 __all__ = [
     "IRM",

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pmh_lightning._batches.nested import map_tensors, tensors_in
 from pmh_lightning._storage.files import format_of, write_whole
+from pmh_lightning._storage.migrations.training import first_format_nuisance
 from pmh_lightning.errors import PMHError
 
 _KIND = "pmh-lightning subspace"
@@ -68,9 +69,7 @@ def load(path: Path) -> Any:
         with safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
             if format_of(path, metadata, "nuisance", _KIND, _FORMAT, advice) == 1:
-                eigengap = float(metadata["eigengap"]) if "eigengap" in metadata else None
-                tensors = {name: file.get_tensor(name) for name in ("basis", "sigma")}
-                return from_plain({"$class": "Subspace", "eigengap": eigengap, **tensors})
+                return from_plain(first_format_nuisance(metadata, file.get_tensor))
 
             def with_tensor(item: dict[str, Any]) -> Tensor | dict[str, Any]:
                 return file.get_tensor(item["$tensor"]) if "$tensor" in item else item

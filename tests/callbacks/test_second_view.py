@@ -139,7 +139,7 @@ def test_views_of_another_length_are_compared_without_their_padding(kind):
 def test_a_control_has_the_energy_of_the_real_difference(arm):
     callback = PMHCallback(SecondView(fn=lambda sample: (wobble(sample[0]), sample[1])), arm=arm, **EXACT)
     fit(Net(), callback, history := History(), data=loader(32, 32), max_epochs=1)
-    drawn = callback._arm.current.sample(X.repeat(500, 1)).square().sum(1).mean()
+    drawn = callback._training.arm.current.sample(X.repeat(500, 1)).square().sum(1).mean()
     assert float(drawn) == pytest.approx(float(squared_distance(X, wobble(X))), rel=0.05)
     assert min(history["penalty"]) > 0
 

@@ -24,14 +24,15 @@ def content_of(path):
     return json.loads(path.read_bytes())
 
 
-@pytest.mark.parametrize("version", [FIRST, RELEASE], ids=lambda path: path.name)
+@pytest.mark.parametrize("version", [FIRST, RELEASE, RELEASE.with_name("2779856")], ids=lambda path: path.name)
 def test_a_subspace_keeps_its_directions_and_sizes(version):
     found, expected = Subspace.load(version / "subspace.safetensors"), programs.subspace()
     torch.testing.assert_close((found.basis, found.sigma, found.eigengap), (expected.basis, expected.sigma, 2.5))
 
 
-def test_a_composed_nuisance_keeps_every_part():
-    found = Nuisance.load(RELEASE / "composed.safetensors")
+@pytest.mark.parametrize("version", [RELEASE, RELEASE.with_name("2779856")], ids=lambda path: path.name)
+def test_a_composed_nuisance_keeps_every_part(version):
+    found = Nuisance.load(version / "composed.safetensors")
     assert repr(found) == repr(programs.composed())
     estimate, pixels = found.nuisances["a"].parts
     torch.testing.assert_close(estimate.basis.abs(), torch.full((1, 6), 6**-0.5))
@@ -42,7 +43,7 @@ def test_a_composed_nuisance_keeps_every_part():
 
 @pytest.mark.parametrize(
     "checkpoint",
-    sorted([*FIRST.glob("runs/*.ckpt"), *RELEASE.glob("runs/*.ckpt")]),
+    sorted([*FIRST.glob("runs/*.ckpt"), *RELEASE.glob("runs/*.ckpt"), *RELEASE.with_name("2779856").glob("runs/*.ckpt")]),
     ids=lambda p: f"{p.parts[-3]}-{p.stem}",
 )
 def test_a_resumed_run_ends_at_the_weights_that_its_version_reached(checkpoint):

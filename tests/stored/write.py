@@ -96,7 +96,9 @@ def write_image_export():
     Path("network").mkdir()
     Path("network/config.json").write_text(json.dumps(network))
     small = "--model.network local-dir:network --model.pretrained false --data.size 8 --trainer.max_epochs 2"
-    main(f"study folders --data.source photos --data.deployment field --out images --seeds 1 --arms erm {small}".split())
+    main(
+        f"study folders --data.source photos --data.deployment field --out images --seeds 1 --arms erm {small}".split()
+    )
     main(["export", "images", "--out", "image_export"])
     main(["predict", "image_export", "field", "--out", "image_predictions.csv"])
     Path("image_export/weights.ckpt").unlink()

@@ -128,7 +128,7 @@ class TrainingBaseline(Baseline, ABC):
     def _wrapped(self, dry_run: DryRun, batch_idx: int, training_step: Callable[..., Any], *args: Any) -> Any:
         trainer = dry_run.trainer
         moment = trainer.global_rank, trainer.current_epoch, batch_idx
-        generator = generator_for(dry_run.module.device, self._seed, self._log_name, *moment)
+        generator = generator_for(dry_run.device, self._seed, self._log_name, *moment)
         # Compiled code would draw other dropout masks than the dry runs do, and has no second derivative.
         with torch.compiler.set_stance("force_eager"):
             return self._step(partial(training_step, *args), dry_run, generator)

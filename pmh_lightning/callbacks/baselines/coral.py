@@ -6,7 +6,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Generator, Tensor
 
 from pmh_lightning._batches.reading import Rows, require_rereadable
-from pmh_lightning._engine import DryRun
+from pmh_lightning._engine import DryRun, LightningLoop
 from pmh_lightning._probing.features import PooledFeatures
 from pmh_lightning._probing.random_batches import RandomBatches
 from pmh_lightning.callbacks.baselines.base import Step, TrainingBaseline
@@ -52,7 +52,9 @@ class DeepCORAL(TrainingBaseline):
         self.target, self.weight = target, weight
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._batches: RandomBatches | None = RandomBatches(trainer, "target", self.target, fewest_rows=2)
+        self._batches: RandomBatches | None = RandomBatches(
+            LightningLoop(trainer), "target", self.target, fewest_rows=2
+        )
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._batches = None

@@ -10,7 +10,17 @@ from torch import Generator, Tensor
 from torch.nn import functional as F
 
 from pmh_lightning._batches.reading import Rows, require_rereadable
-from pmh_lightning._engine import Call, DryRun, Interceptor, Observations, Plan, Predictions, StopPass, loss_of
+from pmh_lightning._engine import (
+    Call,
+    DryRun,
+    Interceptor,
+    LightningLoop,
+    Observations,
+    Plan,
+    Predictions,
+    StopPass,
+    loss_of,
+)
 from pmh_lightning._probing.guesses import class_logits
 from pmh_lightning._probing.random_batches import RandomBatches
 from pmh_lightning.callbacks.baselines.base import Baseline, Step, TrainingBaseline
@@ -67,7 +77,9 @@ class SelfTraining(TrainingBaseline):
                 "`warmup`: it is a share of training, whose length is unknown. Set `max_steps` or `max_epochs`."
             )
         self._first_step = int(self.warmup * steps) if self.warmup else 0
-        self._batches: RandomBatches | None = RandomBatches(trainer, "target", self.target, fewest_rows=2)
+        self._batches: RandomBatches | None = RandomBatches(
+            LightningLoop(trainer), "target", self.target, fewest_rows=2
+        )
         self._predictions: Predictions | None = Predictions(pl_module, self.output)
         self._has_guessed = False
 
@@ -123,7 +135,9 @@ class JointTraining(TrainingBaseline):
         self.labelled, self.weight = labelled, weight
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._batches: RandomBatches | None = RandomBatches(trainer, "labelled", self.labelled, fewest_rows=2)
+        self._batches: RandomBatches | None = RandomBatches(
+            LightningLoop(trainer), "labelled", self.labelled, fewest_rows=2
+        )
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._batches = None
@@ -168,7 +182,9 @@ class AdaptiveBatchNorm(Baseline):
         if self._dry_run is None:
             interceptor = Interceptor(pl_module, self._names, self._approve, needs_gradient=False)
             self._dry_run = DryRun(trainer, interceptor, batch, batch_idx)
-            self._batches: RandomBatches | None = RandomBatches(trainer, "target", self.target, fewest_rows=2)
+            self._batches: RandomBatches | None = RandomBatches(
+                LightningLoop(trainer), "target", self.target, fewest_rows=2
+            )
             self._dry_run.discover()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

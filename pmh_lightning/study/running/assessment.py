@@ -144,7 +144,7 @@ class Assessment(StepCallback):
                 dry_run = self._dry_run(trainer, batch)
                 rows = labelled_rows(dry_run, place, seed=0)
                 # A user's transform may work on the model's device alone.
-                clean = rows.x.to(dry_run.module.device), rows.y
+                clean = rows.x.to(dry_run.device), rows.y
                 shifted = _labelled_target(dry_run, estimation, place)
                 place.nuisance.check(clean[0])
             except PMHError as error:  # advice that cannot be had is no reason to refuse a study

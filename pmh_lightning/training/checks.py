@@ -1,9 +1,11 @@
 """Set-ups in which the penalty would be wrong, refused before the first optimiser step."""
 
-from lightning.pytorch import Trainer
+from collections.abc import Sequence
+
+from torch.optim import Optimizer
 
 from pmh_lightning._engine import (
-    DryRun,
+    Loop,
     Observations,
     Plan,
     is_sharded,
@@ -11,20 +13,19 @@ from pmh_lightning._engine import (
     require_sites_outside_checkpoints,
 )
 from pmh_lightning._probing.perturbation import require_suitable
-from pmh_lightning.callbacks.pmh.derivatives import required_factor
-from pmh_lightning.callbacks.pmh.settings import StepSettings
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Nuisance, SecondView
 from pmh_lightning.nuisance.placed import placements
+from pmh_lightning.training.derivatives import required_factor
+from pmh_lightning.training.settings import StepSettings
 
 
-def check_trainer(trainer: Trainer, settings: StepSettings, pmh_callbacks: int) -> None:
+def check_loop(loop: Loop, settings: StepSettings, pmh_callbacks: int) -> None:
     if not settings.task_mix:
         return
-    module = trainer.lightning_module
     conflicts = {
-        "manual optimisation, where the step would also update the weights twice": not module.automatic_optimization,
-        "a step that reads from `dataloader_iter`": not DryRun.is_possible(trainer),
+        "manual optimisation, where the step would also update the weights twice": not loop.returns_loss,
+        "a step that reads from `dataloader_iter`": not loop.takes_batches,
         "a second PMHCallback": pmh_callbacks > 1,
     }
     for conflict, holds in conflicts.items():
@@ -53,15 +54,14 @@ def check_plan(plan: Plan, observations: Observations, settings: StepSettings, o
 
 
 def check_second_view(
-    trainer: Trainer, view: SecondView, settings: StepSettings, has_unlabelled: bool, pmh_callbacks: int
+    loop: Loop, view: SecondView, settings: StepSettings, has_unlabelled: bool, pmh_callbacks: int
 ) -> None:
     conflicts = {
         "`task_mix`": bool(settings.task_mix),
         f"`penalty={settings.penalty!r}`": settings.penalty != "difference",
         "`unlabelled`": has_unlabelled,
         "a second PMHCallback": pmh_callbacks > 1,
-        "manual optimisation, if it is given as `pairs`": view.pairs is not None
-        and not trainer.lightning_module.automatic_optimization,
+        "manual optimisation, if it is given as `pairs`": view.pairs is not None and not loop.returns_loss,
     }
     for conflict, holds in conflicts.items():
         if holds:
@@ -105,9 +105,9 @@ def _check_widths(observations: Observations, settings: StepSettings) -> None:
             )
 
 
-def check_gradient_path(plan: Plan, trainer: Trainer) -> None:
+def check_gradient_path(plan: Plan, optimizers: Sequence[Optimizer]) -> None:
     """A parameter that requires gradient still does not learn if no optimiser holds it."""
-    optimised = {p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]}
+    optimised = {p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
     # An optimiser may hold master weights, or shards, in place of the parameters that the passes use.
     holds_copies = is_sharded(plan.model) or optimised.isdisjoint(plan.model.parameters())
     for tap, parameters in plan.upstream.items():

@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from lightning.pytorch import Trainer
-
 from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.penalty import cosine_ramp
 
@@ -43,17 +41,16 @@ class Schedule:
         #: Fixed when training first starts, so that a run that is resumed with more epochs keeps its schedule.
         self.total_steps: int | None = None
 
-    def start(self, trainer: Trainer) -> None:
-        total = _total_steps(trainer)
+    def start(self, total: int | None, *, is_trial: bool) -> None:
         if self.total_steps is None:
             self.total_steps = total
         for name, value in self._given.items():
             if isinstance(value, float) and value and self.total_steps is None:
                 raise PMHError(
                     f"`{name}={value}` is a share of training, but this run's length is unknown. Give a number of "
-                    f"steps, such as `{name}=500`, or set the Trainer's `max_steps`."
+                    f"steps, such as `{name}=500`, or the run's length, as the Trainer's `max_steps` does."
                 )
-        if total and not trainer.fast_dev_run and self._steps("warmup") >= total:  # type: ignore[attr-defined]
+        if total and not is_trial and self._steps("warmup") >= total:
             raise PMHError(
                 f"`warmup`: {self._steps('warmup')} steps cover all {total} steps of training, so nothing would ever "
                 "be perturbed. Shorten it."
@@ -72,11 +69,3 @@ class Schedule:
             )
         value = self._given[name]
         return round(value * (self.total_steps or 0)) if isinstance(value, float) else value
-
-
-def _total_steps(trainer: Trainer) -> int | None:
-    """Optimiser steps or, under manual optimisation, batches."""
-    total = trainer.estimated_stepping_batches
-    if not trainer.lightning_module.automatic_optimization and trainer.max_steps > 0:
-        total = min(total, math.ceil(trainer.max_steps / max(len(trainer.optimizers), 1)))
-    return int(total) if 0 <= total < math.inf else None

@@ -7,10 +7,10 @@ from torch import Generator, Tensor
 
 from pmh_lightning._engine import Passes
 from pmh_lightning._probing.perturbation import perturbing
-from pmh_lightning.callbacks.pmh.checks import no_gradient_path
-from pmh_lightning.callbacks.pmh.derivatives import derivative_penalty
-from pmh_lightning.callbacks.pmh.settings import StepSettings
 from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.training.checks import no_gradient_path
+from pmh_lightning.training.derivatives import derivative_penalty
+from pmh_lightning.training.settings import StepSettings
 
 
 class CallPenalty(NamedTuple):

@@ -4,9 +4,9 @@ import warnings
 
 from torch import Tensor
 
-from pmh_lightning.callbacks.pmh.step import Outcome
 from pmh_lightning.errors import PMHWarning
 from pmh_lightning.penalty import as_rows
+from pmh_lightning.training.step import Outcome
 
 _COLLAPSE = 1e-3
 _FEWEST_ROWS_FOR_SPREAD = 4

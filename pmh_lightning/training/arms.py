@@ -50,10 +50,8 @@ class ArmNuisance:
         return {"signal": as_plain(self._signals), "estimates": self.estimation.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """In format 1 the signal was a tensor of directions or None, and there were no estimates."""
-        signal = state["signal"]
-        self._signals = {"": Subspace(signal, 1.0)} if isinstance(signal, Tensor) else from_plain(signal or {})
-        self.estimation.load_state_dict(state.get("estimates", []))
+        self._signals = from_plain(state["signal"])
+        self.estimation.load_state_dict(state["estimates"])
 
     def _turned(self, place: Placement, seed: int) -> Nuisance:
         signal = self._given_signal or self._signals.get(place.layer or "")
@@ -62,4 +60,4 @@ class ArmNuisance:
     def _find_signal(self, dry_run: DryRun, seed: int) -> None:
         places = {place.layer or "": place for place in placements(self.estimation.result or self._nuisance)}
         signals = {layer: estimate_signal(dry_run, place, seed) for layer, place in places.items()}
-        self._signals = from_plain(dry_run.trainer.strategy.broadcast(as_plain(signals)))
+        self._signals = from_plain(dry_run.loop.broadcast(as_plain(signals)))

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from pmh_lightning._engine import DryRun, Interceptor, require_same_step
-from pmh_lightning.callbacks.pmh.schedule import Progress
-from pmh_lightning.callbacks.pmh.settings import StepSettings
-from pmh_lightning.callbacks.pmh.step import PerturbedStep
 from pmh_lightning.nuisance import Isotropic, Nuisance
 from pmh_lightning.nuisance.placed import map_placements
+from pmh_lightning.training.schedule import Progress
+from pmh_lightning.training.settings import StepSettings
+from pmh_lightning.training.step import PerturbedStep
 
 
 def require_plain_step_at_zero_delta(
@@ -19,5 +19,5 @@ def require_plain_step_at_zero_delta(
     zero = map_placements(nuisance, lambda place: Isotropic(0))
     # The first batch is always perturbed. Discovery has seen that the features agree, so the penalty needs no weight,
     # which would only magnify rounding.
-    step = PerturbedStep(dry_run.module, interceptor, settings, zero, weight=0, progress=Progress(0, 0), seed=0)
+    step = PerturbedStep(dry_run.loop, interceptor, settings, zero, weight=0, progress=Progress(0, 0), seed=0)
     return not require_same_step(dry_run, step.run) or step.outcome.was_due

@@ -5,34 +5,33 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Generator, Tensor
 
 from pmh_lightning._batches.nested import tensors_in
 from pmh_lightning._batches.reading import Rows
-from pmh_lightning._engine import Call, DryRun, Passes, Plan, StopPass
+from pmh_lightning._engine import Call, DryRun, Loop, Passes, Plan, StopPass
 from pmh_lightning._probing.perturbation import perturbing
 from pmh_lightning._probing.random_batches import RandomBatches
-from pmh_lightning.callbacks.pmh.schemes import scheme_of
-from pmh_lightning.callbacks.pmh.settings import StepSettings
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.randomness import derive_seed, generator_for
+from pmh_lightning.training.schemes import scheme_of
+from pmh_lightning.training.settings import StepSettings
 
 
 class UnlabelledRows:
     """Made when training starts."""
 
-    def __init__(self, trainer: Trainer, given: Rows, settings: StepSettings) -> None:
-        if not trainer.lightning_module.automatic_optimization:
+    def __init__(self, loop: Loop, given: Rows, settings: StepSettings) -> None:
+        if not loop.returns_loss:
             raise PMHError(
                 "`unlabelled`: the penalty on these samples joins the loss that `training_step` returns, and under "
                 "manual optimisation there is none. Use automatic optimisation, or leave `unlabelled` out."
             )
-        self._batches, self._settings = RandomBatches(trainer, "unlabelled", given, own_size=True), settings
+        self._batches, self._settings = RandomBatches(loop, "unlabelled", given, own_size=True), settings
 
     def penalty(self, dry_run: DryRun, nuisance: Nuisance, seed: int) -> Tensor:
-        device, batch = dry_run.module.device, self._batches.batch(dry_run, derive_seed(seed, "rows"))
+        device, batch = dry_run.device, self._batches.batch(dry_run, derive_seed(seed, "rows"))
         try:
             found = _penalty(dry_run, batch, self._settings, nuisance, generator_for(device, seed, "unlabelled"))
         except RuntimeError as error:

@@ -1,12 +1,14 @@
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, get_args
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
+from pmh_lightning._batches.reading import Rows
 from pmh_lightning._engine import Passes
 from pmh_lightning.errors import PMHError, require_choice, require_number
+from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
 from pmh_lightning.nuisance.controls import ARMS, Arm
 from pmh_lightning.penalty import drift_penalty
 
@@ -15,6 +17,42 @@ Unit = Literal["batches", "rows"]
 Penalty = Literal["difference", "jvp", "exact"]
 #: From each layer's clean features, its perturbed ones, and the encoder's input tensors by name, to the penalty.
 Distance = Callable[[list[Tensor], list[Tensor], dict[str, Tensor]], Tensor]
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """What the user gave, in whichever loop. ``PMHCallback`` describes each."""
+
+    nuisance: Nuisance
+    encoder: str | None = None
+    layers: str | Sequence[str] | None = None
+    inject: str | None = None
+    arm: Arm = "matched"
+    scheme: Scheme = "mixed"
+    fraction: float = 0.25
+    weight: float = 1.0
+    warmup: int | float = 0
+    ramp: int | float | None = None
+    cap: float | None = None
+    normalize: bool = True
+    stop_gradient: bool | None = None
+    task_mix: float = 0.0
+    penalty: Penalty = "difference"
+    signal: Tensor | Subspace | PerPosition | None = None
+    unlabelled: Rows = None
+    seed: int | None = None
+    unit: Unit | None = None
+    distance: Distance | None = None
+    hard_cap: bool = False
+
+    @staticmethod
+    def of(nuisance: Nuisance, settings: dict[str, Any]) -> "Arguments":
+        for name in settings:
+            require_choice("settings", name, [field.name for field in fields(Arguments)])
+        return Arguments(nuisance, **settings)
+
+    def step_settings(self) -> "StepSettings":
+        return StepSettings(*(getattr(self, field.name) for field in fields(StepSettings)))
 
 
 @dataclass(frozen=True)

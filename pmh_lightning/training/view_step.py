@@ -10,9 +10,9 @@ from pmh_lightning._batches.pooling import one_vector_a_row
 from pmh_lightning._engine import Call, DryRun, Passes, Plan, StopPass, edited
 from pmh_lightning._probing.perturbation import perturbing
 from pmh_lightning._probing.views import ViewBatches
-from pmh_lightning.callbacks.pmh.schemes import CallPenalty, with_gradient
-from pmh_lightning.callbacks.pmh.step import PerturbedStep
 from pmh_lightning.errors import PMHError
+from pmh_lightning.training.schemes import CallPenalty, with_gradient
+from pmh_lightning.training.step import PerturbedStep
 
 
 class ViewStep(PerturbedStep):

@@ -8,13 +8,13 @@ from torch import Generator, Tensor
 from pmh_lightning._engine import Edit, Passes
 from pmh_lightning._forward_mode import forward_mode, with_tangent
 from pmh_lightning._probing.perturbation import edits_for
-from pmh_lightning.callbacks.pmh.settings import StepSettings
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.nuisance.factor import factor
 from pmh_lightning.nuisance.isotropic import MOST_COORDINATES
 from pmh_lightning.nuisance.placed import placements
 from pmh_lightning.penalty import tangent_energy
+from pmh_lightning.training.settings import StepSettings
 
 
 def derivative_penalty(passes: Passes, nuisance: Nuisance, generator: Generator, settings: StepSettings) -> Tensor:

@@ -1,23 +1,22 @@
 """One training step with perturbed samples and the penalty."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from pmh_lightning._batches.nested import shallow_copy
-from pmh_lightning._engine import Call, Interceptor, Passes, Patch, Plan, edited, loss_of, sandboxed, with_loss
+from pmh_lightning._engine import Call, Interceptor, Loop, Passes, Plan, edited, loss_of, sandboxed, with_loss
 from pmh_lightning._probing.perturbation import perturbing
-from pmh_lightning.callbacks.pmh.schedule import Progress
-from pmh_lightning.callbacks.pmh.schemes import CallPenalty, scheme_of, with_gradient
-from pmh_lightning.callbacks.pmh.settings import StepSettings
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.penalty import capped
 from pmh_lightning.randomness import RandomState, generator_for
+from pmh_lightning.training.schedule import Progress
+from pmh_lightning.training.schemes import CallPenalty, scheme_of, with_gradient
+from pmh_lightning.training.settings import StepSettings
 
 
 @dataclass
@@ -48,7 +47,7 @@ class PerturbedStep:
 
     def __init__(
         self,
-        module: LightningModule,
+        loop: Loop,
         interceptor: Interceptor,
         settings: StepSettings,
         nuisance: Nuisance,
@@ -58,9 +57,9 @@ class PerturbedStep:
         seed: int,
         unlabelled_penalty: Tensor | None = None,
     ) -> None:
-        self._module, self._interceptor, self._settings, self._nuisance = module, interceptor, settings, nuisance
+        self._loop, self._interceptor, self._settings, self._nuisance = loop, interceptor, settings, nuisance
         self._weight, self._progress, self._unlabelled_penalty = weight, progress, unlabelled_penalty
-        self._generator = generator_for(module.device, seed)
+        self._generator = generator_for(loop.device, seed)
         self._terms: list[_Term] = []
         self._awaiting_second_step: list[tuple[Passes, list[Tensor], float]] = []
         self.outcome = Outcome()
@@ -69,12 +68,9 @@ class PerturbedStep:
         if self._settings.task_mix:
             with torch.compiler.set_stance("force_eager"):
                 return self._run_twice(training_step, args)
-        with ExitStack() as hooks:
-            hooks.enter_context(self._interceptor.intercepting(self._handle))
-            if not self._module.automatic_optimization:
-                hooks.enter_context(Patch(self._module, "manual_backward", self._manual_backward))
+        with self._interceptor.intercepting(self._handle), self._loop.catching_backward(self._manual_backward):
             output = training_step(*args)
-        if not self._module.automatic_optimization or (loss := loss_of(output)) is None:
+        if not self._loop.returns_loss or (loss := loss_of(output)) is None:
             return output
         return with_loss(output, self._penalised(loss, self._terms))
 
@@ -120,7 +116,7 @@ class PerturbedStep:
         return rows, 1 / min(expected, 1)
 
     def _keep(self, penalty: CallPenalty, scale: float) -> None:
-        nodes = frozenset() if self._module.automatic_optimization else frozenset(_graph(penalty.users_features))
+        nodes = frozenset() if self._loop.returns_loss else frozenset(_graph(penalty.users_features))
         self._terms.append(_Term(penalty.value, scale, nodes))
         self.outcome.clean_features = penalty.clean_features.detach()
 
@@ -153,12 +149,12 @@ class PerturbedStep:
 
     def _run_twice(self, training_step: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """``task_mix`` needs the task loss on perturbed inputs, which only the user's step can compute."""
-        spare_args, random_state = shallow_copy(args), RandomState(self._module.device)
+        spare_args, random_state = shallow_copy(args), RandomState(self._loop.device)
         with self._interceptor.intercepting(self._handle):
             output = training_step(*args)
         if (loss := loss_of(output)) is None or not self._awaiting_second_step:
             return output
-        with sandboxed(self._module, self._module.device), self._interceptor.intercepting(self._handle_again):
+        with sandboxed(self._loop.module, self._loop.device), self._interceptor.intercepting(self._handle_again):
             random_state.restore()
             perturbed_loss = loss_of(training_step(*spare_args))
         if perturbed_loss is not None:

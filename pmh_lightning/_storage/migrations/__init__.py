@@ -1,0 +1,1 @@
+"""What earlier releases stored, brought into today's formats."""

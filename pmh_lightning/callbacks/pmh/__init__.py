@@ -1,1 +1,0 @@
-"""``PMHCallback``: its settings, its schedule, its schemes and its checks."""

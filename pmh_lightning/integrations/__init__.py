@@ -1,0 +1,1 @@
+"""PMH for other libraries' trainers. Each module needs its library to be installed."""
