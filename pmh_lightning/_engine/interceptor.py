@@ -66,13 +66,14 @@ class Interceptor:
         self._may_wait = False
 
     def intercepting(
-        self, handler: Handler | None, *, first_call_only: bool = False, may_wait: bool = False
+        self, handler: Handler | None, *, first_call_only: bool = False, may_wait: bool = False, repeats: bool = True
     ) -> AbstractContextManager[None]:
         """Inside the block, ``handler`` gets each call of the encoder that the step itself makes.
 
-        With ``may_wait``, a frozen encoder is no error, since it may be unfrozen before it is needed.
+        With ``may_wait``, a frozen encoder is no error, since it may be unfrozen before it is needed. Without
+        ``repeats``, the handler promises to run no second pass, and so a compiled model always stays compiled.
         """
-        return self._patched(_Step(handler, running.now, first_call_only, ()), may_wait)
+        return self._patched(_Step(handler, running.now, first_call_only, ()), may_wait, repeats)
 
     def editing(self, edits: Iterable[Edit], *, first_call_only: bool = False) -> AbstractContextManager[None]:
         """Inside the block, ``edits`` act on each call of the encoder."""
@@ -97,14 +98,14 @@ class Interceptor:
         )
 
     @contextmanager
-    def _patched(self, step: _Step, may_wait: bool) -> Iterator[None]:
+    def _patched(self, step: _Step, may_wait: bool, repeats: bool = True) -> Iterator[None]:
         self._may_wait = may_wait
         with ExitStack() as hooks:
             if self.plan is None:
                 # Read before the step begins, as it may toggle optimisers.
                 self._trainable = {p for p in self._selection.model.parameters() if p.requires_grad}
                 self._passed_over = None
-            if self.plan is None or self.plan.is_random:
+            if self.plan is None or (self.plan.is_random and repeats):
                 # Compiled code draws other dropout masks than the uncompiled second pass would.
                 hooks.enter_context(torch.compiler.set_stance("force_eager"))
             for encoder in self._selection.candidates if self.plan is None else [self.plan.encoder]:

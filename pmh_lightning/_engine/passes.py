@@ -49,8 +49,9 @@ class Passes:
         return self._spare.tensors()
 
     @contextmanager
-    def first(self, edits: Iterable[Edit] = ()) -> Iterator[Call]:
-        """Yields the user's call, hooked, for the caller to run."""
+    def first(self, edits: Iterable[Edit] = (), watch: Callable[[Tensor], None] | None = None) -> Iterator[Call]:
+        """Yields the user's call, hooked, for the caller to run. ``watch`` is shown each layer's own tensor."""
+        self._first.watch = watch
         random_state = RandomState(self._device)
         if self._plan.is_random:
             # cuDNN's recurrent dropout is reseeded only when the state is set.
@@ -135,6 +136,7 @@ class _Reader:
         self._features: list[Tensor | None] = [None] * len(plan.taps)
         self._was_read = [False] * len(plan.taps)
         self.reads = 0
+        self.watch: Callable[[Tensor], None] | None = None
 
     def attach(self, call: Call, hooks: ExitStack) -> Call:
         for index, tap in enumerate(self._plan.taps):
@@ -173,9 +175,12 @@ class _Reader:
     def _keep(self, index: int, value: Any) -> None:
         if running.now is not self._pass:
             return
+        source = first_features(value, self._plan.taps[index])[1]
+        if self.watch is not None:
+            self.watch(source)
         # A copy, as an in-place ReLU may follow. Cutting samples here would save a tensor for the backward pass, which
         # the recomputation of a checkpointed block would then miss.
-        features = first_features(value, self._plan.taps[index])[1].clone()
+        features = source.clone()
         self._features[index] = with_weights_for_backward(features, self._plan.units)
         self._was_read[index] = True
         self.reads += 1

@@ -97,6 +97,9 @@ class Plan:
     #: The inputs that hold one entry a sample. There are none if the encoder must see whole batches.
     row_inputs: tuple[str, ...] = ()
     why_whole: str | None = None
+    #: An input with one entry a sample, if δ on some samples leaves the others' features alone. It may be set even
+    #: where a second pass must take the whole batch, as under dropout.
+    sample_input: str | None = None
     #: What the engine has worked out under this plan, and keeps for the next step. A changed plan starts with none.
     memo: dict[type, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 

@@ -47,8 +47,8 @@ class Nuisance(files.Storable, ABC):
             generator: The source of random numbers, on the device of ``x``. By default the global one is used.
 
         Returns:
-            The changes δ, with the shape, dtype and device of ``x``. The perturbed batch is ``x + δ``. For images of
-            dtype uint8, δ is float32 in the same units, and a callback rounds the sum to bytes.
+            The changes δ, with the shape, dtype and device of ``x``. The perturbed batch is ``x + δ``. The image
+            nuisances also take bytes, and then give a float32 δ in the same units.
         """
 
     def check(self, x: Tensor) -> None:

@@ -8,7 +8,6 @@ from torch import Generator, Tensor
 
 from pmh_lightning.nuisance.base import Nuisance, innermost
 from pmh_lightning.nuisance.factor import orthonormal
-from pmh_lightning.nuisance.frames import float_dtype
 from pmh_lightning.nuisance.isotropic import Isotropic
 from pmh_lightning.nuisance.per_position import PerPosition
 from pmh_lightning.nuisance.pixels import InPixels
@@ -89,7 +88,7 @@ class _Redirected(Nuisance):
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
         length = self._lengths.sample(x, generator).reshape(len(x), -1).norm(dim=1, keepdim=True)
         direction = self._directions.sample(x, generator).reshape(len(x), -1)
-        return (direction * (length / direction.norm(dim=1, keepdim=True))).view(x.shape).to(float_dtype(x))
+        return (direction * (length / direction.norm(dim=1, keepdim=True))).view(x.shape).to(x.dtype)
 
     def check(self, x: Tensor) -> None:
         self._directions.check(x)

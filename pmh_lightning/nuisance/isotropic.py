@@ -1,13 +1,11 @@
 import torch
 from torch import Generator, Tensor
 
-from pmh_lightning.errors import PMHError, require_number
+from pmh_lightning.errors import require_number
 from pmh_lightning.nuisance.base import Nuisance
-from pmh_lightning.nuisance.frames import float_dtype
 
 #: Isotropic noise on more numbers than this would need too large a covariance factor.
 MOST_COORDINATES = 256
-_LEAST_SIGMA_FOR_BYTES = 1.0
 
 
 class Isotropic(Nuisance):
@@ -32,14 +30,7 @@ class Isotropic(Nuisance):
         self.sigma = float(sigma)
 
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
-        return torch.empty(x.shape, dtype=float_dtype(x), device=x.device).normal_(0, self.sigma, generator=generator)
-
-    def check(self, x: Tensor) -> None:
-        if x.dtype == torch.uint8 and 0 < self.sigma < _LEAST_SIGMA_FOR_BYTES:
-            raise PMHError(
-                f"`sigma`: δ is added to bytes, which run from 0 to 255, so most of {self!r} would be rounded away. "
-                f"Use `Isotropic({255 * self.sigma:g})` for the same noise as on pixels from 0 to 1."
-            )
+        return torch.empty(x.shape, dtype=x.dtype, device=x.device).normal_(0, self.sigma, generator=generator)
 
     def _covariance_factor(self, x: Tensor) -> Tensor | None:
         shape = x.shape[1:]

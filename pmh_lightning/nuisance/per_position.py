@@ -4,7 +4,6 @@ from torch import Generator, Tensor
 
 from pmh_lightning._batches.pooling import by_position, features_and_last, pooled
 from pmh_lightning.nuisance.base import Nuisance, Wrapper
-from pmh_lightning.nuisance.frames import float_dtype
 
 
 class PerPosition(Wrapper):
@@ -53,7 +52,6 @@ class PerPosition(Wrapper):
         return None if inner is None else self._spread(inner[:, None], x)
 
     def _as_rows(self, x: Tensor) -> Tensor:
-        x = x.to(float_dtype(x)) if self.shared else x
         return pooled(x, self.dim) if self.shared else by_position(x, self.dim).flatten(0, 1)
 
     def __repr__(self) -> str:

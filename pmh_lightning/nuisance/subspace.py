@@ -9,7 +9,6 @@ from torch import Generator, Tensor
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance.base import Nuisance
 from pmh_lightning.nuisance.files import Storable
-from pmh_lightning.nuisance.frames import float_dtype
 
 
 @dataclass(frozen=True)
@@ -90,13 +89,11 @@ class Subspace(Nuisance):
 
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
         self.check(x)
-        dtype = float_dtype(x)
-        key = (x.device, dtype)
-        if key not in self._on_device:
+        if (key := (x.device, x.dtype)) not in self._on_device:
             with torch.inference_mode(False):  # a copy made in validation is used again in training
-                self._on_device = {key: (self.basis.flatten(1).to(*key), self.sigma.to(*key))}
+                self._on_device = {key: (self.basis.flatten(1).to(x), self.sigma.to(x))}
         basis, sigma = self._on_device[key]
-        z = torch.randn(len(x), len(basis), generator=generator, dtype=dtype, device=x.device)
+        z = torch.randn(len(x), len(basis), generator=generator, dtype=x.dtype, device=x.device)
         with torch.autocast(x.device.type, enabled=False):
             return ((z * sigma) @ basis).view(x.shape)
 

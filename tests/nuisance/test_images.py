@@ -156,14 +156,6 @@ def test_bytes_get_the_change_of_their_pixels(nuisance):
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
-def test_noise_that_bytes_would_round_away_is_refused_with_a_size_that_works():
-    as_bytes = (255 * PIXELS).byte()
-    with pytest.raises(PMHError, match=r"Isotropic\(25.5\)"):
-        Isotropic(0.1).check(as_bytes)
-    Isotropic(25.5).check(as_bytes)
-    assert Isotropic(25.5).sample(as_bytes).std() == pytest.approx(25.5, rel=0.05)
-
-
 MOVING = [v2.RandomHorizontalFlip(), v2.RandomRotation(20), v2.RandomCrop(32, 4), v2.RandomResizedCrop(32)]
 STILL = [v2.ColorJitter(0.4, 0.4, 0.4, 0.1), v2.GaussianBlur(9, 3), v2.JPEG((5, 50)), v2.RandomErasing(1)]
 STILL += [v2.GaussianNoise(), v2.RandomInvert(), v2.RandomEqualize(), v2.RandomSolarize(0.5), v2.RandomAutocontrast()]

@@ -43,7 +43,9 @@ def test_a_composed_nuisance_keeps_every_part(version):
 
 @pytest.mark.parametrize(
     "checkpoint",
-    sorted([*FIRST.glob("runs/*.ckpt"), *RELEASE.glob("runs/*.ckpt"), *RELEASE.with_name("2779856").glob("runs/*.ckpt")]),
+    sorted(
+        [*FIRST.glob("runs/*.ckpt"), *RELEASE.glob("runs/*.ckpt"), *RELEASE.with_name("2779856").glob("runs/*.ckpt")]
+    ),
     ids=lambda p: f"{p.parts[-3]}-{p.stem}",
 )
 def test_a_resumed_run_ends_at_the_weights_that_its_version_reached(checkpoint):

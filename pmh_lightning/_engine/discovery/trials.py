@@ -67,15 +67,17 @@ class Trials:
         """The plan cuts samples out of batches if a pass over some samples gives what the whole batch gave for them."""
         inputs, count = self._call.tensors(), len(observations.at_sites[None])
         cut = replace(plan, row_inputs=tuple(path for path, x in inputs.items() if x.shape[:1] == (count,)))
-        if plan.is_random:
-            return plan.with_randomness()
-        if count < 2:
-            return plan.on_whole_batches("its first batch has one sample")
         has_rows = cut.row_inputs and all(shape[0] == count for shape in observations.shapes.values())
         # An index that points at a sample that was cut would be fatal on a GPU, so it is never tried.
         is_linked = caches.is_given_one(self._call) or any(_links_rows(*item, count) for item in inputs.items())
-        if has_rows and not is_linked and self._rows_are_independent(cut, count):
-            return cut
+        may_be_apart = count > 1 and has_rows and not is_linked
+        if plan.is_random:
+            are_apart = may_be_apart and self._others_hold_still(plan, observations, count)
+            return replace(plan, sample_input=cut.row_inputs[0] if are_apart else None).with_randomness()
+        if count < 2:
+            return plan.on_whole_batches("its first batch has one sample")
+        if may_be_apart and self._rows_are_independent(cut, count):
+            return replace(cut, sample_input=cut.row_inputs[0])
         return plan.on_whole_batches("its samples cannot be run apart from each other")
 
     @contextmanager
@@ -117,6 +119,24 @@ class Trials:
             try:
                 return _agree([layer.detach() for layer in passes.first_features()], passes.second())
             except Exception:  # whatever the model raises when its inputs no longer fit together
+                return False
+
+    def _others_hold_still(self, plan: Plan, observations: Observations, count: int) -> bool:
+        """Whether a change of every other sample leaves the features of the rest as they were."""
+        if any(len(x) != count for x in observations.at_sites.values()):
+            return False
+
+        def every_other_moved(x: Tensor) -> Tensor:
+            changed = x.clone()
+            changed[::2] = _moved(x[::2].contiguous())
+            return changed
+
+        with self._trial() as (call, _):
+            passes = _after_first(replace(plan, padding=None), call)
+            try:
+                moved = passes.second([Edit(every_other_moved, name) for name in plan.sites])
+                return _agree([x.detach()[1::2] for x in passes.first_features()], [x[1::2] for x in moved])
+            except Exception:  # whatever the model raises when it dislikes the input
                 return False
 
 
