@@ -34,7 +34,8 @@ class Offset:
             return x
         delta, count = self._drawn
         if rows is None:
-            return x + delta if self._rows is None else x.index_add(0, self._rows, delta)
+            # A clone keeps a layout such as channels last, which ``index_add`` alone would lose.
+            return x + delta if self._rows is None else x.clone().index_add_(0, self._rows, delta)
         if self._rows is not None:
             delta = delta.new_zeros(count, *delta.shape[1:]).index_copy(0, self._rows, delta)
         return x + delta[rows]
