@@ -14,14 +14,18 @@ concurrency:
 
 jobs:
   checks:
-    name: Lint, types, manual and tests
+    name: Lint, types, manual and tests on Python ${{ matrix.python }}
     runs-on: ubuntu-latest
     timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.11", "3.13"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - run: .ci/run
 
   lower-bounds:

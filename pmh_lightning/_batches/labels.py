@@ -1,6 +1,8 @@
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pmh_lightning._batches.nested import is_graph, last_name, tensors_in
@@ -9,6 +11,47 @@ from pmh_lightning.errors import PMHError, choices_hint
 Labels = str | int | Callable[[Any], Tensor]
 
 _NAMES = ("y", "label", "labels", "target", "targets")
+_LABEL_NAMES = re.compile(r"(.*_)?(y|labels?|targets?|annotations?|b?boxes|keypoints)|gt(_.*)?|y_.*")
+#: Of tensors and of torchvision's classes for them. A mask of padding has a longer name, such as ``pixel_mask``.
+_LOCATED_NAMES = {
+    "boxes": re.compile(r"(.*_)?b?box(es)?|BoundingBoxes"),
+    "keypoints": re.compile(r"(.*_)?(keypoints?|landmarks?|joints|heatmaps?)|KeyPoints"),
+    "masks": re.compile(r"((gt|target|seg)_)?masks?|mask_labels|seg|segmentations?(_maps?)?|Mask"),
+}
+
+
+def is_named_like_a_label(path: str) -> bool:
+    """Whether the tensor, or a container that it is in, has a name such as ``targets`` or ``gt_boxes``."""
+    return any(map(_LABEL_NAMES.fullmatch, path.split(".")))
+
+
+def located_targets(batch: Any, images: torch.Size, is_dense: bool) -> str | None:
+    """Whether ``batch`` holds masks, boxes or keypoints for images of that shape, and which of them.
+
+    ``is_dense`` says whether the model gives a map. Only then is a second image a target, and not another view.
+    """
+    if len(images) < 4:
+        return None
+    sizes = set(images[2:]) if images[1] <= images[-1] else set(images[1:-1])
+    tensors = dict(tensors_in(batch))
+    for kind, names in _LOCATED_NAMES.items():
+        for path, x in tensors.items():
+            if x.ndim > 1 and (names.fullmatch(last_name(path)) or names.fullmatch(type(x).__name__)):
+                return kind
+    inputs = find_inputs(batch)
+    for path, x in tensors.items():
+        if inputs is None or x is inputs[1] or x.ndim < 2 or last_name(path).endswith("_mask"):
+            continue
+        if x.shape[:1] != images[:1] and not is_named_like_a_label(path):
+            continue
+        is_image = (
+            x.ndim == len(images) and (x.is_floating_point() or x.dtype == torch.uint8) and x.shape[1] == images[1]
+        )
+        if x.ndim > 2 and (is_dense or (not is_image and set(x.shape[-2:]) <= sizes)) and min(x.shape[-2:]) > 5:
+            return "masks"
+        if x.ndim == 3 and x.is_floating_point() and 2 <= x.shape[-1] <= 5:
+            return "keypoints" if x.shape[-1] < 4 else "boxes"
+    return None
 
 
 def find_inputs(batch: Any) -> tuple[str, Tensor] | None:

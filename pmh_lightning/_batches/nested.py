@@ -1,15 +1,17 @@
 """Tensors inside batches, arguments and outputs, each known by a dotted path.
 
-Pytree and ``apply_to_collection`` would do if they gave paths into dataclasses, ``BatchEncoding`` and graphs.
+Pytree and ``apply_to_collection`` would do if they gave paths into dataclasses, ``BatchEncoding``, graphs, and plain
+objects such as torchvision's ``ImageList``.
 """
 
 import copy
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from types import ModuleType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -18,6 +20,11 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
     else:
         for key, child in children_of(value).items():
             yield from tensors_in(child, _joined(path, key))
+
+
+def first_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The first argument that holds tensors, which is what a layer transforms. The others are states and masks."""
+    return next((value for value in (*args, *kwargs.values()) if next(tensors_in(value), None) is not None), None)
 
 
 def map_tensors(value: Any, change: Callable[[str, Tensor], Any], path: str = "") -> Any:
@@ -40,16 +47,19 @@ def replaced_at(value: Any, wanted: str, tensor: Tensor, path: str = "") -> Any:
     return rebuilt(value, children) if children else value
 
 
-def copy_back(copied: Any, original: Any, replacement: Tensor) -> None:
-    """Hand on to ``original`` what was stored in the mappings of its copy, which ``replaced_at`` made."""
+def copy_back(copied: Any, original: Any, replacements: list[Tensor]) -> None:
+    """Hand on to ``original`` what was stored in the mappings and objects of its copy, which ``replaced_at`` made."""
     if copied is original:
         return
     before, takes_items = children_of(original), isinstance(original, MutableMapping) or is_graph(original)
     for key, child in children_of(copied).items():
-        if key in before and any(tensor is replacement for _, tensor in tensors_in(child)):
-            copy_back(child, before[key], replacement)
-        elif takes_items and before.get(key) is not child:
+        is_store = _is_heterogeneous(original) and isinstance(child, Mapping)
+        if key in before and (is_store or any(x is new for _, x in tensors_in(child) for new in replacements)):
+            copy_back(child, before[key], replacements)
+        elif before.get(key) is not child and takes_items:
             original[key] = child
+        elif before.get(key) is not child and _is_plain_holder(original):
+            vars(original)[key] = child
 
 
 def opaque_in(value: Any) -> Iterator[Any]:
@@ -67,10 +77,12 @@ def rebuilt(value: Any, children: dict[Any, Any]) -> Any:
         return children
     result = copy.copy(value)
     for key, child in children.items():
-        if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
-            object.__setattr__(result, key, child)  # it may be frozen
-        else:
+        if _is_heterogeneous(value) and key in (*value.node_types, *value.edge_types):
+            result[key].update(child)
+        elif isinstance(value, Mapping) or is_graph(value) or _is_heterogeneous(value):
             result[key] = child
+        else:
+            object.__setattr__(result, key, child)  # a dataclass may be frozen
     return result
 
 
@@ -99,7 +111,22 @@ def children_of(value: Any) -> Mapping[Any, Any]:
         return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value.to_dict() if is_graph(value) else {}
+    if _is_heterogeneous(value):
+        return {**value.stores[0], **dict(value.node_items()), **dict(value.edge_items())}
+    return value.to_dict() if is_graph(value) else vars(value) if _is_plain_holder(value) else {}
+
+
+def _is_heterogeneous(value: Any) -> bool:
+    graphs = sys.modules.get("torch_geometric.data")
+    return graphs is not None and isinstance(value, graphs.HeteroData)
+
+
+def _is_plain_holder(value: Any) -> bool:
+    """Whether it is an object of some other class with a tensor as an attribute, and holds data and not code."""
+    attributes = getattr(value, "__dict__", None)
+    if type(attributes) is not dict or isinstance(value, Tensor | nn.Module | ModuleType) or callable(value):
+        return False
+    return any(isinstance(item, Tensor) and not isinstance(item, nn.Parameter) for item in attributes.values())
 
 
 def _joined(path: str, key: object) -> str:

@@ -1,6 +1,6 @@
 """Finds the features in a model's output, and averages them over positions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,13 @@ from pmh_lightning.errors import PMHError
 def first_features(value: Any, place: object) -> tuple[str, Tensor]:
     """The first floating-point tensor that has samples, which passes over the loss in a ``ModelOutput``."""
     for path, tensor in tensors_in(value):
-        if tensor.is_floating_point() and tensor.ndim > 0 and tensor.layout == torch.strided:
+        if _may_be_features(tensor):
             return path, tensor
     raise PMHError(f"There is no floating-point tensor in {place}. Choose a submodule that returns one.")
+
+
+def feature_paths(value: Any) -> Iterator[str]:
+    return (path for path, tensor in tensors_in(value) if _may_be_features(tensor))
 
 
 def by_position(x: Tensor, dim: Sequence[int]) -> Tensor:
@@ -46,3 +50,7 @@ def features_and_last(x: Tensor, dim: Sequence[int]) -> tuple[list[int], list[in
             "position's features, which is not the first: -1 for tokens, 1 for channels."
         )
     return dims, list(range(x.ndim - len(dims), x.ndim))
+
+
+def _may_be_features(x: Tensor) -> bool:
+    return x.is_floating_point() and x.ndim > 0 and x.layout == torch.strided

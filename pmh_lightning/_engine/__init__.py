@@ -12,7 +12,7 @@ from pmh_lightning._engine.discovery.planner import Approve, find_sites
 from pmh_lightning._engine.dry_run import DryRun
 from pmh_lightning._engine.edits import Edit, Offset, edited
 from pmh_lightning._engine.equivalence import require_same_step
-from pmh_lightning._engine.interceptor import Handler, Interceptor, applying
+from pmh_lightning._engine.interceptor import Handler, Interceptor, NoGradientPath, applying
 from pmh_lightning._engine.layers.batch_norm import is_synchronised
 from pmh_lightning._engine.layers.checkpointing import require_sites_outside_checkpoints
 from pmh_lightning._engine.layers.fused import without_fused_recurrence, without_fused_transformers
@@ -38,6 +38,7 @@ __all__ = [
     "LightningLoop",
     "Loop",
     "Names",
+    "NoGradientPath",
     "Observations",
     "Offset",
     "Passes",

@@ -51,7 +51,9 @@ class Call:
 
     def copy(self) -> "Call":
         """The same call on copies of its features, which an encoder may change in place."""
-        return self.map(lambda path, tensor: tensor.clone() if tensor.is_floating_point() else tensor)
+        return self.map(
+            lambda path, tensor: tensor.clone() if tensor.is_floating_point() or tensor.dtype == torch.uint8 else tensor
+        )
 
     def cut(self, paths: Collection[str], rows: Tensor | None) -> "Call":
         """A copy of the call on ``rows`` of the tensors at ``paths``, or on all samples."""

@@ -1,7 +1,7 @@
 """Runs the user's ``training_step`` off the record: only it knows how a batch becomes the encoder's input."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, NoReturn
 
 import torch
@@ -16,10 +16,12 @@ from pmh_lightning._engine.current_pass import own_pass
 from pmh_lightning._engine.edits import Edit, edited
 from pmh_lightning._engine.interceptor import Handler, Interceptor
 from pmh_lightning._engine.layers.lazy import refuse_lazy_layers
+from pmh_lightning._engine.layers.sharding import is_sharded, whole_parameters
 from pmh_lightning._engine.loop import LightningLoop, Loop
 from pmh_lightning._engine.patching import Patch, StopPass, substituted
 from pmh_lightning._engine.plan import Plan
 from pmh_lightning._engine.sandbox import Sandbox, attributes_kept, sandboxed, tensors_kept
+from pmh_lightning._engine.state import Snapshot
 from pmh_lightning._engine.step_callback import loss_of
 from pmh_lightning.errors import PMHError
 from pmh_lightning.randomness import forked
@@ -49,6 +51,44 @@ class DryRun:
     @property
     def has_plan(self) -> bool:
         return self._interceptor.plan is not None
+
+    @property
+    def reads_stream(self) -> bool:
+        """Whether the step may read an iterator or a file, which could not be wound back."""
+        return Snapshot({"": self.module}, "code").has_stream
+
+    def rehearse(self) -> None:
+        """Show the interceptor a whole step before it makes its plan, so that it knows where the loss comes from."""
+        if self.has_plan:
+            return
+        with self._interceptor.watching(self.batch) as show:
+            # Under manual optimisation there is no one loss, and FSDP's weights are not those in autograd's graph.
+            if not self.loop.returns_loss or is_sharded(self.module) or self.reads_stream:
+                return
+            # The real step will report any fault of its own.
+            with (
+                suppress(Exception, StopPass),
+                self.off_the_record(self.batch) as (step, arguments, _),
+                self.without_updates(),
+            ):
+                show(loss_of(step(*arguments)))
+        torch.clear_autocast_cache()
+
+    @contextmanager
+    def without_updates(self) -> Iterator[None]:
+        """Inside the block, a step ends where it would update the weights, and cannot reach the loop."""
+
+        def stop(*args: Any, **kwargs: Any) -> NoReturn:
+            raise StopPass
+
+        with ExitStack() as undo:
+            for optimizer in self.loop.optimizers:
+                undo.enter_context(optimizer.register_step_pre_hook(stop))
+            for parameter in whole_parameters(self.module):
+                undo.callback(setattr, parameter, "grad", parameter.grad)
+                parameter.grad = None
+            undo.enter_context(self.loop.muted())
+            yield
 
     def discover(self) -> Plan:
         """The plan. If there is none yet, the step is run on the batch at hand to make it."""
@@ -147,6 +187,7 @@ class DryRun:
             yield
 
     def _run(self, batch: Any, interception: Callable[[], AbstractContextManager[None]]) -> Any:
+        self.rehearse()
         with (
             self.off_the_record(batch) as (step, arguments, _),
             self.loop.catching_backward(_refuse_backward),

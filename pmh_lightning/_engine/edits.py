@@ -14,18 +14,26 @@ from pmh_lightning._engine.call import Call
 from pmh_lightning._engine.current_pass import running
 from pmh_lightning._engine.patching import Patch
 from pmh_lightning._engine.plan import Site, Sites
+from pmh_lightning._engine.site_values import SiteValue
 from pmh_lightning.errors import PMHError
 
 
 class Offset:
-    """Adds ``draw(x)`` to ``rows`` of x, or to all of it. If another callback repeats the pass, it gets the same δ."""
+    """Adds ``draw(x)`` to ``rows`` of x, or to all of it. If another callback repeats the pass, it gets the same δ.
 
-    def __init__(self, draw: Callable[[Tensor], Tensor], rows: Tensor | None = None) -> None:
-        self._draw, self._rows = draw, rows
+    Images of several sizes are drawn for one by one, unless ``draw`` ``takes_padding``.
+    """
+
+    def __init__(
+        self, draw: Callable[[Tensor], Tensor], rows: Tensor | None = None, *, takes_padding: bool = False
+    ) -> None:
+        self._draw, self._rows, self._takes_padding = draw, rows, takes_padding
         self._drawn: tuple[Tensor, int] | None = None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        self._drawn = self._draw(x.detach() if self._rows is None else x.detach()[self._rows]), len(x)
+    def __call__(self, x: Tensor, value: SiteValue | None = None) -> Tensor:
+        chosen = x.detach() if self._rows is None else x.detach()[self._rows]
+        delta = self._draw(chosen) if value is None or self._takes_padding else value.drawn(self._draw, chosen)
+        self._drawn = delta, len(x)
         return self.added_again(x, None)
 
     def added_again(self, x: Tensor, rows: Tensor | None) -> Tensor:
@@ -49,10 +57,12 @@ class Edit:
     layer: str | None = None
     tokens: Tensor | None = None
 
-    def applied(self, x: Tensor, is_repeated: bool) -> Tensor:
-        if is_repeated and isinstance(self.change, Offset):
-            return self.change.added_again(x, running.now.rows if running.now else None)
-        return self.change(x)
+    def applied(self, value: SiteValue, is_repeated: bool) -> list[Tensor]:
+        if not isinstance(self.change, Offset):
+            return value.tensors_from(self.change(value.batch))
+        if is_repeated:
+            return value.tensors_from(self.change.added_again(value.batch, running.now.rows if running.now else None))
+        return value.tensors_from(self.change(value.batch, value))
 
 
 @contextmanager
@@ -64,12 +74,16 @@ def edited(sites: Sites, call: Call, edits: Iterable[Edit], *, is_repeated: bool
             if site.module is not None:
                 hooks.enter_context(Patch(site.module, "forward", _OutputEditor(site, edit, is_repeated).forward))
                 continue
-            if (x := call.tensors().get(site.name)) is None:
+            inputs = call.tensors()
+            paths = site.paths_in(inputs)
+            if not paths:
                 raise PMHError(
                     f"`inject`: this call of the encoder lacks {site}, which its first call had. Pass a submodule "
                     "that every call runs as `inject`."
                 )
-            given, call = call, call.with_tensor(site.name, changed := edit.applied(x, is_repeated))
+            given, changed = call, edit.applied(SiteValue(site, [inputs[path] for path in paths]), is_repeated)
+            for path, tensor in zip(paths, changed, strict=True):
+                call = call.with_tensor(path, tensor)
             # The encoder may store its results in the dict that it is given, for the step to read.
             hooks.callback(copy_back, call.arguments(), given.arguments(), changed)
         yield replace(call, edits=edits)
@@ -92,7 +106,8 @@ class _OutputEditor:
             return output
         self._edited_passes.append(running.now)
         path, x = first_features(output, self._site)
-        changed = self._edit.applied(x, self._is_repeated or running.now is not self._own_pass)
+        is_repeated = self._is_repeated or running.now is not self._own_pass
+        (changed,) = self._edit.applied(SiteValue(self._site, [x]), is_repeated)
         if self._edit.tokens is not None:
             ids = next(tensors_in(inputs))[1]
             changed = torch.where(torch.isin(ids, self._edit.tokens.to(ids, non_blocking=True))[..., None], changed, x)

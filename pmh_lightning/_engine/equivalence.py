@@ -3,20 +3,20 @@
 No list of the things that a model may do is ever whole, so both steps are tried off the record, and compared.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from pmh_lightning._engine.dry_run import DryRun
-from pmh_lightning._engine.layers.sharding import is_sharded, whole_parameters
+from pmh_lightning._engine.layers.sharding import is_sharded
 from pmh_lightning._engine.patching import StopPass
 from pmh_lightning._engine.sandbox import Sandbox
 from pmh_lightning._engine.state import Snapshot
 from pmh_lightning._engine.step_callback import loss_of
-from pmh_lightning._engine.tolerance import are_close
+from pmh_lightning._engine.tolerance import are_close, last_bits_shaken, rounding_slack
 from pmh_lightning.errors import PMHError
 
 #: Is given ``training_step`` and its arguments, and runs it.
@@ -30,14 +30,17 @@ _ADVICE = (
 )
 
 
-def require_same_step(dry_run: DryRun, wrapper: StepWrapper) -> bool:
-    """Raise unless the step is the same inside ``wrapper``. Returns False if it cannot be tried off the record."""
-    if Snapshot({"": dry_run.module}, "code").has_stream:
-        return False
+def require_same_step(dry_run: DryRun, wrapper: StepWrapper) -> str | None:
+    """Raise unless the step is the same inside ``wrapper``. Returns the reason if that could not be tried."""
+    if dry_run.reads_stream:
+        return "the module holds an iterator or an open file, which a trial step could use up"
+    dry_run.rehearse()
     try:
         plain = _record(dry_run, _plainly)
-    except Exception:  # it needs more than a dry run can give, or it has a fault that the real step will report
-        return False
+    except (
+        Exception
+    ) as error:  # it needs more than a dry run can give, or it has a fault that the real step will report
+        return f"the step fails when it is only tried ({type(error).__name__}: {error})"
     try:
         ours = _record(dry_run, wrapper)
     except (PMHError, Warning, torch.OutOfMemoryError):
@@ -49,16 +52,22 @@ def require_same_step(dry_run: DryRun, wrapper: StepWrapper) -> bool:
             "Even with δ = 0, `training_step` fails under the callback, and it does not fail without it "
             f"({type(error).__name__}: {error}). {_ADVICE}"
         ) from error
-    if differing := _differences(plain, ours):
-        # What two plain steps disagree on, such as a time, is no fault of the callback.
-        unsteady = _differences(plain, _record(dry_run, _plainly))
-        if _LOSS not in unsteady and (differing := [name for name in differing if name not in unsteady]):
-            more = f" and {len(differing) - _MOST_NAMED} more" if len(differing) > _MOST_NAMED else ""
-            raise PMHError(
-                "Even with δ = 0, a training step under the callback differs from a plain one, in "
-                f"{', '.join(differing[:_MOST_NAMED])}{more}. {_ADVICE}"
-            )
-    return True
+    if not _differences(plain, ours):
+        return None
+    # What two plain steps disagree on, such as a time, is no fault of the callback.
+    unsteady = _differences(plain, _record(dry_run, _plainly))
+    if _LOSS in unsteady:
+        return "two plain steps on one batch give different losses"
+    with last_bits_shaken(dry_run.module):
+        shaken = _record(dry_run, _plainly)
+    differing = [name for name in _differences(plain, ours, shaken) if name not in unsteady]
+    if differing:
+        more = f" and {len(differing) - _MOST_NAMED} more" if len(differing) > _MOST_NAMED else ""
+        raise PMHError(
+            "Even with δ = 0, a training step under the callback differs from a plain one, in "
+            f"{', '.join(differing[:_MOST_NAMED])}{more}. {_ADVICE}"
+        )
+    return None
 
 
 def _plainly(step: Callable[..., Any], *arguments: Any) -> Any:
@@ -74,7 +83,7 @@ def _record(dry_run: DryRun, wrapper: StepWrapper) -> dict[str, Tensor]:
         raise StopPass
 
     try:
-        with dry_run.off_the_record(dry_run.batch) as (step, arguments, sandbox), _without_updates(dry_run):
+        with dry_run.off_the_record(dry_run.batch) as (step, arguments, sandbox), dry_run.without_updates():
             with suppress(StopPass), dry_run.loop.catching_backward(keep):
                 losses.extend(loss for loss in [loss_of(wrapper(step, *arguments))] if loss is not None)
             of_loss = {_LOSS: losses[0].detach()} if losses else {}
@@ -83,21 +92,6 @@ def _record(dry_run: DryRun, wrapper: StepWrapper) -> dict[str, Tensor]:
             return of_loss | _state(module, sandbox) | gradients
     finally:
         torch.clear_autocast_cache()
-
-
-@contextmanager
-def _without_updates(dry_run: DryRun) -> Iterator[None]:
-    def stop(*args: Any, **kwargs: Any) -> NoReturn:
-        raise StopPass
-
-    with ExitStack() as undo:
-        for optimizer in dry_run.loop.optimizers:
-            undo.enter_context(optimizer.register_step_pre_hook(stop))
-        for parameter in whole_parameters(dry_run.module):
-            undo.callback(setattr, parameter, "grad", parameter.grad)
-            parameter.grad = None
-        undo.enter_context(dry_run.loop.muted())
-        yield
 
 
 def _gradients(module: nn.Module, loss: Tensor) -> dict[str, Tensor]:
@@ -132,7 +126,10 @@ def _state(module: nn.Module, sandbox: Sandbox) -> dict[str, Tensor]:
     return state
 
 
-def _differences(expected: dict[str, Tensor], found: dict[str, Tensor]) -> list[str]:
+def _differences(
+    expected: dict[str, Tensor], found: dict[str, Tensor], shaken: dict[str, Tensor] | None = None
+) -> list[str]:
+    """``shaken`` is the expected step under other rounding, and shows how far each value may be off."""
     # A gradient that should be zero, such as that of a bias before BatchNorm, is all rounding.
     norms = [float(x.float().norm()) for name, x in expected.items() if name.startswith(_GRADIENT)]
     slack = 1e-3 * max(norms, default=0.0)
@@ -141,6 +138,7 @@ def _differences(expected: dict[str, Tensor], found: dict[str, Tensor]) -> list[
         a, b, is_gradient = expected.get(name), found.get(name), name.startswith(_GRADIENT)
         if is_gradient:
             a, b = (0 * (found | expected)[name] if x is None else x for x in (a, b))
-        if a is None or b is None or not are_close(a, b, slack if is_gradient else 0.0):
+        rounding = rounding_slack(a, shaken[name]) if a is not None and shaken and name in shaken else 0.0
+        if a is None or b is None or not are_close(a, b, rounding + (slack if is_gradient else 0.0)):
             differing.append(name)
     return differing

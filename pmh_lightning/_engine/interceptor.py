@@ -14,7 +14,8 @@ from pmh_lightning._compat import is_forbidden_graph_break
 from pmh_lightning._engine.call import Call, parameter_names
 from pmh_lightning._engine.current_pass import OwnPass, running
 from pmh_lightning._engine.discovery.names import Names, Selection
-from pmh_lightning._engine.discovery.planner import Approve, make_plan
+from pmh_lightning._engine.discovery.planner import Approve, KnownStep, make_plan
+from pmh_lightning._engine.discovery.usage import Outputs
 from pmh_lightning._engine.edits import Edit, edited
 from pmh_lightning._engine.patching import Patch
 from pmh_lightning._engine.plan import Encoder, Plan
@@ -22,6 +23,10 @@ from pmh_lightning.errors import PMHError
 
 #: Yields the call to run in place of the user's, and goes on when that has returned.
 Handler = Callable[[Plan, Call], AbstractContextManager[Call]]
+
+
+class NoGradientPath(PMHError):
+    """Nothing that learns comes before the features. That may change, as when a backbone is unfrozen."""
 
 
 @dataclass
@@ -61,7 +66,7 @@ class Interceptor:
         self.plan: Plan | None = None
         self._selection = Selection(model, names, list(places), within)
         self._approve, self._needs_gradient = approve, needs_gradient
-        self._trainable: set[nn.Parameter] = set()
+        self._known = KnownStep()
         self._passed_over: tuple[Encoder, torch.Size] | None = None
         self._may_wait = False
 
@@ -79,6 +84,24 @@ class Interceptor:
         """Inside the block, ``edits`` act on each call of the encoder."""
         edits = tuple(edits)
         return self._patched(_Step(applying(edits), running.now, first_call_only, edits), may_wait=False)
+
+    @contextmanager
+    def watching(self, batch: Any) -> Iterator[Callable[[Tensor | None], None]]:
+        """Watch a step that is off the record, before the plan is made. Yields a function to show its loss to.
+
+        The plan then follows what the loss is computed from, and not everything that the encoder returns.
+        """
+        outputs = Outputs()
+
+        def show(loss: Tensor | None) -> None:
+            if loss is not None and outputs.encoder is not None:
+                self._known.usages[outputs.encoder] = outputs.usage(loss, self._selection.model)
+
+        self._known.batch = batch
+        with ExitStack() as hooks:
+            for encoder in self._selection.candidates:
+                hooks.enter_context(Patch(encoder.module, encoder.method, partial(outputs.watch, encoder)))
+            yield show
 
     def require_found(self, step: str) -> None:
         """Call this after a step that should have run the encoder."""
@@ -103,7 +126,7 @@ class Interceptor:
         with ExitStack() as hooks:
             if self.plan is None:
                 # Read before the step begins, as it may toggle optimisers.
-                self._trainable = {p for p in self._selection.model.parameters() if p.requires_grad}
+                self._known.trainable = {p for p in self._selection.model.parameters() if p.requires_grad}
                 self._passed_over = None
             if self.plan is None or (self.plan.is_random and repeats):
                 # Compiled code draws other dropout masks than the uncompiled second pass would.
@@ -155,14 +178,15 @@ class Interceptor:
                 assert self.plan is not None
                 call = stack.enter_context(edited(self.plan.sites, call, step.edits, is_repeated=True))
             elif self._is_wanted(encoder, first_input):
-                self.plan = self.plan or make_plan(self._selection, encoder, call, self._trainable, self._approve)
+                self.plan = self.plan or make_plan(self._selection, encoder, call, self._known, self._approve)
+                self._known.batch = None
                 if step.handler is not None:
                     call = stack.enter_context(step.handler(self.plan, call))
                 step.edits, step.handler = call.edits, None if step.first_call_only else step.handler
             return stack.pop_all(), call
 
     def _is_wanted(self, encoder: Encoder, first_input: Tensor) -> bool:
-        if self._needs_gradient and not _can_learn(encoder, first_input):
+        if self._needs_gradient and not encoder.can_learn(first_input):
             self._passed_over = self._passed_over or (encoder, first_input.shape[1:])
             return False
         if self.plan is not None or self._passed_over is None:
@@ -177,12 +201,6 @@ class Interceptor:
 def applying(edits: Sequence[Edit]) -> Handler:
     """A handler that edits the call, and does nothing else."""
     return lambda plan, call: edited(plan.sites, call, edits)
-
-
-def _can_learn(encoder: Encoder, first_input: Tensor) -> bool:
-    return torch.is_grad_enabled() and (
-        first_input.requires_grad or any(p.requires_grad for p in encoder.module.parameters())
-    )
 
 
 def _is_student(encoder: Encoder, shape: torch.Size, teacher: Encoder, teachers_shape: torch.Size) -> bool:
@@ -205,7 +223,7 @@ def _end(stack: ExitStack, error: BaseException | None) -> None:
 
 
 def _frozen(encoder: Encoder) -> PMHError:
-    return PMHError(
+    return NoGradientPath(
         f"The penalty has no gradient path: the encoder, {encoder}, is frozen or runs under `torch.no_grad`. Unfreeze "
         "some of it. Or run it and the head in one module's `forward`, and pass the head as `layers`. Or, to perturb "
         "its features instead, pass the head as `encoder`. If it is unfrozen later, set `warmup` to last until then."

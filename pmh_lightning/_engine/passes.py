@@ -1,7 +1,7 @@
 """The user's pass through the encoder, and further passes that differ from it in δ alone."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pmh_lightning._batches.nested import first_argument, tensors_in
 from pmh_lightning._batches.pooling import first_features
 from pmh_lightning._engine.call import Call
 from pmh_lightning._engine.current_pass import own_pass, running
@@ -20,6 +21,7 @@ from pmh_lightning._engine.layers.sharding import closed_afterwards, with_weight
 from pmh_lightning._engine.patching import Patch, StopPass
 from pmh_lightning._engine.plan import Plan, Tap
 from pmh_lightning._engine.sandbox import muted
+from pmh_lightning._engine.tolerance import last_bits_shaken
 from pmh_lightning.errors import PMHError
 from pmh_lightning.randomness import RandomState
 
@@ -79,13 +81,22 @@ class Passes:
 
     def second(self, edits: Iterable[Edit] = (), *, is_last: bool = False) -> list[Tensor]:
         """φ for ``rows`` from a pass of its own, which has no effects and ends at the last layer that is read."""
-        return self._second(self._spare if is_last else self._spare.copy(), edits)
+        features = self._second(self._spare if is_last else self._spare.copy(), edits)
+        if self._rows is None:
+            self._first.require_same_shapes(features)
+        return features
+
+    def second_with_other_rounding(self) -> list[Tensor]:
+        """φ from a pass like ``second``, in which each layer's output is off by its last bit."""
+        return self._second(self._spare.copy(), (), last_bits_shaken(self._plan.encoder.module))
 
     def second_on(self, other: Call) -> list[Tensor]:
         """φ from a pass like ``second``, but with the arguments of another call of the same encoder."""
         return self._second(replace(self._call, args=other.args, kwargs=other.kwargs), ())
 
-    def _second(self, inputs: Call, edits: Iterable[Edit]) -> list[Tensor]:
+    def _second(
+        self, inputs: Call, edits: Iterable[Edit], hooks: AbstractContextManager[None] | None = None
+    ) -> list[Tensor]:
         plan, is_recorded = self._plan, self._differentiable or self._plan.needs_autograd
         # Leaving a checkpointed block half-way would break its recomputation.
         stop_after = None if is_recorded and plan.checkpointed else self._first.reads
@@ -94,6 +105,7 @@ class Passes:
             torch.set_grad_enabled(is_recorded),
             self._effects.rewound(),
             muted(plan.model),
+            hooks or nullcontext(),
             silenced(plan.observers),
             self._drawn.replayed() if self._drawn else nullcontext(),
             self._replaying(inputs, edits, stop_after) as (call, read),
@@ -135,6 +147,7 @@ class _Reader:
         self._pass = running.now
         self._features: list[Tensor | None] = [None] * len(plan.taps)
         self._was_read = [False] * len(plan.taps)
+        self._shapes: dict[int, torch.Size] = {}
         self.reads = 0
         self.watch: Callable[[Tensor], None] | None = None
 
@@ -163,8 +176,17 @@ class _Reader:
         features, self._features = self._features, []
         return [layer for layer in features if layer is not None]
 
+    def require_same_shapes(self, others: list[Tensor]) -> None:
+        for (index, shape), other in zip(sorted(self._shapes.items()), others, strict=False):
+            if other.shape != shape:
+                raise PMHError(
+                    f"`layers`: the features, {self._plan.taps[index]}, have the shape {tuple(shape)} in one pass and "
+                    f"{tuple(other.shape)} in the other. The model chooses them by what it sees, as a detector does "
+                    "its regions, so they cannot be compared. Pass an earlier layer, such as the backbone, as `layers`."
+                )
+
     def _read_input(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._keep(index, (args, kwargs))
+        self._keep(index, (args, kwargs) if self._plan.taps[index].path is None else first_argument(args, kwargs))
         return forward(*args, **kwargs)
 
     def _read_output(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -175,12 +197,14 @@ class _Reader:
     def _keep(self, index: int, value: Any) -> None:
         if running.now is not self._pass:
             return
-        source = first_features(value, self._plan.taps[index])[1]
+        tap = self._plan.taps[index]
+        source = first_features(value if tap.path is None else dict(tensors_in(value)).get(tap.path), tap)[1]
         if self.watch is not None:
             self.watch(source)
         # A copy, as an in-place ReLU may follow. Cutting samples here would save a tensor for the backward pass, which
         # the recomputation of a checkpointed block would then miss.
         features = source.clone()
+        self._shapes[index] = features.shape
         self._features[index] = with_weights_for_backward(features, self._plan.units)
         self._was_read[index] = True
         self.reads += 1

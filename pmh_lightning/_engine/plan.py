@@ -1,7 +1,9 @@
 """What discovery learns about an encoder from its first call."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -20,6 +22,12 @@ class Encoder:
     module: nn.Module
     method: str = "forward"
 
+    def can_learn(self, first_input: Tensor) -> bool:
+        """Whether a call of it now would be trained, which a teacher's is not."""
+        return torch.is_grad_enabled() and (
+            first_input.requires_grad or any(p.requires_grad for p in self.module.parameters())
+        )
+
     def __str__(self) -> str:
         if self.method != "forward":
             return repr(f"{self.name}.{self.method}".lstrip("."))
@@ -35,21 +43,46 @@ class Tap:
     reads_input: bool = False
     #: Heads that other batches may run in its place.
     alternatives: tuple[nn.Module, ...] = ()
+    #: Which of several tensors is read, within the output or the first argument. By default it is the first.
+    path: str | None = None
 
     @property
     def label(self) -> str:
-        return f"into {self.name}" if self.reads_input else self.name or "output"
+        label = f"into {self.name}" if self.reads_input else self.name or "output"
+        return f"{label}.{self.path}" if self.path else label
 
     def __str__(self) -> str:
-        return f"the {'input' if self.reads_input else 'output'} of {repr(self.name) if self.name else 'the module'}"
+        return self.described([self.path] if self.path else [])
+
+    def described(self, paths: list[str]) -> str:
+        side = ("input" if self.reads_input else "output") + ("s" if len(paths) > 1 else "")
+        which = f" {', '.join(map(repr, paths))}" if paths else ""
+        return f"the {side}{which} of {repr(self.name) if self.name else 'the module'}"
 
 
 @dataclass(frozen=True)
 class Site:
-    """Where δ is added: to a module's output or, without a module, to the encoder's input at the path ``name``."""
+    """Where δ is added: to a module's output or, without a module, to the encoder's input at the path ``name``.
+
+    A ``*`` in that path stands for every item of a list, or every type of node in a graph.
+    """
 
     name: str
     module: nn.Module | None = None
+    #: Whether each item is one sample, as a detector's images are, and not a batch.
+    holds_samples: bool = False
+    #: Of an input of bytes, whether the encoder gives the same features for the same values as floats.
+    takes_floats: bool = False
+
+    @property
+    def is_several(self) -> bool:
+        return self.module is None and "*" in self.name.split(".")
+
+    def paths_in(self, inputs: Mapping[str, Tensor]) -> list[str]:
+        if not self.is_several:
+            return [self.name] if self.name in inputs else []
+        pattern = re.compile(re.escape(self.name).replace(r"\*", "[^.]+"))
+        return list(filter(pattern.fullmatch, inputs))
 
     def __str__(self) -> str:
         return f"the input {self.name!r}" if self.module is None else f"the output of {self.name!r}"
@@ -94,6 +127,8 @@ class Plan:
     needs_autograd: bool = False
     #: The forward hooks that only watch, and so are left out of a second pass, each as its table and its key.
     observers: tuple[tuple[dict[int, Any], int], ...] = ()
+    #: "masks", "boxes" or "keypoints", if the targets say where in an image things are.
+    located_targets: str | None = None
     #: The inputs that hold one entry a sample. There are none if the encoder must see whole batches.
     row_inputs: tuple[str, ...] = ()
     why_whole: str | None = None
@@ -111,7 +146,8 @@ class Plan:
     def head(self) -> Tap | None:
         """The predictions, if the encoder holds the head."""
         last = self.taps[-1]
-        return Tap(last.name, last.module, alternatives=last.alternatives) if last.reads_input else None
+        is_head = last.reads_input and any(p.ndim > 1 for p in last.module.parameters())
+        return Tap(last.name, last.module, alternatives=last.alternatives) if is_head else None
 
     def tokens_in(self, call: Call) -> Tensor | None:
         """True where there is no padding, if the encoder takes a mask."""
@@ -132,12 +168,14 @@ class Plan:
         return replace(self, effects=replace(self.effects, tensors=self.effects.tensors.union(names)))
 
     def __str__(self) -> str:
-        features = ", ".join(map(str, self.taps)) + (f", without {self.padding}" if self.padding else "")
+        groups = [list(taps) for _, taps in groupby(self.taps, lambda tap: tap.name)]
+        features = ", ".join(taps[0].described([tap.path for tap in taps if tap.path]) for taps in groups)
+        features += f", without {self.padding}" if self.padding else ""
         sites = " and ".join(dict.fromkeys(map(str, self.sites.values())))
         return f"the encoder is {self.encoder}; δ is added to {sites}; φ is {features}"
 
 
-@dataclass
+@dataclass(eq=False)
 class Visit:
     """One call of a submodule in a traced pass. ``start`` and ``end`` are ticks of one clock."""
 
@@ -145,9 +183,16 @@ class Visit:
     start: int
     end: int
     is_checkpointed: bool
-    #: Of an embedding, which of the encoder's inputs it looks up.
-    embedded_inputs: list[str]
+    #: The flow's nodes for the tensors in its first argument and in its output, by path.
+    inputs: dict[str, int]
+    outputs: dict[str, int] = field(default_factory=dict)
+    #: The paths that a tap without one would read.
+    first_input: str | None = None
+    first_output: str | None = None
     gives_features: bool = False
+
+    def holds(self, other: "Visit") -> bool:
+        return self.start <= other.start and other.end <= self.end
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def adding(delta: Tensor) -> list[Edit]:
             )
         return delta.to(x.dtype)
 
-    return [Edit(Offset(checked))]
+    return [Edit(Offset(checked, takes_padding=True))]
 
 
 def require_suitable(nuisance: Nuisance, plan: Plan, observations: Observations) -> None:
@@ -57,6 +57,17 @@ def require_suitable(nuisance: Nuisance, plan: Plan, observations: Observations)
         if place.tokens is not None and not isinstance(site.module, nn.Embedding):
             raise PMHError(
                 f"AtTokens: δ is added to {site}, which is not an nn.Embedding. Pass the name of one as `inject`."
+            )
+
+
+def require_targets_kept(nuisance: Nuisance, plan: Plan) -> None:
+    """Call this after ``require_suitable``, since a ``Transform`` is tried on images like those that it was shown."""
+    for place in placements(nuisance):
+        if plan.located_targets and place.nuisance.moves_pixels:
+            raise PMHError(
+                f"`nuisance`: {place.nuisance!r} moves pixels, but the targets are {plan.located_targets}, which would "
+                "stay where they are and so be wrong. Use a nuisance that leaves things in place, such as `Blur` or a "
+                "change of colour. Move images and targets together in your data set instead."
             )
 
 

@@ -34,7 +34,7 @@ class GeometryMonitor(EvaluationCallback):
         layers: The dotted names or globs of the submodules whose outputs are the features. By default the features are
             what enters the task head. ``layout_tdi`` is measured on the last one.
         inject: The place where the input is changed: the name of a submodule, for its output, or ``"input:NAME"`` for
-            one of the encoder's inputs. By default it is the first floating-point input, or the embedding of token ids.
+            one of the encoder's inputs. By default it is the input of measurements, or the embedding of token ids.
         tdi_sigma: The standard deviation of the isotropic noise that TDI is measured under.
         labels: The place where a batch holds the classes for ``layout_tdi``, as a dotted path or a function of the
             batch. By default they are looked for, and ``layout_tdi`` is left out if there are none. False always leaves

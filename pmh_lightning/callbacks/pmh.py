@@ -32,7 +32,7 @@ class PMHCallback(StepCallback):
         layers: The dotted names or globs of the submodules whose outputs are the features. By default the features are
             what enters the task head.
         inject: The place where δ is added: the name of a submodule, for its output, or ``"input:NAME"`` for one of the
-            encoder's inputs. By default it is the first floating-point input, or the embedding of token ids.
+            encoder's inputs. By default it is the input of measurements, or the embedding of token ids.
         arm: The variant to train. ``"matched"`` is the method, and the others are controls to compare it with.
             ``"erm"`` is plain training, and ``"augment"`` perturbs the samples but adds no penalty. ``"isotropic"``,
             ``"wrong"`` and ``"signal"`` keep the energy of δ, but point it in all directions, in random ones, or in

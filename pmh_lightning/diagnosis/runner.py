@@ -74,7 +74,7 @@ def diagnose(
         layers: The dotted names or globs of the layers to measure, of which the last is taken as the features. By
             default they are a few stages of the encoder, what enters the head, and the head.
         inject: The place where the input is changed: the name of a submodule, for its output, or ``"input:NAME"`` for
-            one of the encoder's inputs. By default it is the first floating-point input, or the embedding of token ids.
+            one of the encoder's inputs. By default it is the input of measurements, or the embedding of token ids.
         mean: The mean that the images were normalised with, as one number or one for each channel. With it or ``std``,
             noise and radii are in the units of pixels from 0 to 1.
         std: The standard deviation that the images were normalised with, as one number or one for each channel.

@@ -6,13 +6,14 @@ from torch.optim import Optimizer
 
 from pmh_lightning._engine import (
     Loop,
+    NoGradientPath,
     Observations,
     Plan,
     is_sharded,
     is_synchronised,
     require_sites_outside_checkpoints,
 )
-from pmh_lightning._probing.perturbation import require_suitable
+from pmh_lightning._probing.perturbation import require_suitable, require_targets_kept
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Nuisance, SecondView
 from pmh_lightning.nuisance.placed import placements
@@ -40,6 +41,7 @@ def check_plan(plan: Plan, observations: Observations, settings: StepSettings, o
     """``of_arm`` is what the arm perturbs with, unless that has yet to be estimated."""
     if of_arm is not None:
         require_suitable(of_arm, plan, observations)
+        require_targets_kept(of_arm, plan)
         if settings.takes_derivatives and settings.penalty == "exact":
             for place in placements(of_arm):
                 required_factor(place.nuisance, observations.at_sites[place.layer])
@@ -116,7 +118,7 @@ def check_gradient_path(plan: Plan, optimizers: Sequence[Optimizer]) -> None:
 
 
 def no_gradient_path(features: str) -> PMHError:
-    return PMHError(
+    return NoGradientPath(
         f"The penalty has no gradient path: nothing trainable comes before {features}. Unfreeze the encoder and give "
         "it to an optimiser, or pass a later layer, such as the head, as `layers`. If it is unfrozen later, set "
         "`warmup` to last until then. Under gradient checkpointing, use `use_reentrant=False`."

@@ -25,7 +25,7 @@ from pmh_lightning.training.settings import Arguments, Unit
 from pmh_lightning.training.step import Outcome, PerturbedStep
 from pmh_lightning.training.unlabelled import UnlabelledRows
 from pmh_lightning.training.view_step import ViewStep
-from pmh_lightning.training.zero_delta import require_plain_step_at_zero_delta
+from pmh_lightning.training.zero_delta import ZeroDeltaCheck
 
 #: Is given the user's step and its arguments, runs it, and returns its output with the penalty in the loss.
 StepWrapper = Callable[..., Any]
@@ -80,7 +80,7 @@ class Training:
         names, approve = (given.encoder, given.layers, given.inject), partial(self._approve, loop)
         self._live = loop, interceptor_for(given.nuisance, loop.module, names, approve, needs_gradient=True)
         self.health = Health(self.settings.normalize)
-        self._has_gradient_path = self._is_verified = False
+        self._has_gradient_path, self._zero_delta = False, ZeroDeltaCheck(*self._live, self.settings)
         self._factor: float | None = None
         self._outcome, self.announced = Outcome(), None
 
@@ -109,11 +109,13 @@ class Training:
         self.batches += 1
         if progress.batches == 0 and has_lazy_layers(loop.module):
             return None  # they take their sizes from this step
+        if self._factor is None and self.announced:
+            return None
         if self._factor is None:
-            return self._discovering_step if interceptor.plan is None else None
+            return partial(self._discovering_step, make_dry_run() if loop.takes_batches else None)
         if not self._takes_batch(progress):
             return None
-        needs_dry_run = self._unlabelled or self._views or (not self._is_verified and loop.takes_batches)
+        needs_dry_run = self._unlabelled or self._views or (not self._zero_delta.is_done and loop.takes_batches)
         return partial(self._perturbed_step, progress, make_dry_run() if needs_dry_run else None)
 
     def end_batch(self, output: Any, *, may_wait: bool) -> None:
@@ -156,8 +158,10 @@ class Training:
         plan = self._interceptor.plan
         return plan is None or bool(plan.row_inputs) or progress.rounded(self.settings.fraction) > 0
 
-    def _discovering_step(self, step: Callable[..., Any], *args: Any) -> Any:
-        """A step of the warm-up, in which the encoder is looked for so that mistakes show early."""
+    def _discovering_step(self, dry_run: DryRun | None, step: Callable[..., Any], *args: Any) -> Any:
+        """A step of the warm-up, in which the encoder is looked for and tried, so that mistakes show early."""
+        assert self.arm.current is not None
+        self._zero_delta.run_in_warm_up(dry_run, self.arm.current)
         with self._interceptor.intercepting(None, may_wait=True):
             return self._concluded(step(*args))
 
@@ -166,8 +170,7 @@ class Training:
         assert nuisance is not None
         assert self._seed is not None
         self._check_gradient_path_once(loop, interceptor.plan)
-        if dry_run is not None and not self._is_verified:
-            self._is_verified = require_plain_step_at_zero_delta(dry_run, interceptor, self.settings, nuisance)
+        self._zero_delta.run(dry_run, nuisance)
         seed = derive_seed(self._seed, loop.rank, progress.batches)
         unlabelled = self._unlabelled.penalty(dry_run, nuisance, seed) if self._unlabelled and dry_run else None
         make_step = partial(ViewStep, self._views, dry_run) if self._views and dry_run else PerturbedStep
@@ -188,6 +191,7 @@ class Training:
         """A step that gave a loss must have shown its encoder, and what was chosen is announced once."""
         if self._gave_loss(output):
             self._interceptor.require_found(self._loop.step_name)
+        self._zero_delta.warn_if_skipped()
         plan, settings = self._interceptor.plan, self.settings
         if plan is not None and not self.announced:
             self.announced = f"{plan}."

@@ -146,15 +146,6 @@ def test_torchscript_is_refused():
     assert_refused("TorchScript", net, exact())
 
 
-def test_a_list_of_images_is_refused():
-    class Detector(Net):
-        def forward(self, images):
-            return super().forward(torch.stack(images).flatten(1))
-
-    x, y = rows(4)
-    assert_refused("takes a list of tensors", Detector(), exact(), data=batches((list(x.view(4, 1, 2, 3)), y)))
-
-
 def test_checkpointing_that_would_lose_the_noise_or_the_statistics_is_refused():
     class Outside(Net):
         def training_step(self, batch, batch_idx):

@@ -19,14 +19,32 @@ from pmh_lightning.study import study
 from tests.adapters.support import Encoder
 from tests.callbacks.test_baselines import NUISANCE, TARGET, X, Y, with_sites
 from tests.devices import simulated
-from tests.support import QUIET, ByHand, Net, assert_same_training, exact, fit, loader, weights, wobble
+from tests.support import (
+    QUIET,
+    ByHand,
+    History,
+    Net,
+    assert_same_training,
+    batches,
+    exact,
+    fit,
+    loader,
+    weights,
+    wobble,
+)
 
 IS_SIMULATED = os.environ.get("PMH_DEVICE", "simulated") == "simulated"
 DEVICE = simulated.install() if IS_SIMULATED else torch.device("cuda", 0)
 THERE = {"accelerator": "auto", "devices": 1}
-torch.backends.cudnn.allow_tf32 = False
 
 pytestmark = pytest.mark.filterwarnings("ignore:Preflight")
+
+
+@pytest.fixture(autouse=True)
+def _without_tf32(request, monkeypatch):
+    """Only a comparison with the CPU's figures needs that. The other checks run at the device's default precision."""
+    if "cpu" in request.node.originalname:
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 def moved(value):
@@ -73,6 +91,16 @@ def test_batch_norm_and_each_kind_of_step_train_as_on_the_cpu(options):
 
 
 @pytest.mark.filterwarnings("ignore:The penalty has been exactly zero")
+@pytest.mark.skipif(IS_SIMULATED, reason="tests/engine simulates a GPU's rounding")
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_a_deep_resnet_is_accepted_at_the_devices_own_precision(precision):
+    net, history = Net(), History()
+    net.backbone = pytest.importorskip("torchvision.models").resnet101(num_classes=8)
+    data = batches((torch.rand(8, 3, 64, 64), torch.arange(8) % 3))
+    fit(net, PMHCallback(Isotropic(0.1)), history, data=data, max_steps=1, precision=precision, **THERE)
+    assert history["penalty"][0] > 0
+
+
 def test_the_devices_dropout_is_replayed():
     found = fit(Net(nn.Dropout(0.3)), PMHCallback(Isotropic(0), fraction=1), **THERE)
     assert_same_training(found, fit(Net(nn.Dropout(0.3)), **THERE), 1e-5)

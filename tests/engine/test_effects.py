@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from pmh_lightning import PMHCallback
-from pmh_lightning.errors import PMHError
+from pmh_lightning.errors import PMHError, PMHWarning
 from pmh_lightning.nuisance import Isotropic
 from tests.callbacks.test_schemes import schemes, written_out
 from tests.engine.parts import PARTS, UNSUPPORTED, Assembled, Momentum
@@ -106,7 +107,8 @@ def test_the_check_leaves_alone_a_steps_iterator_its_closures_and_its_class():
         (found, seen), (expected, _) = reading(Net), reading(ByHand, "mixed")
         for net in (found, expected):
             net.extra = iter([rows(8, seed) for seed in range(8)]) if has_iterator else None
-        assert_same_training(fit(found, exact()), fit(expected))
+        with pytest.warns(PMHWarning, match="could not be checked") if has_iterator else nullcontext():
+            assert_same_training(fit(found, exact()), fit(expected))
         assert (seen, found.steps) == ([0, 1, 2, 3] * 2, 8)
 
 

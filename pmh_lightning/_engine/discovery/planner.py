@@ -2,16 +2,21 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import nn
 
+from pmh_lightning._batches.labels import located_targets
 from pmh_lightning._compat import AnyBatchNorm, AnyConvolution
 from pmh_lightning._engine.call import Call
-from pmh_lightning._engine.discovery.choices import choose_sites, choose_taps, modules_outside
+from pmh_lightning._engine.discovery.features import found_taps, named_taps
 from pmh_lightning._engine.discovery.names import Selection
+from pmh_lightning._engine.discovery.sites import choose_sites
 from pmh_lightning._engine.discovery.trace import Trace
 from pmh_lightning._engine.discovery.trials import MOST_DRAWS, Trials
+from pmh_lightning._engine.discovery.usage import Usage, modules_outside
 from pmh_lightning._engine.layers.lazy import refuse_lazy_layers
 from pmh_lightning._engine.layers.padding import find_padding
 from pmh_lightning._engine.layers.sharding import is_flattening_wrapper, is_sharded, units_of
@@ -24,9 +29,17 @@ Approve = Callable[[Plan, Observations], str | None]
 _SMALLEST_LIKELY_SHARE = 0.1
 
 
-def make_plan(
-    selection: Selection, encoder: Encoder, call: Call, trainable: set[nn.Parameter], approve: Approve
-) -> Plan:
+@dataclass
+class KnownStep:
+    """What is known of the step around the encoder's call."""
+
+    trainable: set[nn.Parameter] = field(default_factory=set)
+    batch: Any = None
+    #: While the encoder is frozen, it is its head that is watched.
+    usages: dict[Encoder, Usage | None] = field(default_factory=dict)
+
+
+def make_plan(selection: Selection, encoder: Encoder, call: Call, step: KnownStep, approve: Approve) -> Plan:
     """Leaves the model, the call's arguments and the random state as they were."""
     _refuse_opaque(encoder)
     if selection.layers is None and any(map(is_flattening_wrapper, selection.model.modules())):
@@ -36,9 +49,13 @@ def make_plan(
         )
     model, inputs, trials = selection.model, call.tensors(), Trials(selection.model, call)
     trace, ever_called = _fullest_trace(trials, selection, encoder)
-    sites = choose_sites(selection, encoder, inputs, trace)
-    outside = modules_outside(model, encoder, trainable)
-    taps = choose_taps(selection, encoder, list(sites.values()), trace, ever_called, head_is_outside=bool(outside))
+    usage = step.usages.get(encoder)
+    sites = choose_sites(selection, encoder, inputs, trace, usage)
+    outside = modules_outside(model, encoder, step.trainable)
+    if selection.layers is None:
+        taps = found_taps(selection, encoder, list(sites.values()), trace, usage, has_outside=bool(outside))
+    else:
+        taps = named_taps(selection, encoder, list(sites.values()), trace, ever_called)
     is_fed = any(tensor.requires_grad for tensor in inputs.values())
     feeding = set(model.parameters()) - set(encoder.module.parameters()) if is_fed else set()
     plan = Plan(
@@ -56,7 +73,10 @@ def make_plan(
         units=units_of(model),
     )
     plan, observations = trials.whole_batch(plan, trace)
-    plan = trials.with_observers_silenced(plan)
+    plan = trials.with_floats_for_bytes(trials.with_observers_silenced(plan))
+    plan = replace(
+        plan, located_targets=_located_targets(call, step.batch, usage, trace, observations.at_sites[None].shape)
+    )
     why_whole = approve(plan, observations)
     if is_sharded(model):
         why_whole = why_whole or "every rank must run each pass through a sharded model"
@@ -69,7 +89,7 @@ def make_plan(
 def find_sites(model: nn.Module, call: Call, places: Iterable[str | None]) -> Sites:
     """Where δ is added in a call of the whole model, for a client that needs no second pass."""
     selection = Selection(model, ("", None, None), list(places))
-    return choose_sites(selection, selection.candidates[0], call.tensors(), Trials(model, call).trace(model))
+    return choose_sites(selection, selection.candidates[0], call.tensors(), Trials(model, call).trace(model), None)
 
 
 def _fullest_trace(trials: Trials, selection: Selection, encoder: Encoder) -> tuple[Trace, set[nn.Module]]:
@@ -87,6 +107,17 @@ def _fullest_trace(trials: Trials, selection: Selection, encoder: Encoder) -> tu
             break
     trials.draw = max(range(len(traces)), key=lambda draw: (sites <= called[draw], len(named & called[draw])))
     return traces[trials.draw], set().union(*called)
+
+
+def _located_targets(call: Call, batch: Any, usage: Usage | None, trace: Trace, images: torch.Size) -> str | None:
+    """Without the batch, a model that gives a map is taken to learn from one."""
+    outputs = {path: trace.flow.nodes[node].shape for path, node in trace.visits[0].outputs.items()}
+    maps = {path for path, shape in outputs.items() if len(shape) == len(images) > 3 and min(shape[-2:]) > 1}
+    is_dense = usage is not None and not usage.in_head and not maps.isdisjoint(usage.in_loss)
+    found = located_targets(call.arguments(), images, is_dense)
+    if batch is None:
+        return found or ("masks" if any(outputs[path][-2:] == images[-2:] for path in maps) else None)
+    return found or located_targets(batch, images, is_dense)
 
 
 def _refuse_opaque(encoder: Encoder) -> None:

@@ -18,7 +18,7 @@ from pmh_lightning._engine.layers.hooks import possible_observers
 from pmh_lightning._engine.passes import Passes
 from pmh_lightning._engine.plan import Observations, Plan
 from pmh_lightning._engine.sandbox import Sandbox, sandboxed
-from pmh_lightning._engine.tolerance import are_close
+from pmh_lightning._engine.tolerance import are_close, rounding_slack
 from pmh_lightning.errors import PMHError
 from pmh_lightning.randomness import derive_seed, forked
 
@@ -63,10 +63,20 @@ class Trials:
                     return plan
         return candidate if _agree(*found) else plan
 
+    def with_floats_for_bytes(self, plan: Plan) -> Plan:
+        """Bytes have no derivative, so the plan notes where the encoder takes their values as floats."""
+        inputs, sites = self._call.tensors(), dict(plan.sites)
+        for name, site in plan.sites.items():
+            if site.module is None and inputs[site.paths_in(inputs)[0]].dtype == torch.uint8:
+                sites[name] = replace(site, takes_floats=self._takes_floats(plan, site.paths_in(inputs)))
+        return replace(plan, sites=sites)
+
     def with_rows(self, plan: Plan, observations: Observations) -> Plan:
         """The plan cuts samples out of batches if a pass over some samples gives what the whole batch gave for them."""
         inputs, count = self._call.tensors(), len(observations.at_sites[None])
         cut = replace(plan, row_inputs=tuple(path for path, x in inputs.items() if x.shape[:1] == (count,)))
+        if any(site.is_several for site in plan.sites.values()):
+            return plan.with_randomness() if plan.is_random else plan.on_whole_batches("δ is added to several tensors")
         has_rows = cut.row_inputs and all(shape[0] == count for shape in observations.shapes.values())
         # An index that points at a sample that was cut would be fatal on a GPU, so it is never tried.
         is_linked = caches.is_given_one(self._call) or any(_links_rows(*item, count) for item in inputs.items())
@@ -102,7 +112,7 @@ class Trials:
             passes = _after_first(plan, call, edits=[Edit(partial(note, layer), layer) for layer in plan.sites])
             # Without its graph, or the trial would need more memory than any step.
             features = [layer.detach() for layer in passes.first_features()]
-            if not _agree(features, passes.second()):
+            if not _is_repeated(features, passes):
                 raise PMHError(
                     f"The encoder, {plan.encoder}, gives other features when it is run twice on one batch, so their "
                     "movement would not be due to δ. It may draw from a generator of its own, or keep state where it "
@@ -111,6 +121,14 @@ class Trials:
         return Observations(
             at_sites, {tap: x.shape for tap, x in zip(passes.taps, features, strict=True)}, trace.visits
         )
+
+    def _takes_floats(self, plan: Plan, paths: list[str]) -> bool:
+        with self._trial() as (call, _):
+            floats, passes = call.map(lambda path, x: x.float() if path in paths else x), _after_first(plan, call)
+            try:
+                return _agree(passes.second(), passes.second_on(floats))
+            except Exception:  # whatever the model raises when it misses its bytes
+                return False
 
     def _rows_are_independent(self, plan: Plan, count: int) -> bool:
         with self._trial() as (call, _):
@@ -135,7 +153,7 @@ class Trials:
             passes = _after_first(replace(plan, padding=None), call)
             try:
                 moved = passes.second([Edit(every_other_moved, name) for name in plan.sites])
-                return _agree([x.detach()[1::2] for x in passes.first_features()], [x[1::2] for x in moved])
+                return _agree([x[1::2] for x in passes.second()], [x[1::2] for x in moved])
             except Exception:  # whatever the model raises when it dislikes the input
                 return False
 
@@ -145,6 +163,17 @@ def _after_first(plan: Plan, call: Call, rows: Tensor | None = None, edits: list
     with passes.first(edits or ()) as hooked:
         hooked.run()
     return passes
+
+
+def _is_repeated(features: list[Tensor], passes: Passes) -> bool:
+    """A second pass runs other kernels than the first, so they agree only as far as the model's own rounding allows."""
+    second = passes.second()
+    if _agree(features, second):
+        return True
+    # Randomness that is not replayed would pass for rounding, but shows between two passes with the same kernels.
+    if len(features) != len(second) or not _agree(second, passes.second()):
+        return False
+    return all(map(are_close, features, second, map(rounding_slack, second, passes.second_with_other_rounding())))
 
 
 def _links_rows(path: str, x: Tensor, count: int) -> bool:

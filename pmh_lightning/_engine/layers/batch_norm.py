@@ -4,7 +4,7 @@ With its own, BatchNorm would cancel a shift that all samples share, and would m
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ class _Seen(NamedTuple):
     x: Tensor | None
     mean: Tensor
     inverse_std: Tensor
+    #: Under SyncBatchNorm, how many values each channel had on all ranks together.
+    total: Tensor | None = None
 
 
 class BatchStatistics:
@@ -62,7 +64,10 @@ class BatchStatistics:
             found = batch_norm_with_statistics(input, mean, var, layer.weight, layer.bias, momentum, layer.eps)
         else:
             run = partial(_with_buffers, layer, forward, input)
-            found = _through_buffers(run, input, mean, var, layer.weight, momentum, layer.eps, _processes(layer))
+            with _Gathered() if is_synchronised(layer) else nullcontext() as gathered:
+                found = _through_buffers(run, input, mean, var, layer.weight, momentum, layer.eps)
+            if gathered is not None and gathered.statistics is not None:
+                return self._kept(seen, input, found[0], *gathered.statistics)
         return self._kept(seen, input, *found)
 
     def _record_subclass(
@@ -70,16 +75,26 @@ class BatchStatistics:
     ) -> Any:
         def normalise(x: Tensor, mean: Any, var: Any, *, momentum: float, eps: float, **options: Any) -> Tensor:
             run = partial(F.batch_norm, x, momentum=1.0, eps=eps, **options)
-            return self._kept(seen, x, *_through_buffers(run, x, mean, var, options["weight"], momentum, eps, 1))
+            return self._kept(seen, x, *_through_buffers(run, x, mean, var, options["weight"], momentum, eps))
 
         if running.now is not self._pass:
             return forward(*args, **kwargs)
         with _InsteadOfBatchNorm(normalise):
             return forward(*args, **kwargs)
 
-    def _kept(self, seen: list[_Seen], x: Tensor, output: Tensor, mean: Tensor, inverse_std: Tensor) -> Tensor:
-        is_live = self._differentiable
-        seen.append(_Seen(x, mean.detach(), inverse_std.detach()) if is_live else _Seen(None, mean, inverse_std))
+    def _kept(
+        self,
+        seen: list[_Seen],
+        x: Tensor,
+        output: Tensor,
+        mean: Tensor,
+        inverse_std: Tensor,
+        count: Tensor | None = None,
+    ) -> Tensor:
+        if self._differentiable:
+            seen.append(_Seen(x, mean.detach(), inverse_std.detach(), count))
+        else:
+            seen.append(_Seen(None, mean, inverse_std, count))
         return output
 
 
@@ -104,6 +119,18 @@ class _InsteadOfBatchNorm(TorchFunctionMode):
         return (self._normalise if uses_batch else function)(*args, **kwargs or {})
 
 
+class _Gathered(TorchFunctionMode):
+    """Keeps the statistics that SyncBatchNorm gathers, and their count: ranks may hold different numbers of values."""
+
+    statistics: tuple[Tensor, Tensor, Tensor] | None = None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        found = function(*args, **kwargs or {})
+        if function is torch.batch_norm_gather_stats_with_counts:
+            self.statistics = found[0], found[1], args[-1].sum()
+        return found
+
+
 def _has_stock_forward(layer: AnyBatchNorm) -> bool:
     return type(layer).forward in (AnyBatchNorm.forward, nn.SyncBatchNorm.forward)
 
@@ -116,7 +143,6 @@ def _through_buffers(
     weight: Any,
     momentum: float,
     eps: float,
-    processes: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """``run`` normalises, and writes the statistics into the two buffers that it is given, so x is read only once."""
     like = next((t for t in (running_mean, weight) if t is not None), None)
@@ -127,7 +153,7 @@ def _through_buffers(
         # Like the layer's own update, this must not count as a change to a tensor that autograd has saved.
         running_mean.data.lerp_(mean, momentum)
         running_var.data.lerp_(var, momentum)
-    count = x.numel() // x.shape[1] * processes
+    count = max(x.numel() // x.shape[1], 1)
     return output, mean, (var * ((count - 1) / count) + eps).rsqrt()
 
 
@@ -141,53 +167,51 @@ def _with_buffers(layer: AnyBatchNorm, forward: Callable[..., Any], x: Tensor, m
 
 
 def _replay(layer: AnyBatchNorm, seen: Iterator[_Seen], forward: Callable[..., Any], /, input: Tensor) -> Tensor:
-    group = layer.process_group if _processes(layer) > 1 else False
-    return _normalised(input, next(seen), layer.weight, layer.bias, group)
+    return _normalised(input, next(seen), layer.weight, layer.bias, getattr(layer, "process_group", None))
 
 
 def _replay_subclass(
     layer: AnyBatchNorm, seen: Iterator[_Seen], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     def normalise(x: Tensor, *running_statistics: Any, **options: Any) -> Tensor:
-        return _normalised(x, next(seen), options["weight"], options["bias"], False)
+        return _normalised(x, next(seen), options["weight"], options["bias"], None)
 
     with _InsteadOfBatchNorm(normalise):
         return forward(*args, **kwargs)
 
 
-def _processes(layer: AnyBatchNorm) -> int:
-    return torch.distributed.get_world_size(layer.process_group) if is_synchronised(layer) else 1  # type: ignore[arg-type]
-
-
 def _normalised(x: Tensor, seen: _Seen, weight: Any, bias: Any, group: Any) -> Tensor:
-    """``x`` as the first pass would have normalised it. ``group`` is False unless processes share the statistics."""
-    source, mean, inverse_std = seen
-    var = inverse_std.pow(-2)  # with eps in it
+    """``x`` as the first pass would have normalised it. ``group`` holds the processes that may share the statistics."""
+    source, mean, inverse_std, count = seen
+    scale = inverse_std if weight is None else inverse_std * weight
     if source is not None and source.requires_grad and torch.is_grad_enabled():
-        # Eval mode gives its statistics no gradient, so theirs goes through a weight and a bias of unchanged value.
-        live_mean, live_var = _StatisticsOf.apply(source, mean, var, group)
-        weight = (var / live_var).sqrt() * (1 if weight is None else weight)
-        bias = (0 if bias is None else bias) - weight * (live_mean - mean) * inverse_std
-    return torch.batch_norm(x, weight, bias, mean, var, False, 0.0, 0.0, torch.backends.cudnn.enabled)
+        # Eval mode gives its statistics no gradient, so theirs goes through a scale and a bias of unchanged value.
+        var = inverse_std.pow(-2)  # with eps in it
+        live_mean, live_var = _StatisticsOf.apply(source, mean, var, count, group)
+        scale = scale * (var / live_var).sqrt()
+        bias = (0 if bias is None else bias) - scale * (live_mean - mean)
+    # A variance of one keeps the kernel from rounding the scale again, so a CPU repeats the first pass bit for bit.
+    return torch.batch_norm(x, scale, bias, mean, torch.ones_like(mean), False, 0.0, 0.0, torch.backends.cudnn.enabled)
 
 
 class _StatisticsOf(torch.autograd.Function):
     """The known mean and variance of each channel of ``x``, with their gradients."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mean: Tensor, var: Tensor, group: Any) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, x: Tensor, mean: Tensor, var: Tensor, count: Tensor | None, group: Any
+    ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, mean)
-        ctx.group = group
+        ctx.count, ctx.group = count, group
         return mean.clone(), var.clone()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None, None]:
         x, mean = ctx.saved_tensors
-        stacked, processes = torch.stack(gradients), 1
-        if ctx.group is not False:
+        stacked = torch.stack(gradients)
+        if ctx.count is not None:
             torch.distributed.all_reduce(stacked, group=ctx.group)
-            processes = torch.distributed.get_world_size(ctx.group)
-        of_mean, of_var = stacked / (x.numel() // len(mean) * processes)
+        of_mean, of_var = stacked / (x.numel() // len(mean) if ctx.count is None else ctx.count)
         shape = (-1,) + (1,) * (x.ndim - 2)
         slope = 2 * of_var
-        return torch.addcmul((of_mean - slope * mean).view(shape), x, slope.view(shape)), None, None, None
+        return torch.addcmul((of_mean - slope * mean).view(shape), x, slope.view(shape)), None, None, None, None

@@ -27,7 +27,7 @@ class AdversarialTraining(TrainingBaseline):
         encoder: The dotted name of the submodule or method that makes the features. By default it is the first
             submodule with parameters that ``training_step`` calls.
         inject: The place where the input is changed: the name of a submodule, for its output, or ``"input:NAME"`` for
-            one of the encoder's inputs. By default it is the first floating-point input, or the embedding of token ids.
+            one of the encoder's inputs. By default it is the input of measurements, or the embedding of token ids.
 
     Raises:
         PMHError: If ``attack`` is not a ``PGD``.
@@ -73,7 +73,7 @@ class VAT(TrainingBaseline):
         encoder: The dotted name of the submodule or method that makes the features. By default it is the first
             submodule with parameters that ``training_step`` calls.
         inject: The place where the input is changed: the name of a submodule, for its output, or ``"input:NAME"`` for
-            one of the encoder's inputs. By default it is the first floating-point input, or the embedding of token ids.
+            one of the encoder's inputs. By default it is the input of measurements, or the embedding of token ids.
 
     Raises:
         PMHError: If an argument is out of range.

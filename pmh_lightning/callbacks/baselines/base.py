@@ -41,7 +41,7 @@ class Baseline(StepCallback):
         layers: The dotted names or globs of the submodules whose outputs are the features. By default, the features are
             what enters the task head.
         inject: The place where the input is changed: the name of a submodule, for its output, or ``"input:NAME"`` for
-            one of the encoder's inputs. By default it is the first floating-point input, or the embedding of token ids.
+            one of the encoder's inputs. By default it is the input of measurements, or the embedding of token ids.
 
     Example:
         >>> class FrozenHead(Baseline):
@@ -129,6 +129,7 @@ class TrainingBaseline(Baseline, ABC):
         trainer = dry_run.trainer
         moment = trainer.global_rank, trainer.current_epoch, batch_idx
         generator = generator_for(dry_run.device, self._seed, self._log_name, *moment)
+        dry_run.rehearse()
         # Compiled code would draw other dropout masks than the dry runs do, and has no second derivative.
         with torch.compiler.set_stance("force_eager"):
             return self._step(partial(training_step, *args), dry_run, generator)

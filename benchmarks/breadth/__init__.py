@@ -1,0 +1,1 @@
+"""Takes many real architectures through three precisions, and checks what the default callback finds in each."""
