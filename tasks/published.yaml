@@ -20,7 +20,7 @@ tasks:
     - {measure: accuracy at σ = 0.1, metric: shifted/noise_0.1, arm: erm, published: {paper: 0.4039, rerun: 0.4004}, tolerance: 0.025, differs: their ERM has no crops or flips}
     - {measure: clean accuracy, metric: clean, arm: matched, published: {rerun: 0.9343}, tolerance: 0.025}
     - {measure: accuracy at σ = 0.1, metric: shifted/noise_0.1, falling: [matched, vat, erm], source: rerun}
-    - &tdi {measure: layout TDI, metric: layout_tdi, falling: [erm, vat, matched], source: paper}
+    - {measure: layout TDI, metric: layout_tdi, falling: [erm, vat, matched], source: paper, differs: their code has no layout TDI for this network}
   proteins:
     data: proteins
     train_rows: 880
@@ -31,7 +31,7 @@ tasks:
     - {measure: accuracy at σ = 0.1, metric: shifted/noise_0.1, arm: matched, published: {paper: 0.7804, rerun: 0.7786}, tolerance: 0.025}
     - {measure: accuracy at σ = 0.1, metric: shifted/noise_0.1, falling: [matched, erm], source: rerun}
     - {measure: drift, metric: drift, falling: [erm, matched], source: rerun}
-    - *tdi
+    - &tdi {measure: layout TDI, metric: layout_tdi, falling: [erm, vat, matched], source: paper}
   qm9:
     data: qm9
     train_rows: 100000
@@ -49,14 +49,14 @@ tasks:
           attack: {radius: 0.01569, mean: [0.4914, 0.4822, 0.4465], std: [0.2470, 0.2435, 0.2616], clamp: [0, 1]}
     claims:
     - {measure: layout TDI, metric: layout_tdi, arm: matched, published: {paper: 0.839, rerun: 0.904}, tolerance: 0.09}
-    - {measure: layout TDI, metric: layout_tdi, arm: erm, published: {paper: 1.074, rerun: 1.093}, tolerance: 0.11}
+    - {measure: layout TDI, metric: layout_tdi, arm: erm, published: {paper: 1.074, rerun: 1.093}, tolerance: 0.11, differs: &crops their plain arm has no crops or flips}
     - {measure: layout TDI, metric: layout_tdi, arm: vat, published: {paper: 1.281, rerun: 1.276}, tolerance: 0.13}
     - {measure: layout TDI, metric: layout_tdi, arm: pgd, published: {rerun: 1.336}, tolerance: 0.13}
     - {measure: Jacobian norm, metric: output_jacobian_norm, arm: matched, published: {paper: 10.73, rerun: 8.08}, tolerance: 1.0}
-    - {measure: Jacobian norm, metric: output_jacobian_norm, falling: [erm, matched, vat, pgd], source: rerun}
-    - {measure: layout TDI, metric: layout_tdi, falling: [pgd, erm], source: rerun}
+    - {measure: Jacobian norm, metric: output_jacobian_norm, falling: [erm, matched, vat, pgd], source: rerun, differs: *crops}
+    - {measure: layout TDI, metric: layout_tdi, falling: [pgd, erm], source: rerun, differs: *crops}
     - {measure: layout TDI, metric: layout_tdi, falling: [augment, matched], source: rerun}
-    - *tdi
+    - {<<: *tdi, differs: *crops}
   coco_pose:
     data: coco
     train_rows: 100000
@@ -69,9 +69,9 @@ tasks:
     baselines:
       vat: {class_path: VAT, init_args: {radius: 2.0}}
     claims:
-    - {measure: mean rank-1 over shifts, metric: shifted, arm: matched, published: {paper: 0.5889, rerun: 0.6374}, tolerance: 0.025}
-    - {measure: mean rank-1 over shifts, metric: shifted, falling: [matched, erm], source: rerun}
-    - *tdi
+    - {measure: mean rank-1 over shifts, metric: shifted, arm: matched, published: {paper: 0.5889, rerun: 0.6374}, tolerance: 0.025, differs: &jitter their PMH arm trains with colour jitter and their plain arm without}
+    - {measure: mean rank-1 over shifts, metric: shifted, falling: [matched, erm], source: rerun, differs: *jitter}
+    - {<<: *tdi, differs: *jitter}
   chestxray:
     data: chestxray
     train_rows: 70000

@@ -34,41 +34,52 @@ def findings(*studies):
 
 
 def marks(*studies):
-    """Of PMH's noisy accuracy, ERM's (which is not comparable), the clean accuracy, and the two orderings."""
-    return [finding.mark for finding in findings(*studies)]
+    """Of PMH's noisy accuracy, the clean accuracy, and the ordering of noisy accuracies."""
+    return [findings(*studies)[index].mark for index in (0, 2, 3)]
 
 
 def test_a_full_run_is_marked_claim_by_claim():
-    assert marks(study_of_cifar()) == ["reproduced", "not run", "not reproduced", "reproduced", "reproduced"]
+    assert marks(study_of_cifar()) == ["reproduced", "not reproduced", "reproduced"]
     assert findings(study_of_cifar())[2].note == "it is 0.084 lower"
 
 
 def test_an_ordering_needs_every_step():
-    for tdi, note in ((1.3, "vat is above erm"), (1.1, "the seeds do not tell erm from vat")):
-        ordering = findings(study_of_cifar(AS_PUBLISHED | {"vat": (0.65, tdi)}))[-1]
+    for noisy, note in ((0.3, "erm is above vat"), (0.4, "the seeds do not tell vat from erm")):
+        ordering = findings(study_of_cifar(AS_PUBLISHED | {"vat": (noisy, 1.0)}))[3]
         assert (ordering.mark, ordering.note) == ("not reproduced", note)
-    assert marks(study_of_cifar({"erm": (0.4, 1.1), "matched": (0.8, 0.9)}))[-2:] == ["not run"] * 2
+    assert marks(study_of_cifar({"erm": (0.4, 1.1), "matched": (0.8, 0.9)}))[-1] == "not run"
 
 
 @pytest.mark.parametrize(
-    ("reduction", "note", "of_orderings"),
+    ("reduction", "note", "of_figures", "of_ordering"),
     [
-        ({"changed": ["trainer.max_epochs"]}, "changed trainer.max_epochs", "holds (reduced)"),
-        ({"train_rows": 27_000}, "27,000 of 45,000 training samples", "holds (reduced)"),
-        ({"seeds": 2}, "2 of 3 seeds", "not run"),
-        ({"task": None}, "no study of this task", "not run"),
-        ({"name": None}, "our default recipe", "not run"),
+        ({"changed": ["trainer.max_epochs"]}, "changed trainer.max_epochs", "not settled", "holds (reduced)"),
+        ({"train_rows": 27_000}, "27,000 of 45,000 training samples", "not settled", "holds (reduced)"),
+        ({"seeds": 2}, "2 of 3 seeds", "not settled", "not settled"),
+        ({"task": None}, "no study of this task", "not run", "not run"),
+        ({"name": None}, "our default recipe", "not settled", "not settled"),
     ],
 )
-def test_only_a_full_run_of_the_authors_recipe_is_marked_reproduced(reduction, note, of_orderings):
-    assert marks(study_of_cifar(**reduction)) == ["not run"] * 3 + [of_orderings] * 2
+def test_only_a_full_run_of_the_authors_recipe_is_marked_reproduced(reduction, note, of_figures, of_ordering):
+    assert marks(study_of_cifar(**reduction)) == [of_figures, of_figures, of_ordering]
     assert note in findings(study_of_cifar(**reduction))[0].note
     assert marks(study_of_cifar(**reduction), study_of_cifar()) == marks(study_of_cifar())
 
 
 def test_a_reduced_run_fails_an_ordering_only_if_a_step_is_clearly_reversed():
-    for tdi, mark in ((1.3, "fails (reduced)"), (1.1, "not run")):
-        assert marks(study_of_cifar(AS_PUBLISHED | {"vat": (0.65, tdi)}, train_rows=100))[-1] == mark
+    for noisy, mark in ((0.3, "fails (reduced)"), (0.4, "not settled")):
+        assert marks(study_of_cifar(AS_PUBLISHED | {"vat": (noisy, 1.0)}, train_rows=100))[-1] == mark
+
+
+@pytest.mark.parametrize(
+    ("task", "reason"), [("cifar10", "no layout TDI"), ("cifar10_vit", "crops"), ("market1501", "jitter")]
+)
+@pytest.mark.parametrize("tdi", [1.0, 1.3])
+def test_a_claim_that_our_task_cannot_settle_is_not_judged_whichever_way_it_falls(task, reason, tdi):
+    study = study_of_cifar(AS_PUBLISHED | {"vat": (0.65, tdi)}, task=task)
+    last = [finding for finding in audit(published(), {"": study}) if finding.task == task][-1]
+    assert last.mark == "not comparable"
+    assert reason in last.note
 
 
 def test_a_task_with_folds_needs_them_all():
@@ -80,7 +91,7 @@ def test_a_task_with_folds_needs_them_all():
 
 
 def test_another_baseline_bears_only_on_the_claims_that_name_it():
-    assert marks(study_of_cifar(changed=["study.baselines.vat"]))[::3] == ["reproduced", "holds (reduced)"]
+    assert marks(study_of_cifar(changed=["study.baselines.vat"]))[::2] == ["reproduced", "holds (reduced)"]
 
 
 def test_every_claim_is_of_a_built_in_task_and_has_its_source_and_its_arms():
@@ -102,7 +113,7 @@ def test_the_command_writes_a_page_and_leaves_out_what_is_no_study(capsys):
     Path("runs/damaged/study.json").write_text("{")
     main(["audit", "runs"])
     assert "Left out: runs/damaged" in capsys.readouterr().out
-    assert "3 reproduced, 1 not reproduced" in Path("runs/audit.html").read_text()
+    assert "2 reproduced, 1 not reproduced, 2 not comparable" in Path("runs/audit.html").read_text()
     assert json.loads(Path("runs/audit.json").read_text())["findings"][0]["study"] == "full"
 
 
@@ -156,7 +167,7 @@ def test_reproduce_runs_the_tasks_whose_data_is_present_and_then_the_audit(capfd
     assert StudyResult.load("out/office").arms == ["erm", "augment", "matched", "coral"]
     assert "cifar10: skipped" in capfd.readouterr().out
     (ours,) = (finding for finding in json.loads(Path("out/audit.json").read_text())["findings"] if finding["ours"])
-    assert (ours["task"], ours["mark"]) == ("office", "not run")
+    assert (ours["task"], ours["mark"]) == ("office", "not comparable")
 
 
 @pytest.mark.parametrize(
@@ -177,4 +188,4 @@ def test_mistakes_get_one_line(arguments, message, capsys):
 
 def test_a_claim_that_our_task_cannot_settle_shows_the_figure_of_the_authors_recipe():
     not_comparable = findings(study_of_cifar(name=None), study_of_cifar())[1]
-    assert (not_comparable.mark, not_comparable.study) == ("not run", 1)
+    assert (not_comparable.mark, not_comparable.study) == ("not comparable", 1)

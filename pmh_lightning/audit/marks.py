@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from statistics import fmean
 from typing import Literal
 
 from pmh_lightning.audit.claims import Claim, Published, PublishedTask
@@ -11,7 +12,9 @@ from pmh_lightning.study import StudyResult
 from pmh_lightning.study.judging.statistics import interval, paired_difference
 from pmh_lightning.study.judging.verdict import FEWEST_SEEDS
 
-Mark = Literal["reproduced", "not reproduced", "holds (reduced)", "fails (reduced)", "not run"]
+Mark = Literal[
+    "reproduced", "not reproduced", "holds (reduced)", "fails (reduced)", "not settled", "not comparable", "not run"
+]
 _OUR_RECIPE = "this is our default recipe, and not the authors'"
 
 
@@ -50,16 +53,20 @@ def _judged(name: str, task: PublishedTask, claim: Claim, folder: str, result: S
         return Finding(name, claim.measure, claim.as_published, mark, ours, note, folder)
 
     values = result.values(claim.metric)
-    if missing := [arm for arm in claim.arms if not values.get(arm)]:
+    missing = [arm for arm in claim.arms if not values.get(arm)]
+    if missing:
         return finding("not run", "", f"the study has no {claim.measure} for {', '.join(missing)}")
     holds, ours, why = _ordering(claim, values, result.folds) if claim.arm is None else _figure(claim, values)
-    if unfair := claim.differs or (None if _is_theirs(task, result) else _OUR_RECIPE):
-        return finding("not run", ours, f"{unfair}; as it stands, {why}")
+    if claim.differs:
+        return finding("not comparable", ours, claim.differs)
+    if not _is_theirs(task, result):
+        return finding("not settled", ours, f"{_OUR_RECIPE}; as it stands, {why}")
     seeds = len(set.intersection(*(set(values[arm]) for arm in claim.arms)))
     diverged = {run.arm for run in result.runs if run.diverged and run.arm in claim.arms}
-    if reduction := _reduction(task, claim, result, seeds):
+    reduction = _reduction(task, claim, result, seeds)
+    if reduction:
         is_settled = claim.arm is None and holds is not None and seeds >= FEWEST_SEEDS and not diverged
-        mark: Mark = "not run" if not is_settled else "holds (reduced)" if holds else "fails (reduced)"
+        mark: Mark = "not settled" if not is_settled else "holds (reduced)" if holds else "fails (reduced)"
         return finding(mark, ours, f"{reduction}; as it stands, {why}")
     if diverged:
         return finding("not reproduced", ours, f"{', '.join(sorted(diverged))} diverged on some seeds")
@@ -80,12 +87,14 @@ def _ordering(
     claim: Claim, values: Mapping[str, Mapping[int, float]], folds: int | None
 ) -> tuple[bool | None, str, str]:
     """Each step down must hold seed by seed, with an interval that excludes zero. None means that it is not settled."""
-    means = {arm: mean.mean for arm in claim.arms if (mean := interval(list(values[arm].values())))}
+    means = {arm: fmean(values[arm].values()) for arm in claim.arms}
     ours = " > ".join(f"{arm} {number(means[arm])}" for arm in sorted(means, key=means.__getitem__, reverse=True))
     steps = {(a, b): paired_difference(values[a], values[b], folds=folds) for a, b in pairwise(claim.arms)}
-    if reversed_steps := [f"{b} is above {a}" for (a, b), step in steps.items() if step and step.high < 0]:
+    reversed_steps = [f"{b} is above {a}" for (a, b), step in steps.items() if step and step.high < 0]
+    unsettled = [f"{a} from {b}" for (a, b), step in steps.items() if step is None or step.low <= 0]
+    if reversed_steps:
         return False, ours, " and ".join(reversed_steps)
-    if unsettled := [f"{a} from {b}" for (a, b), step in steps.items() if step is None or step.low <= 0]:
+    if unsettled:
         return None, ours, f"the seeds do not tell {' or '.join(unsettled)}"
     return True, ours, "each step holds over seeds"
 
@@ -98,7 +107,8 @@ def _reduction(task: PublishedTask, claim: Claim, result: StudyResult, seeds: in
         reasons.append(f"changed {changed[0]}" + (f" and {len(changed) - 1} more" if changed[1:] else ""))
     if (result.train_rows or 0) < task.train_rows:
         reasons.append(f"{result.train_rows or 0:,} of {task.train_rows:,} training samples")
-    if task.folds and (folds := min(seeds, result.folds or 1)) < task.folds:
+    folds = min(seeds, result.folds or 1)
+    if task.folds and folds < task.folds:
         reasons.append(f"{folds} of {task.folds} folds")
     if seeds < FEWEST_SEEDS:
         reasons.append(f"{seeds} of {FEWEST_SEEDS} seeds")

@@ -11,13 +11,13 @@ from pmh_lightning.audit.marks import Finding, Mark
 from pmh_lightning.report.page import Card, Page, Section
 from pmh_lightning.report.tables import Table
 
-#: Format 2 added the marks of a reduced run.
-_FORMAT = 2
+#: Format 2 added the marks of a reduced run, and format 3 "not settled" and "not comparable".
+_FORMAT = 3
 
 
 def tally(findings: list[Finding]) -> str:
     counts = Counter(finding.mark for finding in findings)
-    return ", ".join(f"{counts[mark]} {mark}" for mark in get_args(Mark) if counts[mark] or "(" not in mark)
+    return ", ".join(f"{counts[mark]} {mark}" for mark in get_args(Mark) if counts[mark] or "reproduced" in mark)
 
 
 def table_of(name: str, findings: list[Finding]) -> Table:
@@ -30,7 +30,7 @@ def write_audit(findings: list[Finding], published: Published, folder: Path) -> 
     rule = (
         "A figure is reproduced if our mean lies within a tolerance of the published ones, and an ordering if each of "
         "its steps holds over seeds. Only a run of the authors' own recipe counts. A reduced run can settle an "
-        "ordering, and is marked so."
+        "ordering, and is marked so. A claim is not comparable if our task differs in a way that bears on it."
     )
     sections = [
         Section("", [Card("The published claims", tally(findings).capitalize(), rule)]),

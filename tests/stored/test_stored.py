@@ -97,7 +97,8 @@ def test_a_diagnosis_keeps_every_measurement_and_is_reported_again():
 def test_an_audit_is_made_again_with_the_same_findings():
     def measured(folder):
         findings = content_of(folder / "audit.json")["findings"]
-        return {(each["task"], each["study"], each["mark"], each["ours"]) for each in findings if each["ours"]}
+        renamed = {"not run": "not settled"}  # which is what format 3 calls a run that settles nothing
+        return {(f["task"], f["study"], renamed.get(f["mark"], f["mark"]), f["ours"]) for f in findings if f["ours"]}
 
     main(["audit", shutil.copytree(RELEASE / "audit", "audit")])
     assert measured(Path("audit")) >= measured(RELEASE / "audit") != set()
