@@ -12,6 +12,8 @@ Labels = str | int | Callable[[Any], Tensor]
 
 _NAMES = ("y", "label", "labels", "target", "targets")
 _LABEL_NAMES = re.compile(r"(.*_)?(y|labels?|targets?|annotations?|b?boxes|keypoints)|gt(_.*)?|y_.*")
+#: A box has four, and perhaps its class.
+_MOST_COORDINATES = 5
 #: Of tensors and of torchvision's classes for them. A mask of padding has a longer name, such as ``pixel_mask``.
 _LOCATED_NAMES = {
     "boxes": re.compile(r"(.*_)?b?box(es)?|BoundingBoxes"),
@@ -32,24 +34,21 @@ def located_targets(batch: Any, images: torch.Size, is_dense: bool) -> str | Non
     """
     if len(images) < 4:
         return None
-    sizes = set(images[2:]) if images[1] <= images[-1] else set(images[1:-1])
     tensors = dict(tensors_in(batch))
     for kind, names in _LOCATED_NAMES.items():
         for path, x in tensors.items():
             if x.ndim > 1 and (names.fullmatch(last_name(path)) or names.fullmatch(type(x).__name__)):
                 return kind
     inputs = find_inputs(batch)
+    first = next((path for path, x in tensors.items() if x.shape == images), inputs[0] if inputs else "")
     for path, x in tensors.items():
-        if inputs is None or x is inputs[1] or x.ndim < 2 or last_name(path).endswith("_mask"):
+        is_input = path == first or (x.ndim == len(images) - 1 and _list_of(path) == _list_of(first) != "")
+        has_samples = x.shape[:1] == images[:1] or is_named_like_a_label(path)
+        if is_input or not has_samples or x.ndim < 3 or last_name(path).endswith("_mask"):
             continue
-        if x.shape[:1] != images[:1] and not is_named_like_a_label(path):
-            continue
-        is_image = (
-            x.ndim == len(images) and (x.is_floating_point() or x.dtype == torch.uint8) and x.shape[1] == images[1]
-        )
-        if x.ndim > 2 and (is_dense or (not is_image and set(x.shape[-2:]) <= sizes)) and min(x.shape[-2:]) > 5:
+        if min(x.shape[-2:]) > _MOST_COORDINATES and (is_dense or _is_mask_of(x, images)):
             return "masks"
-        if x.ndim == 3 and x.is_floating_point() and 2 <= x.shape[-1] <= 5:
+        if x.ndim == 3 and x.is_floating_point() and 2 <= x.shape[-1] <= _MOST_COORDINATES:
             return "keypoints" if x.shape[-1] < 4 else "boxes"
     return None
 
@@ -86,3 +85,19 @@ def count_inputs(batch: Any) -> int:
             break
         count += 1
     return count
+
+
+def _is_mask_of(x: Tensor, images: torch.Size) -> bool:
+    """Whether it is a map of classes or of other values over those images, and not a further view of them."""
+    if not x.is_floating_point() and x.dtype != torch.uint8:
+        return True
+    channels = 1 if images[1] <= images[-1] else -1
+    if x.ndim == len(images) and x.shape[channels] == images[channels]:
+        return bool(((x == 0) | (x == 1)).all())
+    return set(x.shape[-2:]) <= set(images[1:])
+
+
+def _list_of(path: str) -> str:
+    """The path of the list that holds the tensor as an item, or else an empty string."""
+    parent, _, index = path.rpartition(".")
+    return parent if index.isdigit() else ""

@@ -190,6 +190,7 @@ class Visit:
     first_input: str | None = None
     first_output: str | None = None
     gives_features: bool = False
+    has_gradient: bool = False
 
     def holds(self, other: "Visit") -> bool:
         return self.start <= other.start and other.end <= self.end

@@ -89,6 +89,15 @@ def test_two_heads_share_the_features_where_their_branches_part(first, second, o
     assert_as_by_hand(make, of_all, lambda net, batch: net.body(batch[0]).tanh())
 
 
+def test_a_discriminator_that_looks_like_the_main_branch_is_known_by_its_reversed_gradient():
+    def forward(net, x):
+        h = net.body(x)
+        return net.b(net.a(Reversed.apply(h)).tanh()), net.c(h)
+
+    make = network(forward, body=stack(6, 8, 8), a=stack(8, 4), b=stack(4, 2), c=stack(8, 2))
+    assert_as_by_hand(make, of_all, lambda net, batch: net.body(batch[0]))
+
+
 @pytest.mark.parametrize(("name", "order"), [("side", 1), ("aux", 1), ("aux", -1)])
 def test_an_auxiliary_classifier_does_not_draw_the_features_to_itself(name, order):
     def forward(net, x):
@@ -106,6 +115,17 @@ def test_a_probe_on_detached_features_is_no_head():
 
     make = network(forward, body=stack(6, 8, 8), head=stack(8, 3), probe=stack(3, 4, 3))
     assert_as_by_hand(make, of_all, lambda net, batch: net.body(batch[0]))
+
+
+def test_a_teacher_inside_the_encoder_is_no_head():
+    def forward(net, x):
+        logits = net.head(net.body(x))
+        with torch.no_grad():
+            taught = net.teacher(x)
+        return F.mse_loss(logits, taught)
+
+    make = network(forward, body=stack(6, 8, 8), head=stack(8, 3), teacher=stack(6, 9, 9, 9, 3))
+    assert_as_by_hand(make, lambda net, batch: net(batch[0]), lambda net, batch: net.body(batch[0]))
 
 
 def test_an_output_that_the_loss_does_not_use_has_no_say():
@@ -155,12 +175,14 @@ def test_a_linear_path_beside_the_network_is_not_its_head():
     assert_as_by_hand(make, of_logits, lambda net, batch: net.deep(batch[0]))
 
 
-def test_an_encoder_that_ends_in_a_residual_block_gives_its_output():
+@pytest.mark.parametrize("is_projected", [False, True])
+def test_an_encoder_that_ends_in_a_residual_block_gives_its_output(is_projected):
     def forward(net, x):
         h = net.stem(x)
-        return h + net.block(h)
+        return F.gelu((net.skip(h) if is_projected else h) + net.block(h))
 
-    assert_as_by_hand(network(forward, stem=stack(6, 3), block=stack(3, 8, 3)), of_logits, lambda net, b: net(b[0]))
+    make = network(forward, stem=stack(6, 3), block=stack(3, 8, 3), skip=stack(3, 3))
+    assert_as_by_hand(make, of_logits, lambda net, batch: net(batch[0]))
 
 
 def test_a_head_may_be_a_bare_product():

@@ -67,9 +67,12 @@ def test_a_float_target_that_comes_first_and_has_no_telling_name_is_left_alone()
     assert_as_by_hand(make, lambda net, b: net(*b), lambda net, b: net.body(b[1]), data, moved=moving(1))
 
 
-def test_numbers_beat_the_categories_before_them():
+@pytest.mark.parametrize(
+    "join", [lambda h, x: torch.cat([h, x], 1), lambda h, x: F.pad(h, (0, 6)) + F.pad(x, (4, 0))], ids=["cat", "sum"]
+)
+def test_numbers_beat_the_categories_before_them(join):
     make = joining(
-        lambda net, a, b: net.body(net.norm(torch.cat([net.table(a).flatten(1), b], 1))),
+        lambda net, a, b: net.body(net.norm(join(net.table(a).flatten(1), b))),
         table=lambda: nn.Embedding(5, 2),
         norm=lambda: nn.LayerNorm(10),
         body=stack(10, 8),
@@ -303,6 +306,8 @@ def test_inputs_that_are_equally_likely_are_refused_and_either_way_out_works():
 TARGETS = {
     "masks": lambda: torch.randint(3, (4, 8, 8)),
     "smaller masks": lambda: {"seg": torch.randint(3, (4, 2, 2))},
+    "unnamed smaller masks": lambda: torch.randint(3, (4, 6, 6)),
+    "one-hot masks": lambda: torch.rand(4, 3, 8, 8).round(),
     "keypoints": lambda: torch.rand(4, 17, 2),
     "boxes": lambda: {"bbox": torch.rand(4, 4)},
     "padded boxes": lambda: torch.rand(4, 10, 4),
@@ -329,6 +334,11 @@ def test_a_nuisance_that_moves_pixels_is_refused_where_the_targets_have_places(k
 @pytest.mark.parametrize("beside", [LABELS, torch.rand(4, 4), torch.rand(4, 3, 8, 8)], ids=["class", "numbers", "view"])
 def test_a_nuisance_may_move_pixels_where_the_targets_have_no_places(beside):
     with_targets(beside, flipping())
+
+
+def test_the_other_images_of_a_list_are_not_taken_for_masks():
+    module = Step(joining(lambda net, images: net.pool(padded(images)), pool=pooling()), of_logits)
+    fit(module, PMHCallback(flipping(), fraction=1), data=batches((images(6, 6, 6), LABELS[:3])))
 
 
 def test_moving_pixels_is_refused_for_a_detector_and_for_an_image_as_the_target():

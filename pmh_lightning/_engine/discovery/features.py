@@ -4,7 +4,6 @@ import re
 
 from torch import nn
 
-from pmh_lightning._batches.nested import last_name
 from pmh_lightning._engine.discovery.names import Selection
 from pmh_lightning._engine.discovery.trace import Trace, has_matrix, own_parameters
 from pmh_lightning._engine.discovery.usage import Usage
@@ -16,6 +15,9 @@ _ADVERSARY = re.compile("domain|discrim|advers", re.IGNORECASE)
 #: A branch with more layers than this is the backbone going on, and not a head.
 _DEEPEST_HEAD = 3
 _PRODUCTS = {"mm", "addmm", "linear", "matmul"}
+_ACTIVATIONS = {"relu", "relu_", "gelu", "silu", "silu_"}
+#: A layer that reverses the gradient keeps the values, by one of these operations.
+_MAY_REVERSE = {"view", "alias", "clone", "mul", "sub"}
 
 
 def named_taps(
@@ -73,10 +75,9 @@ class _Branches:
         whole, usage = self._trace.visits[0], self._usage
         used = () if usage is None else usage.in_head or usage.in_loss
         chosen = {path: node for path, node in self._features(whole.outputs).items() if path in used}
-        first = whole.outputs.get(whole.first_output or "")
-        if first is not None and last_name(whole.first_output or "").isdigit():
-            # A recurrent layer's last state has its samples second.
-            chosen = {path: node for path, node in chosen.items() if self._rows(node) == self._rows(first)}
+        if any(isinstance(module, nn.RNNBase) for module in self._encoder.module.modules()):
+            # Its last state has the samples second.
+            chosen = {path: node for path, node in chosen.items() if len(self._flow.nodes[node].shape) != 3}
         return self._taps(whole, chosen, reads_input=False) or [Tap(self._encoder.name, self._encoder.module)]
 
     def before_heads(self) -> list[Tap]:
@@ -87,10 +88,13 @@ class _Branches:
             return self._shared(regions, [])
         followed = self._flow.ancestors(node for layer in self._layers for node in layer.inputs.values())
         heads = [layer for layer in self._layers if followed.isdisjoint(layer.outputs.values())]
+        heads = [head for head in heads if head.has_gradient] or heads  # a teacher's has none
         if not heads:
             return self._before_last_layer()
         if len({head.module for head in heads}) == 1:
             return self._before_only_head(heads)
+        if self._end_one_block(heads):
+            return []
         heads = self._without_side_heads(heads)
         if len({head.module for head in heads}) == 1:
             return self._into(heads[-1])
@@ -112,6 +116,12 @@ class _Branches:
         if len(taps) != 1:
             return taps
         return [Tap(taps[0].name, taps[0].module, True, self._alternatives(taps[0].module), taps[0].path)]
+
+    def _end_one_block(self, heads: list[Visit]) -> bool:
+        """Whether they join before an activation whose result is returned, as a residual block's two ways do."""
+        joined = set.intersection(*(self._flow.descendants(head.outputs.values()) for head in heads))
+        before_output = self._flow.ancestors(end for end in self._ends if len(self._flow.nodes[end].shape) > 1)
+        return any(self._flow.nodes[node].operation in _ACTIVATIONS for node in joined & before_output)
 
     def _without_side_heads(self, heads: list[Visit]) -> list[Visit]:
         """Leave out the heads that branch off part of the way up, as an auxiliary classifier does."""
@@ -136,6 +146,9 @@ class _Branches:
             if whole.holds(head) or entered <= fork or self._depth_of(head) > self._depth_of(main) + _DEEPEST_HEAD:
                 return False
             is_short_cut = self._width(head) == self._width(main) and self._depth_of(head) <= self._depth_of(main)
+            own_start = [node for node in before[main] - before[head] if self._depth[node] == fork]
+            if any(map(self._may_reverse, own_start)):  # then it is the main head that is the adversary
+                return False
             is_backbone = self._depth_of(main) - fork > _DEEPEST_HEAD
             return is_short_cut or is_backbone or bool(_ADVERSARY.search(self._name(head)))
 
@@ -198,15 +211,16 @@ class _Branches:
         known = self._flow.nodes
         return {p: n for p, n in nodes.items() if n in self._moved and known[n].is_float and len(known[n].shape) > 1}
 
+    def _may_reverse(self, index: int) -> bool:
+        node = self._flow.nodes[index]
+        return node.operation in _MAY_REVERSE and node.shape == self._flow.nodes[node.parents[0]].shape
+
     def _depth_of(self, layer: Visit) -> int:
         return max(self._depth.get(node, 0) for node in layer.outputs.values())
 
     def _width(self, layer: Visit) -> int:
         shape = self._flow.nodes[next(iter(layer.outputs.values()))].shape
         return shape[1] if len(shape) > 3 else shape[-1] if shape else 1
-
-    def _rows(self, node: int) -> int:
-        return self._flow.nodes[node].shape[0]
 
     def _name(self, visit: Visit) -> str:
         return self._selection.name_of(visit.module)

@@ -15,9 +15,9 @@ from pmh_lightning._engine.plan import Encoder, Site, Sites, Visit
 from pmh_lightning.errors import PMHError, choices_hint
 
 _USUAL_NAMES = re.compile(r"x|src|inputs?|images?|imgs?|pixel_values|input_(values|features)|inputs_embeds")
-_SIDE_NAMES = re.compile(r"(.*_)?(masks?|weights?|lengths?)|edge_.*")
-_STATE_NAMES = re.compile(r"(.*_)?(hidden|states?|memory|mems|cache|past)(_.*)?|[hc][x0]?")
-_TOKEN_NAMES = re.compile(r"(.*_)?(ids|tokens|text)")
+_SIDE_NAMES = re.compile(r"(.*_)?(masks?|padding|weights?|lengths?)|edge_.*")
+_STATE_NAMES = re.compile(r"(.*_)?(hidden|memory|mems|cache|past)(_.*)?|[hc][x0]?")
+_TOKEN_NAMES = re.compile(r"(input_|token_)?ids|(.*_)?(tokens|text)")
 _JOINING = {"cat", "concat", "stack", "copy_"}
 
 
@@ -173,20 +173,21 @@ class _Inputs:
         """Whether an input is more of a measurement than the ids are. Numbers beat categories, and lose to a text."""
         x = self._inputs[path]
         is_side_input = _is_binary(x) or _STATE_NAMES.fullmatch(_name(path))
-        return not ids or not (is_side_input or (x.ndim < 3 and _TOKEN_NAMES.fullmatch(_name(ids))))
+        is_text = ids and self._inputs[ids].ndim > 1 and _TOKEN_NAMES.fullmatch(_name(ids))
+        return not ids or not (is_side_input or (x.ndim < 3 and is_text))
 
     def _first_layers(self) -> dict[str, torch.Size]:
         """The inputs that reach a layer before they are mixed with anything learned, and their shapes there."""
         embeddings = [visit for visit in self._trace.visits if isinstance(visit.module, EMBEDDINGS)]
         results = {node for visit in (*self._trace.layers(), *embeddings) for node in visit.outputs.values()}
         carried = {node: {path} for path, node in self._flow.sources.items()}
-        learned = set(results)
+        learned = self._flow.descendants(results)
+        weighted = self._flow.descendants(node for layer in self._trace.layers() for node in layer.outputs.values())
         for index, node in enumerate(self._flow.nodes):
             if index in carried or index in results:
                 continue
-            if not learned.isdisjoint(node.parents):
-                learned.add(index)
-            if node.operation in _JOINING or all(carried.get(p) or p not in learned for p in node.parents):
+            is_joined = node.operation in _JOINING or (node.operation == "add" and index not in weighted)
+            if is_joined or all(carried.get(p) or p not in learned for p in node.parents):
                 carried[index] = set().union(*(carried.get(parent, ()) for parent in node.parents))
         entries = [node for layer in reversed(self._layers) for node in layer.inputs.values()]
         return {path: self._flow.nodes[node].shape for node in entries for path in carried.get(node, ())}

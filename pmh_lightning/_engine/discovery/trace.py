@@ -115,6 +115,7 @@ class Trace:
         visit.end, visit.outputs = self._clock, self.flow.nodes_in(output)
         visit.first_output = next(feature_paths(output), None)
         visit.gives_features = any(x.is_floating_point() and x.ndim > 1 for _, x in tensors_in(output))
+        visit.has_gradient = any(x.requires_grad for _, x in tensors_in(output))
         return output
 
 
