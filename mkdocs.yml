@@ -110,3 +110,4 @@ nav:
           - reference/adapters.md
           - reference/cli.md
           - reference/errors.md
+          - reference/tasks.md

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from pmh_tasks.own.tables import TableData
 from pyarrow import csv
+
+from pmh_lightning.domains.tables.data import TableData
 
 _SIZES = ((100_000, 20), (1_000_000, 20), (1_000, 1_000), (1_000, 10_000))
 

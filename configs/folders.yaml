@@ -2,9 +2,9 @@
 # data: pmh study SOURCE_FOLDER DEPLOYMENT_FOLDER --backbone resnet18
 seed_everything: 0
 model:
-  class_path: pmh_tasks.own.image_model.ImageClassifier
+  class_path: pmh_lightning.domains.images.network.ImageClassifier
 data:
-  class_path: pmh_tasks.own.folders.FolderData
+  class_path: pmh_lightning.domains.images.data.FolderData
 pmh:
   nuisance:
     class_path: pmh_lightning.estimate.Estimated

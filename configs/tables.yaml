@@ -2,10 +2,10 @@
 # data: pmh study SOURCE.csv DEPLOYMENT.csv --label COLUMN
 seed_everything: 0
 model:
-  class_path: pmh_tasks.own.model.TableMLP
+  class_path: pmh_lightning.domains.tables.network.TableMLP
   init_args: {learning_rate: 0.004}
 data:
-  class_path: pmh_tasks.own.tables.TableData
+  class_path: pmh_lightning.domains.tables.data.TableData
   init_args: {batch_size: 128}
 pmh:
   nuisance:

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from pmh_lightning._compat import load_only_given_checkpoints, uncompiled
 from pmh_lightning._namespaces import NAMESPACES
@@ -40,21 +40,17 @@ def trainer_for(module: LightningModule, options: Mapping[str, Any]) -> Trainer:
     return trainer
 
 
-def size_before_launch(trainer: Trainer, module: Any, data: Any) -> None:
-    """Give a module of tables or folders its layers now, if it will be trained in other processes.
-
-    It otherwise makes them in ``setup``. Under ``ddp_spawn`` and ``ddp_fork`` this process is never set up, but it is
-    sent the trained weights.
-    """
-    if trainer.strategy.launcher is not None and hasattr(module, "size_by"):
-        module.size_by(data, "fit")
-
-
 def evaluator_for(module: LightningModule, options: Mapping[str, Any], callbacks: list[Any]) -> Trainer:
     """It writes nothing, shows every rank every sample, and leaves gradients possible."""
     logger = namespace_of(module).loggers.logger.DummyLogger()  # some modules write to theirs
     own = {"enable_checkpointing": False, "use_distributed_sampler": False, "inference_mode": False, "logger": logger}
     return trainer_for(module, {**options, **QUIET, **own, "callbacks": callbacks})
+
+
+def stop_if_terminated(trainer: Trainer) -> None:
+    """Lightning catches SIGTERM while a Trainer runs, and acts on it only between training steps."""
+    if trainer.received_sigterm:
+        raise SIGTERMException
 
 
 def versions() -> dict[str, str]:

@@ -2,12 +2,14 @@
 
 import difflib
 import math
+import warnings
 from collections.abc import Iterable
 from numbers import Real
 
-__all__ = ["DataWarning", "PMHError", "PMHWarning"]
+__all__ = ["DataWarning", "PMHError", "PMHWarning", "choices_hint", "require_choice", "require_count", "require_number"]
 
 _MOST_CHOICES_SHOWN = 20
+_MOST_NAMED = 8
 
 
 class PMHError(ValueError):
@@ -50,10 +52,18 @@ class DataWarning(UserWarning):
 
 
 def choices_hint(given: object, choices: Iterable[str]) -> str:
-    """The end of an error message: the nearest choice, if one is near, and the valid ones.
+    """Write the end of an error message, with the nearest choice, if one is near, and the valid ones.
 
-    >>> choices_hint("mixd", ["mixed", "paired"])
-    "Did you mean 'mixed'? Valid choices: 'mixed', 'paired'."
+    Args:
+        given: The value that the user gave.
+        choices: The values that would have been valid.
+
+    Returns:
+        One or two sentences.
+
+    Example:
+        >>> choices_hint("mixd", ["mixed", "paired"])
+        "Did you mean 'mixed'? Valid choices: 'mixed', 'paired'."
     """
     names = list(choices)
     nearest = difflib.get_close_matches(str(given), names, n=1)
@@ -65,12 +75,39 @@ def choices_hint(given: object, choices: Iterable[str]) -> str:
 
 
 def require_choice(argument: str, given: str, choices: Iterable[str]) -> None:
-    if given not in (names := list(choices)):
+    """Refuse a value that is none of the choices.
+
+    Args:
+        argument: The name of the argument, for the message.
+        given: The value that the user gave.
+        choices: The values that are valid.
+
+    Raises:
+        PMHError: If ``given`` is not among ``choices``.
+
+    Example:
+        >>> require_choice("split", "val", ["val", "test"])
+    """
+    names = list(choices)
+    if given not in names:
         raise PMHError(f"`{argument}`: {given!r} is not known. {choices_hint(given, names)}")
 
 
 def require_number(argument: str, given: object, *, positive: bool = False, at_most: float = math.inf) -> None:
-    """Refuse anything but a finite number from 0 (or above it, if ``positive``) up to ``at_most``."""
+    """Refuse anything but a finite number of 0 or more.
+
+    Args:
+        argument: The name of the argument, for the message.
+        given: The value that the user gave.
+        positive: Whether to refuse 0 too.
+        at_most: The largest value that is valid.
+
+    Raises:
+        PMHError: If ``given`` is no such number.
+
+    Example:
+        >>> require_number("share", 0.2, positive=True, at_most=1)
+    """
     if isinstance(given, Real) and not isinstance(given, bool):
         value = float(given)
         if math.isfinite(value) and 0 <= value <= at_most and (value > 0 or not positive):
@@ -89,5 +126,29 @@ def as_count(argument: str, given: float, least: int = 1) -> int:
 
 
 def require_count(argument: str, given: object, least: int = 1) -> None:
+    """Refuse anything but a whole number.
+
+    Args:
+        argument: The name of the argument, for the message.
+        given: The value that the user gave.
+        least: The smallest value that is valid.
+
+    Raises:
+        PMHError: If ``given`` is no such number.
+
+    Example:
+        >>> require_count("folds", 5, least=3)
+    """
     if isinstance(given, bool) or not isinstance(given, int) or given < least:
         raise PMHError(f"`{argument}`: got {given!r}, but it must be a whole number of {least} or more.")
+
+
+def note(message: str) -> None:
+    """Tell the user how their data was read."""
+    warnings.warn(message, DataWarning, stacklevel=2)
+
+
+def listed(names: Iterable[object]) -> str:
+    shown = list(map(repr, names))
+    more = f" and {len(shown) - _MOST_NAMED} more" if len(shown) > _MOST_NAMED else ""
+    return ", ".join(shown[:_MOST_NAMED]) + more

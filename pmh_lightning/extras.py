@@ -3,6 +3,8 @@
 import sys
 from importlib.metadata import distribution
 
+__all__ = ["missing_extra"]
+
 EXTRAS = {
     "torchvision": "vision",
     "timm": "vision",
@@ -27,7 +29,19 @@ EXTRAS = {
 
 
 def missing_extra(module: str) -> str:
-    """The command names this Python, since any other would look for the package itself on an index."""
+    """Write the message for an optional package that is not installed.
+
+    Args:
+        module: The name under which the package is imported.
+
+    Returns:
+        The message, with the command that installs the package's extra.
+
+    Example:
+        >>> missing_extra("timm").endswith('"pmh-lightning[vision]"')
+        True
+    """
+    # The command names this Python, since any other would look for the package itself on an index.
     python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
     by_uv = (distribution("pmh-lightning").read_text("INSTALLER") or "").strip() == "uv"  # whose venvs have no pip
     install = f"uv pip install --python {python}" if by_uv else f"{python} -m pip install"

@@ -9,13 +9,39 @@ from typing import Any
 import numpy as np
 import torch
 
+__all__ = ["derive_seed", "forked", "generator_for"]
+
 
 def derive_seed(*parts: int | str) -> int:
-    """A seed that depends on every part, and is the same in every process."""
+    """Make a seed that is the same in every process.
+
+    Args:
+        *parts: The numbers and words that the seed depends on.
+
+    Returns:
+        A whole number below 2⁵⁶.
+
+    Example:
+        >>> derive_seed("shift", 3) == derive_seed("shift", 3) != derive_seed("shift", 4)
+        True
+    """
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
 def generator_for(device: torch.device | str, *parts: int | str) -> torch.Generator:
+    """Make a random generator of its own for one purpose.
+
+    Args:
+        device: The device that it draws on.
+        *parts: The numbers and words that its seed depends on.
+
+    Returns:
+        The seeded generator.
+
+    Example:
+        >>> generator_for("cpu", "split").initial_seed() == derive_seed("split")
+        True
+    """
     return torch.Generator(device).manual_seed(derive_seed(*parts))
 
 
@@ -64,7 +90,21 @@ class RandomState:
 
 @contextmanager
 def forked(device: torch.device, seed: int | None = None) -> Iterator[None]:
-    """Undo the block's draws from the global generators, which start from ``seed`` if one is given."""
+    """Undo a block's draws from the global generators of Python, NumPy and torch.
+
+    Args:
+        device: The device whose generator is put back, besides the CPU's.
+        seed: The seed that the generators start from in the block. By default they go on as they stand.
+
+    Returns:
+        A context manager.
+
+    Example:
+        >>> with forked(torch.device("cpu")):
+        ...     inside = torch.rand(1)
+        >>> inside.equal(torch.rand(1))
+        True
+    """
     before = RandomState(device)
     try:
         if seed is not None:

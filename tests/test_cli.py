@@ -149,6 +149,34 @@ def test_fit_on_two_tables_logs_the_deployments_score(where):
         assert Path("out/runs/matched-0/last.ckpt").exists()
 
 
+@pytest.mark.parametrize(
+    ("command", "options"),
+    [
+        (
+            "study",
+            ["--backbone", "--label", "--pairs", "--recipe", "--data.size", "--data.group", "--study.tune.trials"],
+        ),
+        ("fit digits", ["--model.width", "--data.batch_size", "--pmh.weight", "--trainer.max_epochs"]),
+        ("predict", ["--out", "--overwrite", "--decimal"]),
+    ],
+)
+def test_the_help_lists_the_options_of_every_section(command, options, capsys):
+    pytest.importorskip("timm")
+    with pytest.raises(SystemExit):
+        main([*command.split(), "--help"])
+    assert set(options) <= set(re.findall(r"(?m)^  (--[\w.]+)", capsys.readouterr().out))
+
+
+def test_an_export_of_a_config_and_weights_predicts_by_the_same_command():
+    main(["study", "digits", "--out=out", "--seeds=1", "--arms=erm", "--model.width=8", "--trainer.max_epochs=1"])
+    main(["export", "out", "--out", "model"])
+    main(["predict", "model"])
+    main(["predict", "digits", "--ckpt_path", "out/runs/erm-0/last.ckpt"])
+    expected = torch.cat(torch.load(next(Path().rglob("predictions.pt")), weights_only=True)).tolist()
+    lines = Path("predictions.csv").read_text().splitlines()
+    assert lines == ["row,prediction", *(f"{row},{label}" for row, label in enumerate(expected, start=1))]
+
+
 class CountsRows(Net):
     def __init__(self):
         super().__init__()

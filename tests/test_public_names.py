@@ -3,6 +3,7 @@
 import ast
 import importlib
 import inspect
+import re
 import typing
 from collections import Counter
 from pathlib import Path
@@ -47,6 +48,26 @@ def test_every_type_that_is_returned_is_exported():
         fields = getattr(thing, "__dataclass_fields__", {}).values()
         returned = returned.union(*map(classes_in, [*annotations, *(f.type for f in fields if f.name[0] != "_")]))
     assert {kind for kind in returned if kind.__module__.startswith("pmh_") and kind not in public} == set()
+
+
+def test_a_task_imports_only_public_names():
+    """``own`` has no code, and only gives the library's tables and folders the names that configs know."""
+    trees = [ast.parse(path.read_text()) for path in (ROOT / "tasks").rglob("*.py") if path.parent.name != "own"]
+    imports = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+    assert not [name for n in imports if isinstance(n, ast.Import) for name in n.names if "pmh_lightning" in name.name]
+    ours = [n for n in imports if isinstance(n, ast.ImportFrom) and n.module.startswith("pmh_lightning")]
+    for node in ours:
+        if "pmh_lightning.domains." in node.module:
+            pytest.importorskip("timm")
+        public = getattr(importlib.import_module(node.module), "__all__", ())
+        assert {name.name for name in node.names} <= set(public), node.module
+        assert "._" not in node.module
+
+
+def test_the_library_reaches_no_task_by_a_string():
+    """Only the configs are found by their package's name. A migration knows what stored files say."""
+    files = [path for path in (ROOT / "pmh_lightning").rglob("*.py") if "migrations" not in path.parts]
+    assert {name for path in files for name in re.findall(r"pmh_tasks\.\w+", path.read_text())} == {"pmh_tasks.configs"}
 
 
 def test_no_class_name_means_two_things():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.shifts import tables
 from benchmarks.shifts.data import PAIRS
+from benchmarks.shifts.regimes import REGIMES, WholePair
 from pmh_lightning._storage.files import write_whole
 
 RESULTS = Path(__file__).with_name("results.json")
@@ -21,19 +22,25 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--only", nargs="+", default=["*"], help="Patterns of cases, such as 'no_labels/gas-*'.")
     parser.add_argument("--half", choices=["development", "held-out"], help="By default, both.")
     parser.add_argument("--study", default="", help="Further options of pmh study, as in --study='--seeds 1'.")
+    parser.add_argument("--refit", action="store_true", help="Measure the whole pairs' arms for tables again.")
     given = parser.parse_args(argv)
     results = json.loads(given.results.read_bytes()) if given.results.exists() else {}
     if given.data is not None:
-        from benchmarks.shifts.runs import REGIMES, measure  # the tables need no peer
+        from benchmarks.shifts.runs import measure, refitted  # the tables need no Lightning
 
         pairs = [pair for pair in PAIRS if given.half in (None, "held-out" if pair.is_held_out else "development")]
         cases = {f"{regime}/{pair.name}": (pair, regime) for regime in REGIMES for pair in pairs}
         for name, case in cases.items():
-            if name not in results and any(fnmatch(name, pattern) for pattern in given.only):
+            is_refitted = given.refit and name in results and isinstance(REGIMES[case[1]], WholePair)
+            if (name in results and not is_refitted) or not any(fnmatch(name, pattern) for pattern in given.only):
+                continue
+            if is_refitted:
+                results[name] = refitted(results[name], *case, given.data, given.work)
+            else:
                 results[name] = measure(*case, given.data, given.work, shlex.split(given.study))
-                print(name, results[name]["recommended"], results[name]["accuracy"]["recommended"], flush=True)
-                lines = (f"{json.dumps(key)}: {json.dumps(results[key])}" for key in sorted(results))
-                write_whole(given.results, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+            print(name, results[name]["recommended"], results[name]["accuracy"]["recommended"], flush=True)
+            lines = (f"{json.dumps(key)}: {json.dumps(results[key])}" for key in sorted(results))
+            write_whole(given.results, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
     for table in tables.all_of(results):
         print(f"\n{table.name}\n\n{table.markdown()}")
 

@@ -5,14 +5,16 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.shifts.data import PAIRS, Pair
+from benchmarks.shifts.regimes import REGIMES, NewRows
 from pmh_lightning.report.tables import Table
-from pmh_lightning.study.judging.recommendation import CONTROLS, TRUSTED
 
 Case = dict[str, Any]
 Measure = Callable[[Case], float]
 
 #: The least gain over plain training, in points, with which PMH counts as having worked. It is a study's margin.
 _LEAST_GAIN = 1.0
+#: In points: how far the recommendation may trail the linear model in a single case.
+_MOST_BEHIND = 3
 _HALVES = {"development": False, "held out": True}
 _HEADLINE = {
     "the recommended model": "recommended",
@@ -24,13 +26,19 @@ _HEADLINE = {
 
 
 def all_of(results: dict[str, Case]) -> Iterator[Table]:
-    without, five = (
-        {pair: results[name] for pair in PAIRS if (name := f"{regime}/{pair.name}") in results}
-        for regime in ("no_labels", "five_labels")
-    )
+    by_regime = {
+        regime: {pair: results[f"{regime}/{pair.name}"] for pair in PAIRS if f"{regime}/{pair.name}" in results}
+        for regime in REGIMES
+    }
+    without, five = by_regime["no_labels"], by_regime["five_labels"]
+    on_new_rows = {name: cases for name, cases in by_regime.items() if cases and isinstance(REGIMES[name], NewRows)}
+    if on_new_rows:
+        yield _regimes(on_new_rows)
     if without:
         yield _by_data_set("no_labels", without, _arms(without))
-    if without and all({TRUSTED, *CONTROLS, *_HEADLINE.values()} <= c["accuracy"].keys() for c in without.values()):
+    if without and all(
+        {"adapted_no_pmh", "wrong", *_HEADLINE.values()} <= c["accuracy"].keys() for c in without.values()
+    ):
         yield _halves(without)
         yield _by_data_set("share_of_pmh", without, _SHARES, "+")
         yield _by_data_set("rules", without, _RULES)
@@ -55,11 +63,6 @@ def _arms(cases: dict[Pair, Case]) -> dict[str, Measure]:
     return {arm: _of(arm) for arm in sorted(arms, key=lambda arm: (arm != "recommended", -scores[arm], arm))}
 
 
-def _by_agreement(case: Case) -> float:
-    agreements = {arm: value for arm, value in case["agreement"].items() if arm not in CONTROLS}
-    return case["accuracy"][max(agreements, key=agreements.__getitem__)]
-
-
 _SHARES = {
     f"{arm} − {over}": _gain(arm, over)
     for arm, over in (
@@ -75,10 +78,11 @@ _SHARES = {
 }
 _RULES = {
     "the study's rule": _of("recommended"),
-    "agreement among all arms": _by_agreement,
     "agreement among the networks": _of("among_networks"),
     "plain training": _of("erm"),
-    "each pair's best arm, in hindsight": lambda case: max(case["accuracy"][arm] for arm in case["agreement"]),
+    "each pair's best arm, in hindsight": lambda case: max(
+        score for arm, score in case["accuracy"].items() if not arm.startswith("skada")
+    ),
 }
 
 
@@ -111,6 +115,18 @@ def _by_data_set(name: str, cases: dict[Pair, Case], measures: dict[str, Measure
         overall = (_overall(cases, measure, held_out) for held_out in (None, *_HALVES.values()))
         rows.append([label, *_shown([*_means(cases, measure).values(), *overall], sign)])
     return Table(name, ["", *_data_sets(cases), "mean", *_HALVES], rows)
+
+
+def _regimes(by_regime: dict[str, dict[Pair, Case]]) -> Table:
+    """The recommended model's gain over the plain linear one."""
+    gain, rows = _gain("recommended", "linear"), []
+    data_sets = list(dict.fromkeys(name for cases in by_regime.values() for name in _data_sets(cases)))
+    for regime, cases in by_regime.items():
+        gains = [gain(case) for case in cases.values()]
+        means = [*map(_means(cases, gain).get, data_sets), _overall(cases, gain), _overall(cases, gain, held_out=True)]
+        behind = f"{sum(found < -_MOST_BEHIND for found in gains)} of {len(gains)}"
+        rows.append([regime.replace("_", " "), *_shown([*means, min(gains)], "+"), behind])
+    return Table("regimes", ["", *data_sets, "mean", "held out", "worst case", f"over {_MOST_BEHIND} behind"], rows)
 
 
 def _halves(cases: dict[Pair, Case]) -> Table:

@@ -1,12 +1,15 @@
 """The ``pmh`` command. Each subcommand's module has a ``run(command, arguments)``."""
 
-import argparse
 import importlib
 import sys
+from argparse import RawDescriptionHelpFormatter
 from collections.abc import Sequence
+
+from jsonargparse import DefaultHelpFormatter
 
 from pmh_lightning.cli.configs import built_in_configs
 from pmh_lightning.cli.messages import plain_message, stopping_signal, threads_quiet_about_room
+from pmh_lightning.cli.parser import Parser
 
 __all__ = ["main"]
 
@@ -15,7 +18,7 @@ _COMMANDS = {
     "fit": ("base", "train a task, with PMH if its config has a pmh section"),
     "validate": ("base", "score a checkpoint on the validation data"),
     "test": ("base", "score a checkpoint on the test data"),
-    "predict": ("predict", "write an exported model's predictions of a table or of images, or run a task's checkpoint"),
+    "predict": ("predict", "write the predictions of an exported model, or of a task's checkpoint"),
     "preflight": ("preflight", "say, before training, whether PMH can work with a task's nuisance or a saved estimate"),
     "study": ("study", "train PMH and its alternatives on several seeds, and say whether PMH helped"),
     "export": ("export", "write a study's recommended model"),
@@ -51,7 +54,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         with threads_quiet_about_room():
             importlib.import_module(f"{__name__}.{_COMMANDS[command][0]}").run(command, arguments[1:])
     except (KeyboardInterrupt, SystemExit) as stop:
-        if (number := stopping_signal(stop)) is None:
+        number = stopping_signal(stop)
+        if number is None:
             raise
         print("pmh: stopped. What was finished is kept, and the same command can be run again.", file=sys.stderr)
         raise SystemExit(128 + number) from None
@@ -63,10 +67,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise SystemExit(2) from None
 
 
-def _command_parser() -> argparse.ArgumentParser:
+class _LinesKept(DefaultHelpFormatter, RawDescriptionHelpFormatter):
+    """The lists of commands and examples keep their layout."""
+
+
+def _command_parser() -> Parser:
     commands = "\n".join(f"  {name:<11}{purpose}" for name, (_, purpose) in _COMMANDS.items())
-    parser = argparse.ArgumentParser(
-        "pmh",
+    parser = Parser(
+        prog="pmh",
         usage="pmh COMMAND TASK_OR_CONFIG [options]",
         description=f"commands:\n{commands}\n\ntasks: {', '.join(built_in_configs())}",
         epilog="examples:\n  pmh study digits --out runs/digits\n"
@@ -74,7 +82,7 @@ def _command_parser() -> argparse.ArgumentParser:
         "  pmh export runs/mine --out model\n"
         "  pmh predict model new_rows.csv --out predictions.csv\n\n"
         "A command's options: pmh COMMAND --help",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        formatter_class=_LinesKept,
     )
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of the commands above")
     return parser

@@ -21,8 +21,7 @@ from pmh_lightning.adapters.cache import DEFAULT_CACHE
 from pmh_lightning.adapters.comparison import SEEDS, require_comparison
 from pmh_lightning.adapters.settings import METHODS
 from pmh_lightning.adapters.training import make_trainer, require_fit
-from pmh_lightning.cli.configs import with_config
-from pmh_lightning.cli.parser import Parser
+from pmh_lightning.cli.task_options import NamedTask, TaskParser, require_task
 from pmh_lightning.errors import PMHError, require_choice, require_count
 from pmh_lightning.nuisance import Nuisance
 
@@ -30,8 +29,9 @@ _SPLITS = ("train", "val", "test")
 
 
 def run(command: str, arguments: list[str]) -> None:
+    require_task(arguments)
     parser = _parser()
-    given = parser.parse_args(with_config(arguments, adapts=True))
+    given = parser.parse_args(arguments)
     require_count("draws", given.draws)
     if given.seeds is not None and not given.study:
         raise PMHError("`seeds`: only a study has several. Add `--study`, or leave `--seeds` out.")
@@ -62,20 +62,26 @@ def _require_own(folder: Path, methods: list[str]) -> None:
     for path in (folder / f"{method}.safetensors" for method in methods):
         if path.exists():
             adapters.Adapter.load(path)
-    if (path := folder / "config.yaml").exists() and not re.search(rb"(?m)^out: ", path.read_bytes()):
+    path = folder / "config.yaml"
+    if path.exists() and not re.search(rb"(?m)^out: ", path.read_bytes()):
         raise PMHError(f"`out`: {path} is not one that `pmh adapt` wrote. Choose another folder.")
 
 
-class _AdaptParser(Parser):
+class _TaskWithEncoder(NamedTask):
+    section = "encoder"
+
+
+class _AdaptParser(TaskParser):
     def format_help(self, *args: Any, **kwargs: Any) -> str:
         """Without the hundreds of known subclasses of ``nn.Module``."""
         return re.sub(r",\s+known\s+subclasses:[^)]*", "", super().format_help(*args, **kwargs))
 
 
-def _parser() -> Parser:
+def _parser() -> TaskParser:
     parser = _AdaptParser(prog="pmh adapt", description="Fits an adapter on a frozen encoder, for each nuisance.")
+    parser.add_config_option()
+    parser.add_task_argument(_TaskWithEncoder, "The name of a built-in task with a frozen encoder, or a config file.")
     add = parser.add_argument
-    add("--config", action="config", help="The YAML config file to read the options from.")
     add(
         "--out", type=str, required=True, help="The folder to write the adapters into, with a folder for each nuisance."
     )

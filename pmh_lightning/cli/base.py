@@ -1,4 +1,4 @@
-"""LightningCLI with this package's config sections, which runs fit, validate, test and predict."""
+"""LightningCLI with this package's config sections, which runs fit, validate and test."""
 
 import sys
 from dataclasses import dataclass
@@ -13,14 +13,17 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 from pmh_lightning._compat import CLIInternals, load_only_given_checkpoints, show_every_rank_every_row
 from pmh_lightning._probing.scores import OverShifts
-from pmh_lightning._trainers import ONE_DEVICE, as_callbacks, size_before_launch
+from pmh_lightning._storage.migrations.data import options_of_data
+from pmh_lightning._trainers import ONE_DEVICE, as_callbacks
 from pmh_lightning.callbacks import Baseline, GeometryMonitor, PMHCallback
 from pmh_lightning.callbacks.starting_weights import StartingWeights
-from pmh_lightning.cli.configs import with_config
-from pmh_lightning.cli.parser import Parser
 from pmh_lightning.cli.resuming import checkpoint_to_resume
-from pmh_lightning.cli.saved_files import SaveConfigSparing, save_predictions
+from pmh_lightning.cli.saved_files import SaveConfigSparing
 from pmh_lightning.cli.score_table import print_scores
+from pmh_lightning.cli.task_help import TaskParserWithHelp
+from pmh_lightning.cli.task_options import NamedTask, RecipeChanged, TaskOrOwnData, require_task
+from pmh_lightning.domains.data import TwoDomains
+from pmh_lightning.domains.network import size_before_launch
 from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.study.running.evaluation import Split
@@ -65,18 +68,20 @@ class StudySection:
 
 
 def run(command: str, arguments: list[str]) -> None:
-    TaskCLI([command, *with_config(arguments)])
+    require_task(arguments)
+    TaskCLI([command, *arguments])
 
 
 def note_untrained() -> None:
     print("pmh: no `--ckpt_path` was given, so the weights are those that the model starts with.", file=sys.stderr)
 
 
-def hyperparameters(path: str | Path) -> dict[str, Any]:
+def checkpoint_at(path: str | Path) -> dict[str, Any]:
+    """Without the values of its tensors."""
     try:
         checkpoint = torch.load(path, map_location="meta", weights_only=True)
         checkpoint["state_dict"]
-        return checkpoint.get("hyper_parameters", {})
+        return checkpoint
     except Exception as error:  # a file of another kind can fail in any way
         raise PMHError(
             f"`ckpt_path`: {path} is not a Lightning checkpoint that loads with `weights_only=True` "
@@ -86,12 +91,17 @@ def hyperparameters(path: str | Path) -> dict[str, Any]:
 
 class TaskCLI(CLIInternals, LightningCLI):
     _prog = "pmh"
+    _description = "Trains or scores a task."
+    _task_argument: tuple[type[NamedTask], str] = (
+        TaskOrOwnData,
+        "The name of a built-in task, a config file, or your source and deployment as two tables or image folders.",
+    )
 
     def __init__(self, arguments: list[str], **options: Any) -> None:
         self._arguments = arguments
         super().__init__(
-            parser_class=Parser,
-            parser_kwargs={"prog": self._prog},
+            parser_class=TaskParserWithHelp,
+            parser_kwargs={"prog": self._prog, "description": self._description},
             seed_everything_default=0,
             save_config_callback=SaveConfigSparing,
             save_config_kwargs={"overwrite": True},
@@ -99,8 +109,16 @@ class TaskCLI(CLIInternals, LightningCLI):
             **options,
         )
 
+    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
+        parser = TaskParserWithHelp(**kwargs)
+        parser.add_config_option()
+        return parser
+
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = parser.parse_args(self._arguments)  # passed as `args`, they would be warned of beside sys.argv
+        try:
+            self.config = parser.parse_args(self._arguments)  # as `args`, they would be warned of beside sys.argv
+        except RecipeChanged:
+            self.config = parser.parse_args(self._arguments)
         command = self.config.get("subcommand")
         config, own = (self.config[command], self.parser_of(command)) if command else (self.config, parser)
         for section in ("trainer", "study"):
@@ -110,7 +128,9 @@ class TaskCLI(CLIInternals, LightningCLI):
             config["ckpt_path"] = str(Path(config["ckpt_path"]).expanduser())
         require_number("trainer.accumulate_grad_batches", config.trainer.accumulate_grad_batches, positive=True)
 
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+    def add_arguments_to_parser(self, parser: Any) -> None:
+        parser.add_task_argument(*self._task_argument)
+        parser.add_short_forms()
         parser.add_argument(
             "--pmh", type=PMHCallback | None, help="The arguments of PMHCallback, or null to train without PMH."
         )
@@ -123,9 +143,9 @@ class TaskCLI(CLIInternals, LightningCLI):
         parser.add_class_arguments(StudySection, "study")
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        ours = [callback for key in ("pmh", "monitor") if (callback := self.setting(self.config_init, key)) is not None]
-        if (path := self.setting(self.config, "start_from")) is not None:
-            ours.insert(0, StartingWeights(path))
+        start = self.setting(self.config, "start_from")
+        made = [start and StartingWeights(start), *(self.setting(self.config_init, key) for key in ("pmh", "monitor"))]
+        ours = [callback for callback in made if callback]
         callbacks = as_callbacks(self.setting(self.config_init, "trainer.callbacks")) + ours
         trainer = super().instantiate_trainer(**kwargs | {"callbacks": list(callbacks)})
         if self.subcommand != "fit" and trainer.world_size > 1:
@@ -151,7 +171,11 @@ class TaskCLI(CLIInternals, LightningCLI):
         command = self.config.get("subcommand")
         path = self.config.get(f"{command}.ckpt_path")
         is_sharded = path is not None and Path(path, "meta.pt").exists()  # a folder, with a file for each rank
-        saved = hyperparameters(path) if path is not None and Path(path).exists() and not is_sharded else {}
+        checkpoint = checkpoint_at(path) if path is not None and Path(path).exists() and not is_sharded else {}
+        saved, of_data = checkpoint.get("hyper_parameters", {}), self.config.get(f"{command}.data.init_args") or {}
+        for name, value in options_of_data(checkpoint).items():
+            if name in of_data:
+                of_data[name] = value | (of_data[name] or {}) if isinstance(value, dict) else value
         given = dict(self.config[f"{command}.model"].get("init_args", {}).items()) if saved else {}
         if saved and "_class_path" not in saved:  # as a study's, which are those of the config's class
             model = {"class_path": self.config.get(f"{command}.model.class_path"), "dict_kwargs": saved}
@@ -159,7 +183,8 @@ class TaskCLI(CLIInternals, LightningCLI):
         else:
             super().apply_checkpoint()
         for name, value in given.items():
-            if value is not None and (used := self.config.get(f"{command}.model.init_args.{name}")) != value:
+            used = self.config.get(f"{command}.model.init_args.{name}")
+            if value is not None and used != value:
                 print(
                     f"pmh: `model.{name}` is {used!r}, as in the checkpoint, and not {value!r}. To train on from its "
                     "weights with other options, give the file as `--start_from` instead.",
@@ -177,7 +202,8 @@ class TaskCLI(CLIInternals, LightningCLI):
         saver = None if self.trainer.fast_dev_run else self.trainer.checkpoint_callback  # type: ignore[attr-defined]
         if isinstance(saver, ModelCheckpoint) and saver.save_top_k and saver.dirpath and not saver.best_model_path:
             self.trainer.save_checkpoint(Path(saver.dirpath, "last.ckpt"))
-        if self.trainer.limit_val_batches and getattr(self.datamodule, "has_deployment_labels", False):
+        data = self.datamodule
+        if self.trainer.limit_val_batches and isinstance(data, TwoDomains) and data.has_deployment_labels:
             show_every_rank_every_row(self.trainer)
             results = self.trainer.validate(self.model, datamodule=self.datamodule, verbose=False)
             if self.trainer.is_global_zero:
@@ -189,13 +215,6 @@ class TaskCLI(CLIInternals, LightningCLI):
             print_scores(results)
 
     validate = test
-
-    def predict(self, **kwargs: Any) -> None:
-        predictions = self.trainer.predict(**kwargs)
-        path = Path(self.trainer.log_dir or ".", "predictions.pt")  # every rank must ask for the folder
-        if predictions is not None and self.trainer.is_global_zero:
-            save_predictions(predictions, path)
-            print(f"Wrote {path}")
 
     def before_test(self) -> None:
         if self.setting(self.config, "ckpt_path") is None:

@@ -1,15 +1,14 @@
-"""The built-in configs, by the name of their task."""
+"""The built-in configs, by the name of their task, and the reading of any config file."""
 
-import argparse
+import json
 import re
 from importlib import resources
 from pathlib import Path
 
 import yaml
 
-from pmh_lightning.cli.own_data import with_own_data
-from pmh_lightning.cli.released import as_it_began
-from pmh_lightning.errors import PMHError, choices_hint
+from pmh_lightning._storage.migrations.configs import todays_config
+from pmh_lightning.errors import PMHError
 
 
 def built_in_configs() -> dict[str, str]:
@@ -23,48 +22,17 @@ def authors_configs() -> dict[str, str]:
     return {file.name.removesuffix(".yaml"): str(file) for file in files}
 
 
-def with_config(arguments: list[str], adapts: bool = False) -> list[str]:
-    """A leading task name or path stands for ``--config`` with that file. ``adapts`` is set by ``pmh adapt``."""
-    return _with_task(_with_recipe(arguments), adapts)
+def for_parser(path: Path) -> str:
+    """The file's path or, if an earlier release wrote what has changed since, its content in today's form."""
+    sections(path)
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError:  # a tag that only the parser's own loader knows
+        return str(path)
+    return str(path) if todays_config(content) == content else json.dumps(todays_config(content))
 
 
-def _with_recipe(arguments: list[str]) -> list[str]:
-    """``--recipe authors`` stands for a second config, which comes straight after the task's, so that options win."""
-    finder = argparse.ArgumentParser("pmh", add_help=False, allow_abbrev=False)
-    finder.add_argument("--recipe", type=str.lower, choices=["default", "authors"], default="default")
-    found, others = finder.parse_known_args(arguments)
-    if found.recipe == "default":
-        return others
-    recipes, task = authors_configs(), "".join(others[:1]).lower()
-    if task not in recipes:
-        raise PMHError(f"`--recipe authors`: the authors have no recipe for {task!r}. {choices_hint(task, recipes)}")
-    return [others[0], "--config", recipes[task], *others[1:]]
-
-
-def _with_task(arguments: list[str], adapts: bool) -> list[str]:
-    tasks = built_in_configs()
-    if not arguments:
-        raise PMHError(f"no task was given. Name a task or a config file. {choices_hint('', tasks)}")
-    if arguments[0] in ("--config", "-c") and arguments[1:] and Path(arguments[1]).expanduser().is_file():
-        _sections(Path(arguments[1]).expanduser())
-        return arguments if adapts else as_it_began("", arguments[1], arguments[2:])
-    name, *rest = arguments if adapts else with_own_data(arguments, tasks)
-    if name.startswith("-"):
-        return arguments
-    path = Path(tasks.get(name.lower(), name)).expanduser()
-    if not path.is_file():
-        raise PMHError(f"{name!r} is neither a task nor a config file. {choices_hint(name, tasks)}")
-    sections = _sections(path) & {"encoder", "model"}
-    if sections == {"encoder"} and not adapts:
-        raise PMHError(f"{name} has a frozen encoder, and no model to train. Run `pmh adapt {name} --out DIR`.")
-    if sections == {"model"} and adapts:
-        raise PMHError(
-            f"{name} trains a model, and has no frozen encoder. Run `pmh fit` on it, or try `pmh adapt stl10`."
-        )
-    return ["--config", str(path), *rest] if adapts else as_it_began(name, str(path), rest)
-
-
-def _sections(path: Path) -> set[str]:
+def sections(path: Path) -> set[str]:
     """The top-level keys. A file that is not sound YAML is refused with its line."""
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -98,7 +66,8 @@ def _require_distinct_keys(path: Path, node: yaml.Node) -> None:
     """YAML would keep the last in silence, and so drop a whole section."""
     lines: dict[str, int] = {}
     for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
-        if (name := str(key.value)) in lines and name != "<<":
+        name = str(key.value)
+        if name in lines and name != "<<":
             raise PMHError(
                 f"{path} has {name!r} twice, on lines {lines[name]} and {key.start_mark.line + 1}. Join the two into "
                 "one."

@@ -6,11 +6,11 @@ from typing import Any
 from lightning.pytorch import seed_everything
 from lightning.pytorch.cli import LightningArgumentParser
 
-from pmh_lightning.cli.base import hyperparameters, note_untrained
-from pmh_lightning.cli.configs import with_config
+from pmh_lightning.cli.base import checkpoint_at, note_untrained
 from pmh_lightning.cli.factory import FactoryCLI
 from pmh_lightning.diagnosis import diagnose
 from pmh_lightning.diagnosis.checkpoints import named
+from pmh_lightning.domains.network import SizedByData
 from pmh_lightning.nuisance import InPixels
 
 _OPTIONS: dict[str, tuple[Any, str]] = {
@@ -35,11 +35,12 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
 
 
 def run(command: str, arguments: list[str]) -> None:
-    _DiagnoseCLI(with_config(arguments)).run_diagnosis()
+    _DiagnoseCLI(arguments).run_diagnosis()
 
 
 class _DiagnoseCLI(FactoryCLI):
     _prog = "pmh diagnose"
+    _description = "Finds where trained checkpoints are fragile, with no training."
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
@@ -74,7 +75,7 @@ class _DiagnoseCLI(FactoryCLI):
                 options |= {"mean": units.mean, "std": units.std}
         seed_everything(0, verbose=False)
         model, data = self._make("model"), self._make("data")
-        if hasattr(model, "size_by"):  # that of tables or folders has no layers until it has met the data
+        if isinstance(model, SizedByData):  # that of tables or folders has no layers until it has met the data
             model.size_by(data, "test")
         diagnose(
             model,
@@ -90,5 +91,9 @@ class _DiagnoseCLI(FactoryCLI):
         """As ``pmh test`` does, so that a model that was trained with other arguments need not have them again."""
         if paths and paths[0].suffix == ".ckpt" and paths[0].exists():
             known = set(self.config.model.get("init_args", {}).keys())
-            saved = {name: value for name, value in hyperparameters(paths[0]).items() if name in known}
+            saved = {
+                name: value
+                for name, value in checkpoint_at(paths[0]).get("hyper_parameters", {}).items()
+                if name in known
+            }
             self.config = self.parser.parse_object({"model": {"init_args": saved}}, self.config)

@@ -1,13 +1,12 @@
 """``pmh export``."""
 
-import argparse
-
+from pmh_lightning.cli.parser import Parser
 from pmh_lightning.study import export
 
 
 def run(command: str, arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "pmh export",
+    parser = Parser(
+        prog="pmh export",
         description="Writes a study's recommended model. The model of two tables or two image folders stands alone, "
         "for `pmh predict`. Any other is written as a config and its weights.",
     )

@@ -4,6 +4,7 @@ from functools import cache, partial
 from typing import Any
 
 from pmh_lightning.cli.base import TaskCLI
+from pmh_lightning.cli.task_options import require_task
 from pmh_lightning.errors import PMHError
 
 
@@ -11,6 +12,7 @@ class FactoryCLI(TaskCLI):
     sets_seed = False  # each run sets its own
 
     def __init__(self, arguments: list[str]) -> None:
+        require_task(arguments)
         super().__init__(arguments, run=False, load_from_checkpoint_support=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -29,7 +31,8 @@ class FactoryCLI(TaskCLI):
             for name, value in self.config.pmh.init_args.items()
             if name.partition(".")[0] not in ("nuisance", "arm", "signal", "distance")
         }
-        pmh |= {name: made for name in ("signal", "distance") if (made := getattr(callback, name)) is not None}
+        made = {"signal": callback.signal, "distance": callback.distance}
+        pmh |= {name: value for name, value in made.items() if value is not None}
         defaults = self.parser.get_defaults().trainer
         return {
             "module": partial(self._make, "model"),

@@ -15,7 +15,8 @@ def plain_message(error: BaseException | None) -> str | None:
     """jsonargparse wraps what a constructor raises, so the causes are searched too."""
     while error is not None:
         if _is_for_want_of_room(error):
-            where = f" for {name}" if (name := getattr(error, "filename", None)) else ""
+            name = getattr(error, "filename", None)
+            where = f" for {name}" if name else ""
             return f"there is no room left on the disk{where}. Make room, and run the same command again."
         if isinstance(error, PMHError | OSError) or _is_about_settings(error):
             # From a loader's worker, the message comes at the end of a traceback.

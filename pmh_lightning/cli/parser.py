@@ -1,13 +1,13 @@
-"""LightningCLI's parser, whose errors are one line that names the setting by its dotted key."""
+"""The parser of every command, whose errors are one line that names the setting by its dotted key."""
 
+import argparse
 import difflib
 import re
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from lightning.pytorch.cli import LightningArgumentParser
+from jsonargparse import ArgumentParser
 
-from pmh_lightning._compat import option_keys
 from pmh_lightning.errors import PMHError
 from pmh_lightning.extras import EXTRAS, missing_extra
 
@@ -35,7 +35,7 @@ _PLAINER = {
 }
 
 
-class Parser(LightningArgumentParser):
+class Parser(ArgumentParser):
     """jsonargparse makes a parser of this class, without ``exit_on_error``, for each class that a config names."""
 
     def parse_args(self, args: Any = None, *others: Any, **options: Any) -> Any:
@@ -43,9 +43,14 @@ class Parser(LightningArgumentParser):
             args = [re.sub("=None$", "=null", argument) for argument in args]
         return super().parse_args(args, *others, **options)
 
+    def parse_own_options(self, arguments: list[str]) -> tuple[Any, list[str]]:
+        """And the other arguments, for a command that hands those to one which checks them."""
+        return argparse.ArgumentParser.parse_known_args(self, arguments, self.get_defaults())
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Without the usage, which lists a hundred options above the one line that matters."""
-        if unknown := _UNKNOWN.match(message):
+        unknown = _UNKNOWN.match(message)
+        if unknown:
             key = ".".join(filter(None, unknown.groups()[:2]))
             message = _unknown_key(key, self._keys(getattr(ex, "subcommand_parser", self)))
         if not self.exit_on_error:
@@ -55,6 +60,8 @@ class Parser(LightningArgumentParser):
 
     @staticmethod
     def _keys(parser: Any) -> list[str]:
+        from pmh_lightning._compat import option_keys  # which imports torch, and `pmh --help` must not
+
         return [key for key in option_keys(parser) if not key.endswith("help")]
 
 
@@ -73,7 +80,8 @@ def _unknown_key(key: str, valid: Iterable[str]) -> str:
 def _in_one_line(message: str) -> str:
     lines = [line.strip(" -") for line in message.splitlines()]
     line = " ".join(dict.fromkeys(line for line in lines if not line.startswith(_BOILERPLATE)))
-    if keys := re.match(r'(?:Parser key "[^"]+": *)+', line):
+    keys = re.match(r'(?:Parser key "[^"]+": *)+', line)
+    if keys:
         line = "`" + ".".join(re.findall(r'"([^"]+)"', keys[0])) + "`: " + line[keys.end() :]
     for pattern, plainer in _PLAINER.items():
         line = re.sub(pattern, plainer, line)

@@ -1,9 +1,9 @@
 """``pmh report``."""
 
-import argparse
 from pathlib import Path
 from typing import get_args
 
+from pmh_lightning.cli.parser import Parser
 from pmh_lightning.diagnosis import Diagnosis
 from pmh_lightning.diagnosis import report as diagnosis_report
 from pmh_lightning.diagnosis.result import FILE_NAME as DIAGNOSIS
@@ -15,8 +15,8 @@ from pmh_lightning.study.showing import report as study_report
 
 
 def run(command: str, arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "pmh report", description="Writes report.html again, and can save its figures and tables as files."
+    parser = Parser(
+        prog="pmh report", description="Writes report.html again, and can save its figures and tables as files."
     )
     parser.add_argument("folder", help="The folder of a study or of a diagnosis.")
     parser.add_argument(

@@ -1,6 +1,5 @@
 """``pmh reproduce``."""
 
-import argparse
 import json
 import subprocess
 import sys
@@ -8,13 +7,14 @@ from pathlib import Path
 
 from pmh_lightning.audit.claims import PublishedTask, published
 from pmh_lightning.cli.audit import audit_folder
+from pmh_lightning.cli.parser import Parser
 from pmh_lightning.errors import PMHError, require_choice
 from pmh_lightning.study.result import FILE_NAME
 
 
 def run(command: str, arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "pmh reproduce",
+    parser = Parser(
+        prog="pmh reproduce",
         description="Runs every task whose data is present, with our default recipe and with the authors', and then "
         "the audit. The same command resumes.",
         epilog="Any other option, such as `--seeds 3` or `--trainer.devices 4`, is passed on to each `pmh study`.",
@@ -27,12 +27,13 @@ def run(command: str, arguments: list[str]) -> None:
     parser.add_argument(
         "--tasks", nargs="+", help="The tasks to run. By default they are all that have published claims."
     )
-    given, for_study = parser.parse_known_args(arguments)
+    given, for_study = parser.parse_own_options(arguments)
     tasks, data, out = published().tasks, Path(given.data).expanduser(), Path(given.out).expanduser()
     names = [name.lower() for text in given.tasks or tasks for name in text.split(",") if name]
     for name in names:
         require_choice("tasks", name, tasks)
-    present = {name: root for name in names if (root := _root(data, name, tasks[name]))}
+    roots = {name: _root(data, name, tasks[name]) for name in names}
+    present = {name: root for name, root in roots.items() if root is not None}
     if not present:
         folders = ", ".join(dict.fromkeys(tasks[name].data for name in names))
         raise PMHError(f"`data`: {data} holds none of the folders {folders}. For what each needs, run `pmh tasks`.")

@@ -1,10 +1,7 @@
-"""What fit, validate, test and predict write. Unless a logger has a folder, these go among the user's own."""
+"""The config that a command saves. Unless a logger has a folder, it goes among the user's own."""
 
-import io
 from pathlib import Path
-from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import SaveConfigCallback
 
@@ -20,8 +17,3 @@ class SaveConfigSparing(SaveConfigCallback):
     def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not self.save_to_log_dir:
             write_sparing(self._folder / self.config_filename, self.parser.dump(self.config, skip_none=False).encode())
-
-
-def save_predictions(predictions: Any, path: Path) -> None:
-    torch.save(predictions, file := io.BytesIO())
-    write_sparing(path, file.getvalue())

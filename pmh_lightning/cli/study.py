@@ -5,7 +5,6 @@ from typing import Any
 import yaml
 from lightning.pytorch.cli import LightningArgumentParser
 
-from pmh_lightning.cli.configs import with_config
 from pmh_lightning.cli.factory import FactoryCLI
 from pmh_lightning.cli.recipe import recipe_of
 from pmh_lightning.study import study
@@ -16,11 +15,12 @@ _OF_ONE_CALL = ("out", "seeds", "arms", "jobs", "slurm")
 
 
 def run(command: str, arguments: list[str]) -> None:
-    _StudyCLI(with_config(arguments)).run_study()
+    _StudyCLI(arguments).run_study()
 
 
 class _StudyCLI(FactoryCLI):
     _prog = "pmh study"
+    _description = "Trains PMH and its alternatives on several seeds, recommends a model, and says whether PMH helped."
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)

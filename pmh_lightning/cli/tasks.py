@@ -1,15 +1,15 @@
 """``pmh tasks``. It reads the comments that open each config, and so imports no task and needs no extra."""
 
-import argparse
 from pathlib import Path
 
 from pmh_lightning.cli.configs import authors_configs, built_in_configs
+from pmh_lightning.cli.parser import Parser
 
 _DATA = "# data:"
 
 
 def run(command: str, arguments: list[str]) -> None:
-    argparse.ArgumentParser("pmh tasks", description="Lists the built-in tasks.").parse_args(arguments)
+    Parser(prog="pmh tasks", description="Lists the built-in tasks.").parse_args(arguments)
     configs = built_in_configs()
     width = max(map(len, configs)) + 2
     for name, path in configs.items():

@@ -11,7 +11,7 @@ from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate.groups import Means, Residuals
 from pmh_lightning.estimate.rows import FeatureFunction, read, require_same_shape
 from pmh_lightning.estimate.sketch import FOLDS, SecondMoment, Sketch
-from pmh_lightning.estimate.spectrum import principal_subspace
+from pmh_lightning.estimate.spectrum import NoDifference, principal_subspace
 from pmh_lightning.nuisance import Subspace
 
 
@@ -214,8 +214,14 @@ def _between_domains(
         shift = [part.scaled(2) for part in means.between_groups(folds, unbiased=is_difference)]
         return sketch.moment(folds, FOLDS / len(folds), shift)
 
+    def move_alone(folds: Sequence[int]) -> SecondMoment:
+        return sketch.moment(folds, 0, [part.scaled(2) for part in means.between_groups(folds, unbiased=False)])
+
     most = sum(counts.values()) - len(shared)
-    return principal_subspace(sketch, moment_of, samples=min(counts.values()), most_directions=most)
+    try:
+        return principal_subspace(sketch, moment_of, samples=min(counts.values()), most_directions=most)
+    except NoDifference:  # nothing is beyond chance, so all that is left is the faint move of the mean
+        return principal_subspace(sketch, move_alone, samples=min(counts.values()), most_directions=most)
 
 
 def _means(

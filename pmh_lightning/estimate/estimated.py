@@ -13,7 +13,6 @@ from pmh_lightning.estimate.noise import from_noise
 from pmh_lightning.estimate.pairs import from_augmentation, from_pairs, from_rewrites, from_sequences
 from pmh_lightning.estimate.scatter import from_class_scatter, from_coordinates, from_tokens
 from pmh_lightning.estimate.sketch import require_rank
-from pmh_lightning.estimate.spectrum import cut_at_widest_gap
 from pmh_lightning.nuisance import Nuisance
 
 Method = Literal[
@@ -74,8 +73,6 @@ class Estimated(Nuisance):
         Estimated('domains', target='deployment_dataloader', rank=8)
     """
 
-    #: Set by ``with_ranks_at_gaps``.
-    _cuts_at_gap = False
     #: Set by a study, whose arms would otherwise each make the same estimate again.
     _made: dict[Any, Nuisance] | None = None
 
@@ -106,8 +103,7 @@ class Estimated(Nuisance):
 
     @property
     def _estimator(self) -> Callable[..., Nuisance]:
-        estimator = _ESTIMATORS[self.method]
-        return (lambda *a, **k: cut_at_widest_gap(estimator(*a, **k))) if self._cuts_at_gap else estimator
+        return _ESTIMATORS[self.method]
 
     @property
     def _is_paired(self) -> bool:

@@ -3,7 +3,6 @@ import copy
 from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.estimate.estimated import Estimated
 from pmh_lightning.estimate.sketch import require_rank
-from pmh_lightning.estimate.spectrum import cut_at_widest_gap
 from pmh_lightning.nuisance import Nuisance, Subspace
 from pmh_lightning.nuisance.base import innermost, map_innermost, require_nuisance
 from pmh_lightning.nuisance.scaled import scaled
@@ -46,21 +45,6 @@ def resized(nuisance: Nuisance, sigma: float = 1.0, rank: int | None = None) -> 
             kept = (part.sigma * part.basis.flatten(1).norm(dim=1)).argsort(descending=True, stable=True)[:rank]
             part = Subspace(part.basis[kept], part.sigma[kept])
         return part if sigma == 1 else scaled(part, sigma)
-
-    return map_innermost(nuisance, change)
-
-
-def with_ranks_at_gaps(nuisance: Nuisance) -> Nuisance:
-    """With each rank that was left open, made or yet to be made, chosen as version 0.1 chose it.
-
-    The configs that are exported from that version's studies name this function, so it must stay at this path.
-    """
-
-    def change(part: Nuisance) -> Nuisance:
-        if isinstance(part, Estimated):
-            part = copy.copy(part)
-            part._cuts_at_gap = True
-        return cut_at_widest_gap(part)
 
     return map_innermost(nuisance, change)
 

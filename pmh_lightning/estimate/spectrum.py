@@ -4,14 +4,12 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate.sketch import FOLDS, MOST_CHOSEN_RANK, SecondMoment, Sketch
-from pmh_lightning.nuisance.base import Nuisance
 from pmh_lightning.nuisance.subspace import Evidence, Subspace
 
 #: Eigenvalues this far below the largest are single-precision rounding, and count as zero.
@@ -23,7 +21,6 @@ EIGENVALUES_BEYOND_RANK = 32
 _GAP_TO_NOISE = 1000
 #: A direction holds up if other samples have this many times the energy along it that any leftover direction has.
 _ABOVE_CHANCE = 2.0
-_RANKS_AT_GAP: WeakKeyDictionary[Subspace, int] = WeakKeyDictionary()
 
 MomentOf = Callable[[Sequence[int]], SecondMoment]
 
@@ -38,6 +35,10 @@ class _Trial:
     trace: float
     #: The squared cosines between the halves' directions.
     overlap: Tensor
+
+
+class NoDifference(PMHError):
+    """The differences have no direction at all."""
 
 
 class TooFewDirections(PMHError):
@@ -73,7 +74,7 @@ def principal_subspace(
     whole = moment_of(range(FOLDS))
     found, width = _positive(whole), sketch.shape.numel()
     if found == 0:
-        raise PMHError(
+        raise NoDifference(
             "Every difference is zero, so there is no nuisance to estimate. Check that the two sides are not the same."
         )
     if sketch.rank is not None and sketch.rank > found:
@@ -99,16 +100,7 @@ def principal_subspace(
         relabelled,
     )
     kept = basis if rank == most else basis[:rank].clone()
-    subspace = Subspace(kept, eigenvalues[:rank].sqrt(), eigengap=gaps[rank - 1], evidence=evidence)
-    _RANKS_AT_GAP[subspace] = at_gap
-    return subspace
-
-
-def cut_at_widest_gap(nuisance: Nuisance) -> Nuisance:
-    """As version 0.1 would have estimated it, for a study that began under that version."""
-    if not isinstance(nuisance, Subspace) or (rank := _RANKS_AT_GAP.get(nuisance)) in (None, len(nuisance.basis)):
-        return nuisance
-    return Subspace(nuisance.basis[:rank], nuisance.sigma[:rank])
+    return Subspace(kept, eigenvalues[:rank].sqrt(), eigengap=gaps[rank - 1], evidence=evidence)
 
 
 def _positive(moment: SecondMoment) -> int:

@@ -54,6 +54,8 @@ class Page:
     title: str
     sections: Sequence[Section]
     settings: Mapping[str, Any] = field(default_factory=dict)
+    #: The first cell of the rows that stand out in its tables.
+    highlighted: str | None = None
 
     def write_html(self, path: Path) -> None:
         """One file that needs no network."""
@@ -74,7 +76,8 @@ class Page:
     def _exported(self, folder: Path, figures: FigureFormat | None, tables: TableFormat | None) -> Iterator[Path]:
         for section in self.sections:
             for plot in section.plots if figures else ():
-                save_figure(plot.figure, path := _file(folder / "figures", plot.name, f"{figures}"), dpi=300)
+                path = _file(folder / "figures", plot.name, f"{figures}")
+                save_figure(plot.figure, path, dpi=300)
                 yield path
             for table in section.tables if tables else ():
                 path = _file(folder / "tables", table.name, "md" if tables == "markdown" else "tex")

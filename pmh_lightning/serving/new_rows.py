@@ -11,12 +11,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pmh_lightning._inputs.cells import Decimal
-from pmh_lightning._inputs.encoding import Categories, Numbers, TableEncoding, without_codes
-from pmh_lightning._inputs.notes import listed, note
-from pmh_lightning._inputs.table import DataTable
-from pmh_lightning._inputs.table_files import read_cells
-from pmh_lightning.errors import PMHError
+from pmh_lightning.domains.tables.cells import Decimal
+from pmh_lightning.domains.tables.encoding import Categories, Numbers, TableEncoding, without_codes
+from pmh_lightning.domains.tables.files import read_cells
+from pmh_lightning.domains.tables.table import DataTable
+from pmh_lightning.errors import PMHError, listed, note
 
 _ROWS_IN_A_BATCH, _IMAGES_IN_A_BATCH = 1024, 32
 #: In standard deviations of the training rows.
@@ -36,11 +35,13 @@ def of_table(data: Any, encoding: TableEncoding, id: str | None, decimal: Decima
     if isinstance(data, pd.DataFrame):
         table, index = DataTable.of("The DataFrame", data, decimal, encoding.decimal, "decimal"), data.index
     elif isinstance(data, str | PathLike):
-        cells = read_cells(path := Path(data).expanduser(), encoding.names)
+        path = Path(data).expanduser()
+        cells = read_cells(path, encoding.names)
         table, index = DataTable.of(path, cells, decimal, encoding.decimal, "--decimal"), pd.RangeIndex(len(cells))
     else:
         raise PMHError(f"`data`: got {type(data).__name__}, but columns are found by name. Give a DataFrame or a path.")
-    if (named := table.find(encoding.id) if id is None else table.require("id", id)) is None:
+    named = table.find(encoding.id) if id is None else table.require("id", id)
+    if named is None:
         ids = pd.Series(np.arange(1, len(table) + 1), index, name="row")
     else:
         ids = pd.Series(named.cells.array, index, name=named.name)
@@ -58,8 +59,8 @@ def of_table(data: Any, encoding: TableEncoding, id: str | None, decimal: Decima
     return NewRows(ids, np.flatnonzero(~is_stray), inputs.split(_ROWS_IN_A_BATCH) if len(table) else [])
 
 
-def of_images(data: Any, size: int) -> NewRows:
-    from pmh_lightning._inputs.images import Image, as_rgb, images_in, read_image, square  # these need Pillow
+def of_images(data: Any, size: int, levels: list[float] | None) -> NewRows:
+    from pmh_lightning.domains.images.files import Image, images_in, square  # these need Pillow
 
     given = [data] if isinstance(data, str | PathLike | Image.Image) else data
     if not isinstance(given, list | tuple) or not all(isinstance(one, str | PathLike | Image.Image) for one in given):
@@ -68,13 +69,14 @@ def of_images(data: Any, size: int) -> NewRows:
         )
     images = [one if isinstance(one, Image.Image) else Path(one).expanduser() for one in given]
     names = [str(getattr(one, "filename", "") if isinstance(one, Image.Image) else one) for one in images]
-    if len(images) == 1 and isinstance(root := images[0], Path) and root.is_dir():
+    root = images[0] if len(images) == 1 else None
+    if isinstance(root, Path) and root.is_dir():
         paths = images_in(root)
         images, names = [*paths], [path.relative_to(root).as_posix() for path in paths]
     for path in (one for one in images if isinstance(one, Path) and not one.is_file()):
         raise PMHError(f"{path} is not a file. Give a folder of images, or the images' own paths.")
     batches = (
-        torch.stack([square(read_image(one) if isinstance(one, Path) else as_rgb(one), size) for one in some])
+        torch.stack([square(one, size, levels) for one in some])
         for some in (images[start : start + _IMAGES_IN_A_BATCH] for start in range(0, len(images), _IMAGES_IN_A_BATCH))
     )
     return NewRows(pd.Series(names, name="file"), np.arange(len(images)), batches)
@@ -84,15 +86,16 @@ def _note_surprises(table: DataTable, encoding: TableEncoding) -> None:
     gaps, far = {}, []
     for own, column in encoding.matched(table):
         if isinstance(own, Categories):
-            if new := own.unknown_in(column):
+            new = own.unknown_in(column)
+            if new:
                 note(
-                    f"The column {own.name!r} has the values {listed(new)}, which the training data lacked. The model "
-                    "reads them as belonging to none of the categories that it knows."
+                    f"The column {own.name!r} has the values {listed(new)}, which training rarely or never "
+                    "had. The model reads them as belonging to none of the categories that it knows."
                 )
             continue
         values = without_codes(column.numbers, own.missing_codes)
-        if count := int(np.isnan(values).sum()):
-            gaps[own.name] = count
+        if np.isnan(values).any():
+            gaps[own.name] = int(np.isnan(values).sum())
         if (np.abs(values - own.mean) > _FAR * own.scale).any():
             far.append(own.name)
     if gaps:

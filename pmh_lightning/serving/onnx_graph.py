@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from pmh_lightning._inputs.encoding import Categories, Numbers, TableEncoding
+from pmh_lightning.domains.tables.encoding import Categories, Numbers, TableEncoding
 from pmh_lightning.errors import PMHError
 from pmh_lightning.serving.predictor import Predictor
 
@@ -94,7 +94,8 @@ class _Whole(nn.Module):
 
 
 def _traced(model: nn.Module, example: dict[str, Tensor], output: str) -> onnx.ModelProto:
-    shapes, level = ([{0: "rows"}] * len(example),), (logger := logging.getLogger("torch.onnx")).level
+    logger = logging.getLogger("torch.onnx")
+    shapes, level = ([{0: "rows"}] * len(example),), logger.level
     options: dict[str, Any] = {"input_names": list(example), "output_names": [output], "dynamic_shapes": shapes}
     try:
         logger.setLevel(logging.ERROR)

@@ -12,15 +12,18 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pmh_lightning import _portable
-from pmh_lightning._inputs.cells import Decimal
-from pmh_lightning._inputs.encoding import TableEncoding
+import pmh_lightning.domains.images.stages
+import pmh_lightning.domains.tables.stages  # noqa: F401 (a stored model may name any kind of stage)
+from pmh_lightning._storage import models
 from pmh_lightning._storage.files import read_json
+from pmh_lightning._storage.migrations.data import EXPORT_FORMAT, todays_export
+from pmh_lightning._storage.stages import Stage
+from pmh_lightning.domains.tables.cells import Decimal
+from pmh_lightning.domains.tables.encoding import TableEncoding
 from pmh_lightning.errors import PMHError
 from pmh_lightning.serving.new_rows import NewRows, of_images, of_table
 
 DESCRIPTION_FILE = "model.json"
-_FORMAT = 1
 
 
 class Predictor:
@@ -34,9 +37,7 @@ class Predictor:
         about: The arm and seed of the study's run that the model comes from, and the versions that trained it.
     """
 
-    def __init__(
-        self, model: _portable.Stage, inputs: dict[str, Any], classes: list[str] | None, about: dict[str, Any]
-    ) -> None:
+    def __init__(self, model: Stage, inputs: dict[str, Any], classes: list[str] | None, about: dict[str, Any]) -> None:
         self._model, self._inputs, self.classes, self.about = model, inputs, classes, about
         self._encoding = TableEncoding.from_dict(inputs) if inputs["kind"] == "table" else None
         self.columns = None if self._encoding is None else self._encoding.names
@@ -62,7 +63,7 @@ class Predictor:
             PMHError: If a column is lacking, a cell that should hold a number does not, or an image is damaged.
         """
         if self._encoding is None:
-            rows = of_images(data, self._inputs["size"])
+            rows = of_images(data, self._inputs["size"], self._inputs["levels"])
         else:
             rows = of_table(data, self._encoding, id, decimal)
         return self._as_table(rows, self._outputs(rows.batches))
@@ -89,9 +90,9 @@ class Predictor:
         return table
 
     def _files(self) -> dict[str, bytes]:
-        description = {"format": _FORMAT, "about": self.about, "classes": self.classes, "inputs": self._inputs}
+        description = {"format": EXPORT_FORMAT, "about": self.about, "classes": self.classes, "inputs": self._inputs}
         return {
-            _portable.MODEL_FILE: _portable.serialised(self._model),
+            models.MODEL_FILE: models.serialised(self._model),
             DESCRIPTION_FILE: json.dumps(description, indent=2, ensure_ascii=False).encode(),
         }
 
@@ -120,19 +121,17 @@ def load_model(folder: str | Path) -> Predictor:
     if not (folder / DESCRIPTION_FILE).exists():
         raise PMHError(f"{folder} holds no {DESCRIPTION_FILE}. {_advice(folder)}")
 
-    def build(content: dict[str, Any]) -> Predictor:
-        model = _portable.load(folder / _portable.MODEL_FILE)
+    def build(stored: dict[str, Any]) -> Predictor:
+        content = todays_export(stored)
+        model = models.load(folder / models.MODEL_FILE)
         return Predictor(model, content["inputs"], content["classes"], content["about"])
 
-    return read_json(folder / DESCRIPTION_FILE, _FORMAT, "an exported model", build, "Copy or export it again.")
+    return read_json(folder / DESCRIPTION_FILE, EXPORT_FORMAT, "an exported model", build, "Copy or export it again.")
 
 
 def _advice(folder: Path) -> str:
     if (folder / "study.json").exists():
         return f"It is a study, so export its model first with `pmh export {folder} --out model`."
     if (folder / "weights.ckpt").exists():
-        return (
-            f"This export needs its task's code. Run it with `pmh predict {folder / 'config.yaml'} --ckpt_path "
-            f"{folder / 'weights.ckpt'}`."
-        )
+        return f"This export needs its task's code. Run it with `pmh predict {folder}`."
     return "Give the `--out` folder of `pmh export`."

@@ -2,7 +2,6 @@
 
 import copy
 import io
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +10,26 @@ import yaml
 
 from pmh_lightning._storage.files import made, write_together
 from pmh_lightning._trainers import as_callbacks
-from pmh_lightning.errors import PMHError, require_choice
-from pmh_lightning.nuisance.controls import ARMS
+from pmh_lightning.arms.arm import callback_arguments
+from pmh_lightning.domains.card import DataCard
+from pmh_lightning.domains.limits import FEWEST_ROWS_BEHIND_A_NUMBER
+from pmh_lightning.errors import PMHError, listed, require_choice
+from pmh_lightning.nuisance import Subspace
+from pmh_lightning.nuisance.files import from_plain
 from pmh_lightning.study.judging.recommendation import best_by_validation, best_seed
 from pmh_lightning.study.result import PROJECTION_FILE, Job, Run, StudyResult
-from pmh_lightning.study.running.arms import AUGMENT_FULL, SIZES
 from pmh_lightning.study.showing import summary
-from pmh_lightning.study.standalone import CannotStandAlone, card_and_model, checkpoint_of
-from pmh_lightning.study.tuning import Values
 
-_PROJECTION = "pmh_lightning.callbacks.Projection"
-_RANKS_AT_GAPS = "pmh_lightning.estimate.resizing.with_ranks_at_gaps"
+_OF_TRAINING_ALONE = ("optimizer_states", "lr_schedulers", "callbacks")
 
 
 def export(folder: str | Path, out: str | Path, arm: str | None = None, *, onnx: bool = False) -> Run:
     """Write the model that a study recommends to a folder.
 
     The model of a study of two tables or two folders of images stands alone, as ``model.json`` and
-    ``model.safetensors``, for ``load_model`` and ``pmh predict``. The best network is also written as ``weights.ckpt``
-    and ``config.yaml``, from which it can be trained again. A study from Python has no config, so it gets a
-    ``settings.yaml`` to read.
+    ``model.safetensors``, for ``load_model`` and ``pmh predict``. A network is written as ``weights.ckpt`` and
+    ``config.yaml``, from which it can be trained again. A study from Python has no config, so it gets a
+    ``settings.yaml`` to read. No file holds a sample of your data, or the path to one from outside the working folder.
 
     Args:
         folder: The folder of the finished study.
@@ -53,69 +52,134 @@ def export(folder: str | Path, out: str | Path, arm: str | None = None, *, onnx:
     how = "This is the arm that was asked for." if arm or not result.recommendation else result.recommendation.reason
     which = "" if run.model else f" ({summary.in_words(result.chosen(run.arm))}), seed {run.seed}"
     said = [f"{run.arm}{which}. {how}"]
-    is_limited = arm is None and result.clean_limit is not None and not result.is_simulated
-    if is_limited and (unlimited := best_by_validation(result, None)) != run.arm:
+    unlimited = best_by_validation(result, None)
+    if arm is None and result.clean_limit is not None and not result.is_simulated and unlimited != run.arm:
         said.append(
             f"{unlimited} scores better there, but loses more than {result.clean_limit:g} of the clean score, which "
             f"was the search's limit. To take it all the same, give `--arm {unlimited}`."
         )
-    files = _standalone_files(result, folder, run, onnx, said)
-    stands_alone = bool(files)
-    if (network := run if not run.model else None if arm else _best_network(result)) is not None:
-        files |= _network_files(result, folder, network)
-        said += [f"weights.ckpt and config.yaml are of the best network, {network.arm}."] * (network is not run)
-    if taken := [out / name for name in sorted(files, reverse=True) if (out / name).exists()]:
-        raise PMHError(f"`out`: {taken[0]} exists already. Choose another folder, or remove it.")
+    own = Job(run.arm, run.seed).folder_in(folder)
+    checkpoint = None if run.model else _checkpoint_of(own, run)
+    files = _standalone_files(result, folder, run, checkpoint, onnx, said)
+    data = " NEW_DATA" if files else ""
+    if checkpoint is not None:
+        if not files and "callbacks" in checkpoint:
+            said.append("These weights work only behind their Projection callback, whose state the checkpoint holds.")
+        files |= _network_files(result, run, checkpoint, said)
+    for name in sorted(files, reverse=True):
+        if (out / name).exists():
+            raise PMHError(f"`out`: {out / name} exists already. Choose another folder, or remove it.")
     write_together({made(out) / name: content for name, content in files.items()})
-    if not stands_alone and (Job(run.arm, run.seed).folder_in(folder) / PROJECTION_FILE).exists():
-        said.append("These weights work only behind their Projection callback, whose state the checkpoint holds.")
     said.append(f"Wrote {', '.join(files)} in {out}")
-    print("\n".join(said + [f"Next: pmh predict {out} NEW_DATA --out predictions.csv"] * stands_alone))
+    if data or result.config is not None:
+        said.append(f"Next: pmh predict {out}{data} --out predictions.csv")
+    print("\n".join(said))
     return run
 
 
-def _standalone_files(result: StudyResult, folder: Path, run: Run, onnx: bool, said: list[str]) -> dict[str, bytes]:
+def _standalone_files(
+    result: StudyResult, folder: Path, run: Run, checkpoint: dict[str, Any] | None, onnx: bool, said: list[str]
+) -> dict[str, bytes]:
     """Empty if the model cannot stand alone. Unless that is plain from the task, the reason is added to ``said``."""
-    try:
-        found = card_and_model(result, folder, run)
-    except CannotStandAlone as reason:
+    card = DataCard.load(folder)
+    if card is None:
+        if checkpoint is None:
+            raise PMHError(f"{folder} lacks its description of the data. Run the study's command again to write it.")
         if onnx:
-            raise PMHError(f"`onnx`: this model cannot stand alone, as {reason}. Leave `--onnx` out.") from None
-        said.append(f"This model cannot stand alone, as {reason}. Run it from its config and its weights.")
+            raise PMHError(
+                "`onnx`: only a study of two tables or two folders can be exported as an ONNX graph. Use your module's "
+                "`to_onnx`."
+            )
         return {}
-    if found is None and onnx:
-        raise PMHError(
-            "`onnx`: only a study of two tables or two folders can be exported as an ONNX graph. Use your module's "
-            "`to_onnx`."
-        )
-    if found is None:
-        return {}
-    # Imported here, since only these studies need the extras that they do.
-    from pmh_lightning.serving import Predictor
+    from pmh_lightning.serving import standalone  # it needs the extras that only these studies do
 
-    card, model = found
-    about = {"arm": run.arm, "seed": run.seed, "chosen": result.chosen(run.arm), "versions": result.versions}
-    predictor = Predictor(model, card.inputs, card.classes, about)
-    if not onnx:
-        return predictor._files()
-    from pmh_lightning.serving.onnx_graph import ONNX_FILE, graph_of
-
-    return predictor._files() | {ONNX_FILE: graph_of(predictor)}
-
-
-def _network_files(result: StudyResult, folder: Path, run: Run) -> dict[str, bytes]:
-    values = result.chosen(run.arm)
-    if result.config is None:
-        name, content = "settings.yaml", {"arm": run.arm, "seed": run.seed, "chosen": values, **result.settings}
+    if checkpoint is None:
+        model = standalone.stored_model(Job(run.arm, run.seed).folder_in(folder) / str(run.model), said)
     else:
-        name, content = "config.yaml", _config_of(_as_trained(result), result.rivals, run, values)
-    torch.save(checkpoint_of(Job(run.arm, run.seed).folder_in(folder), run), weights := io.BytesIO())
-    text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+        projected_out = _projected_out(result, run, checkpoint)
+        reason = None if card.has_own_network else "its network is not that of the task `tables` or `folders`"
+        if "callbacks" in checkpoint and projected_out is None:
+            reason = "its projection is not of one subspace that was estimated at the model's input"
+        if reason and onnx:
+            raise PMHError(f"`onnx`: this model cannot stand alone, as {reason}. Leave `--onnx` out.")
+        if reason:
+            said.append(f"This model cannot stand alone, as {reason}. It runs from its config and its weights.")
+            return {}
+        model = standalone.frozen_network(card, checkpoint, projected_out)
+    about = {"arm": run.arm, "seed": run.seed, "chosen": result.chosen(run.arm), "versions": result.versions}
+    return standalone.files_of(model, card, about, onnx=onnx)
+
+
+def _projected_out(result: StudyResult, run: Run, checkpoint: dict[str, Any]) -> Subspace | None:
+    """What the network was trained behind, if that is one subspace at its input."""
+    state, method = checkpoint.get("callbacks", {}).get("Projection"), result.settings["estimated_from"]
+    if state is None or method is None or run.arm in result.settings["baselines"]:
+        return None
+    found = [estimate for _, estimate in from_plain(state["estimates"])]
+    if len(found) != 1 or not isinstance(found[0], Subspace):
+        return None
+    evidence, rank = found[0].evidence, len(found[0].basis)
+    if method != "pairs" and evidence is not None and evidence.samples < FEWEST_ROWS_BEHIND_A_NUMBER * rank:
+        raise PMHError(
+            f"`arm`: the {rank} directions of {run.arm} come from only {evidence.samples} samples, and would "
+            "show them. Choose another arm, or run a study with more samples."
+        )
+    is_at_the_input = state.get("encoder") in (None, "", "backbone") and not result.settings["pmh"].get("inject")
+    return found[0] if is_at_the_input else None
+
+
+def _checkpoint_of(folder: Path, run: Run) -> dict[str, Any]:
+    """Without what only training needs, and with the state of the projection that the run was trained behind."""
+    content = _loaded(folder / (run.checkpoint or "last.ckpt"))
+    content = {key: value for key, value in content.items() if key not in _OF_TRAINING_ALONE}
+    if (folder / PROJECTION_FILE).exists():
+        content["callbacks"] = {"Projection": _loaded(folder / PROJECTION_FILE)}
+    return content
+
+
+def _loaded(path: Path) -> dict[str, Any]:
+    try:
+        return torch.load(path, "cpu", weights_only=True)
+    except Exception as error:  # a damaged file can fail in any way
+        problem = f"does not load with `weights_only=True` ({type(error).__name__})" if path.exists() else "is gone"
+        raise PMHError(f"{path} {problem}. Choose another arm, or run the study again in a new folder.") from None
+
+
+def _network_files(result: StudyResult, run: Run, checkpoint: dict[str, Any], said: list[str]) -> dict[str, bytes]:
+    if result.config is None:
+        name, content = "settings.yaml", {"arm": run.arm, "seed": run.seed, "chosen": result.chosen(run.arm)}
+        content |= result.settings
+    else:
+        name, content = "config.yaml", _config_of(result, run)
+    cut: list[str] = []
+    text = yaml.safe_dump(_without_paths(content, cut), sort_keys=False, allow_unicode=True)
+    if cut:
+        said.append(f"{name} gives {listed(cut)} without their folders. To train or test again, pass their paths.")
+    for key in ("hyper_parameters", "datamodule_hyper_parameters"):
+        if key in checkpoint:
+            checkpoint = checkpoint | {key: _without_paths(dict(checkpoint[key]), [])}
+    weights = io.BytesIO()
+    torch.save(checkpoint, weights)
     return {"weights.ckpt": weights.getvalue(), name: text.encode()}
 
 
+def _without_paths(value: Any, cut: list[str]) -> Any:
+    """An absolute path becomes one from the working folder, or else its last name, which is added to ``cut``."""
+    if isinstance(value, dict):
+        return {key: _without_paths(item, cut) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(item, cut) for item in value]
+    if not isinstance(value, str) or not Path(value).is_absolute() or not Path(value).name:
+        return value
+    if Path(value).is_relative_to(Path.cwd()):
+        return Path(value).relative_to(Path.cwd()).as_posix()
+    cut.append(Path(value).name)
+    return Path(value).name
+
+
 def _recommended_run(result: StudyResult) -> Run:
-    if (recommendation := result.recommendation) is None:
+    recommendation = result.recommendation
+    if recommendation is None:
         raise PMHError(
             "`arm`: this study has no scores on validation data, and the test data must not choose a model. Pass one "
             f"of these as `arm`: {', '.join(result.arms) or 'its arms, once it has a finished run'}."
@@ -123,50 +187,31 @@ def _recommended_run(result: StudyResult) -> Run:
     return _best_run(result, recommendation.arm)
 
 
-def _best_network(result: StudyResult) -> Run | None:
-    """Scripts that run an export's checkpoint expect one, whichever model is recommended."""
-    found = replace(result, runs=[run for run in result.runs if not run.model]).recommendation
-    return None if found is None else _best_run(result, found.arm)
-
-
 def _best_run(result: StudyResult, arm: str) -> Run:
     require_choice("arm", arm, result.arms)
-    if not (runs := {run.seed: run for run in result.runs if run.arm == arm and not run.diverged}):
+    runs = {run.seed: run for run in result.runs if run.arm == arm and not run.diverged}
+    if not runs:
         raise PMHError(f"`arm`: every run of {arm} diverged. Choose another arm.")
     return runs[best_seed(result, arm)]
 
 
-def _as_trained(result: StudyResult) -> dict[str, Any]:
-    """A copy of the study's config. For a study that version 0.1 began, it spells out that version's defaults."""
+def _config_of(result: StudyResult, run: Run) -> dict[str, Any]:
+    """The study's config, changed so that ``pmh fit`` trains this run."""
     assert result.config is not None
     config = copy.deepcopy(result.config)
-    if result.edition == 1:
-        pmh = config["pmh"]["init_args"]
-        pmh["unit"] = pmh.get("unit") or "rows"
-        pmh["nuisance"] = {"class_path": _RANKS_AT_GAPS, "init_args": {"nuisance": pmh["nuisance"]}}
-    return config
-
-
-def _config_of(config: dict[str, Any], rivals: dict[str, Any], run: Run, values: Values) -> dict[str, Any]:
     config["seed_everything"] = run.seed
-    if folds := config["study"].get("folds"):
-        config["data"]["init_args"]["fold"] = run.seed % folds
-    pmh, baselines = config["pmh"]["init_args"], config["study"]["baselines"] or {}
+    if result.folds:
+        config["data"]["init_args"]["fold"] = run.seed % result.folds
+    entry = result._record(run.arm).callback or config["study"]["baselines"][run.arm]
     config["study"] |= {"tune": None, "baselines": None}
-    arm = run.arm
-    if arm == AUGMENT_FULL and arm not in baselines:
-        arm, values = "augment", values | {"fraction": 1.0}
-    if arm in ARMS:
-        own = pmh
-        own["arm"] = arm
-    else:
-        unnamed = {"nuisance": pmh["nuisance"], "encoder": None, "inject": None}
-        callback = (copy.deepcopy(rivals) | baselines).get(arm) or {"class_path": _PROJECTION, "init_args": unnamed}
-        own = callback["init_args"]
-        own |= {name: pmh[name] for name in ("encoder", "layers", "inject") if own.get(name, True) is None}
-        config["trainer"]["callbacks"] = [*as_callbacks(config["trainer"]["callbacks"]), callback]
-    if sizes := {name: values[name] for name in SIZES if name in values}:
-        arguments = {"nuisance": own["nuisance"], **sizes}
-        own["nuisance"] = {"class_path": "pmh_lightning.estimate.resized", "init_args": arguments}
-    own |= {name: value for name, value in values.items() if name not in SIZES}
-    return config if arm in ARMS and arm != "erm" else config | {"pmh": None}
+    is_pmh, shared = "pmh" in entry, config["pmh"]["init_args"]
+    own = entry["pmh"] if is_pmh else entry["init_args"]
+    arguments = callback_arguments(own, shared, result.chosen(run.arm), _resized_entry, is_pmh=is_pmh)
+    if is_pmh:
+        return config | {"pmh": None if run.arm == "erm" else config["pmh"] | {"init_args": arguments}}
+    config["trainer"]["callbacks"] = [*as_callbacks(config["trainer"]["callbacks"]), entry | {"init_args": arguments}]
+    return config | {"pmh": None}
+
+
+def _resized_entry(**arguments: Any) -> dict[str, Any]:
+    return {"class_path": "pmh_lightning.estimate.resized", "init_args": arguments}

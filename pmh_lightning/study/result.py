@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pmh_lightning._storage.files import read_json, write_json
+from pmh_lightning._storage.migrations.studies import STUDY_FORMAT, todays_study
 from pmh_lightning.estimate import Outlook
 from pmh_lightning.nuisance.controls import ARMS
 from pmh_lightning.study.judging.recommendation import Recommendation, recommend
@@ -13,7 +14,6 @@ from pmh_lightning.study.judging.statistics import Interval, interval, paired_di
 from pmh_lightning.study.judging.verdict import Verdict, judge, unknown
 from pmh_lightning.study.tuning import Rule, Trial, Values
 
-_FORMAT = 2
 FILE_NAME = "study.json"
 PROJECTION_FILE = "projection.pt"
 METRICS = ("clean", "shifted", "drift", "tdi")
@@ -46,6 +46,9 @@ class Run:
         warnings: The messages of the warnings that the run raised.
         checkpoint: The name of the checkpoint in the run's folder, if it has one.
         model: The name of the stored model in the run's folder, for an arm that needs no Trainer and has no seeds.
+        finding: What such an arm found out about the deployment, in words.
+        shares: The deployment's class shares, if the arm estimated them.
+        is_like_source: Whether the arm found nothing that tells the deployment from the source.
     """
 
     arm: str
@@ -56,6 +59,39 @@ class Run:
     warnings: list[str] = field(default_factory=list)
     checkpoint: str | None = None
     model: str | None = None
+    finding: str = ""
+    shares: list[float] | None = None
+    is_like_source: bool = False
+
+
+@dataclass(frozen=True)
+class ArmRecord:
+    """What a study keeps of an arm's definition, for its recommendation, its report and an export.
+
+    Attributes:
+        description: What the arm is, in a few words.
+        is_control: Whether it is only there to be compared with.
+        is_plain: Whether it is the plain model that a gain is measured against.
+        assumes_no_shift: Whether it learns from the source alone, so that it may be chosen if nothing has shifted.
+        is_without_pmh: The name of the arm that it equals but for PMH's penalty, if there is one.
+        gain_a_change: What a prediction that differs from the plain model's has been worth on the benchmark.
+        trusted_because: Why it is recommended unless the study's own samples speak against it, if it is.
+        callback: The config entry of a network's callback, or its arguments under ``"pmh"`` for a ``PMHCallback``. It
+            is empty for one of your baselines, and None for an arm that needs no Trainer.
+
+    Example:
+        >>> ArmRecord("gradient-boosted trees").is_control
+        False
+    """
+
+    description: str
+    is_control: bool = False
+    is_plain: bool = False
+    assumes_no_shift: bool = False
+    is_without_pmh: str | None = None
+    gain_a_change: list[float] | None = None
+    trusted_because: str | None = None
+    callback: dict[str, Any] | None = None
 
 
 @dataclass
@@ -86,10 +122,9 @@ class StudyResult:
         clean_limit: The most clean score that the search allowed a setting to lose.
         row_errors: The standard errors that come from the choice of test samples, by metric. There is one for each arm,
             and for differences such as ``"matched-erm"``. They are known if the score is accuracy, RMSE, MSE or MAE.
-        edition: The edition of the defaults under which the study began, and goes on. In the first there were no
-            rivals, and a rank was chosen at the widest gap between the eigenvalues.
-        rivals: The config entry of each rival that is a callback. A rival is another method that the study adds by
-            itself, where the data allows it.
+        records: What is kept of each arm's definition, by the arm's name.
+        contents: A summary of the data, the code and the optimiser, which shows changes that one step does not.
+        is_closed: Whether an earlier release made the study, so that no run can be added to it.
     """
 
     settings: dict[str, Any]
@@ -110,8 +145,9 @@ class StudyResult:
     trials: list[Trial] = field(default_factory=list)
     clean_limit: float | None = None
     row_errors: dict[str, dict[str, float]] = field(default_factory=dict)
-    edition: int = 2
-    rivals: dict[str, dict[str, Any]] = field(default_factory=dict)
+    records: dict[str, ArmRecord] = field(default_factory=dict)
+    contents: dict[str, Any] = field(default_factory=dict)
+    is_closed: bool = False
 
     @property
     def arms(self) -> list[str]:
@@ -157,6 +193,24 @@ class StudyResult:
         return {run.arm for run in self.runs if run.model}
 
     @property
+    def _trusted(self) -> str | None:
+        """The arm that is recommended unless the study's own samples speak against it."""
+        finished = (run.arm for run in self.runs if not run.diverged)
+        return next((arm for arm in finished if self._record(arm).trusted_because), None)
+
+    def _record(self, arm: str) -> ArmRecord:
+        return self.records.get(arm, ArmRecord(arm))
+
+    def _called(self, arm: str) -> str:
+        """Its name in a sentence, for a reader who does not know the field's word for plain training."""
+        return "plain training" if arm == "erm" else arm
+
+    def _plain_beside(self, arm: str) -> str | None:
+        """The plain model of the same kind as this arm, with or without a Trainer, or else any."""
+        plain = [name for name in self.arms if self._record(name).is_plain]
+        return min(plain, key=lambda name: (name in self._seedless) != (arm in self._seedless), default=None)
+
+    @property
     def _rule(self) -> Rule:
         """The rule by which the search chooses its best trial."""
         plain = next(iter(self._trials_of("erm")), None)
@@ -186,10 +240,12 @@ class StudyResult:
         Returns:
             The values by arm, and then by seed. Runs without the metric are left out.
         """
-        return {
-            arm: {r.seed: value for r in self.runs if r.arm == arm and (value := r.metrics.get(metric)) is not None}
-            for arm in self.arms
-        }
+        found: dict[str, dict[int, float]] = {arm: {} for arm in self.arms}
+        for run in self.runs:
+            value = run.metrics.get(metric)
+            if value is not None:
+                found[run.arm][run.seed] = value
+        return found
 
     def _metrics_under(self, prefix: str) -> list[str]:
         """The names that follow ``prefix`` in any run's metrics, such as the layers under ``"drift/"``."""
@@ -220,7 +276,7 @@ class StudyResult:
         """
         change, recommendation = self.clean_change, self.recommendation
         content = {
-            "format": _FORMAT,
+            "format": STUDY_FORMAT,
             **asdict(self),
             "recommendation": recommendation and asdict(recommendation),
             "verdicts": {name: asdict(verdict) for name, verdict in self.verdicts.items()},
@@ -242,12 +298,13 @@ class StudyResult:
             PMHError: If the file is missing or damaged, or was written by a newer version.
         """
 
-        def build(content: dict[str, Any]) -> "StudyResult":
+        def build(written: dict[str, Any]) -> "StudyResult":
+            content = todays_study(written)
             stored = {name: content[name] for name in cls.__dataclass_fields__ if name in content}
             stored["runs"] = [Run(**run) for run in content["runs"]]
             stored["trials"] = [Trial(**trial) for trial in content.get("trials", [])]
             stored["preflight"] = content.get("preflight") and Outlook._from_dict(content["preflight"])
-            stored.setdefault("edition", 1)
+            stored["records"] = {arm: ArmRecord(**record) for arm, record in content["records"].items()}
             return cls(**stored)
 
-        return read_json(Path(folder, FILE_NAME).expanduser(), _FORMAT, "a study's result", build)
+        return read_json(Path(folder, FILE_NAME).expanduser(), STUDY_FORMAT, "a study's result", build)

@@ -10,7 +10,7 @@ from pmh_tasks.common.layout import Layout, find
 from pmh_tasks.common.subsets import held_out
 from pmh_tasks.vision.images import image_names
 
-from pmh_lightning._inputs.delimited import read_table, read_text, require_values
+from pmh_lightning.domains.tables.delimited import read_table, read_text, require_values
 from pmh_lightning.errors import PMHError
 
 FINDINGS = (

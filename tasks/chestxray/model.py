@@ -3,14 +3,14 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from pmh_tasks.chestxray.files import FINDINGS
-from pmh_tasks.common.schedules import adamw_on_a_cosine
-from pmh_tasks.common.scored import ScoredModule
 from pmh_tasks.vision.gathered import Gathered
-from pmh_tasks.vision.networks import on_pixels, timm_network
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import MetricCollection
 from torchmetrics.functional.classification import binary_auroc
+
+from pmh_lightning.bases import ScoredModule, adamw_on_a_cosine
+from pmh_lightning.domains.images.backbones import on_pixels, timm_network
 
 
 class FindingsAUROC(Gathered):

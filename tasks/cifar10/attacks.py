@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from pmh_tasks.cifar10.data import MEAN, STD, CIFAR10Data
 from pmh_tasks.cifar10.model import ResNet18
-from pmh_tasks.common.splits import Shifted
 from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import Dataset
 from torchmetrics import MetricCollection
 
+from pmh_lightning.bases import Shifted
 from pmh_lightning.errors import PMHError, require_number
 from pmh_lightning.estimate import PGD, Estimated
 from pmh_lightning.randomness import generator_for

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from pmh_tasks.cifar10 import files
 from pmh_tasks.common.public import may_download
-from pmh_tasks.common.splits import Shifted, SplitDataModule
 from pmh_tasks.common.subsets import first_rows
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 from torchvision.datasets import CIFAR10
 from torchvision.transforms import v2
 
+from pmh_lightning.bases import Shifted, SplitDataModule
 from pmh_lightning.errors import PMHError
 
 MEAN = (0.4914, 0.4822, 0.4465)

@@ -2,10 +2,10 @@ from collections import OrderedDict
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from pmh_tasks.common.classifier import Classifier
-from pmh_tasks.common.schedules import one_cycle
 from torch import nn
 from torchvision.models.resnet import BasicBlock
+
+from pmh_lightning.bases import Classifier, one_cycle
 
 
 class ResNet18(Classifier):

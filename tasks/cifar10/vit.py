@@ -1,8 +1,8 @@
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from pmh_tasks.common.classifier import Classifier
-from pmh_tasks.common.schedules import one_cycle
 from timm.models import VisionTransformer
+
+from pmh_lightning.bases import Classifier, one_cycle
 
 
 class SmallViT(Classifier):

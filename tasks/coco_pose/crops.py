@@ -9,9 +9,11 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from pmh_tasks.coco_pose.files import People
-from pmh_tasks.vision.images import ImageFiles, read_image
+from pmh_tasks.vision.images import read_image
 from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor
+
+from pmh_lightning.domains.images.files import ImageFiles
 
 _MARGIN = 1.25
 _MOST_RESCALING = 0.35

@@ -6,14 +6,13 @@ from pmh_tasks.coco_pose import heatmaps
 from pmh_tasks.coco_pose.crops import PersonCrops
 from pmh_tasks.coco_pose.files import KEYPOINTS
 from pmh_tasks.coco_pose.scores import PoseScores
-from pmh_tasks.common.schedules import adamw_on_a_cosine
-from pmh_tasks.common.scored import ScoredModule
-from pmh_tasks.vision.networks import on_pixels, timm_network
 from timm.models.hrnet import HighResolutionNet
 from timm.models.resnet import ResNet
 from torch import Tensor, nn
 from torchmetrics import MetricCollection
 
+from pmh_lightning.bases import ScoredModule, adamw_on_a_cosine
+from pmh_lightning.domains.images.backbones import on_pixels, timm_network
 from pmh_lightning.errors import PMHError, require_number
 
 

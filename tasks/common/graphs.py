@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
-from pmh_tasks.common.splits import SplitDataModule
 from torch_geometric.data import Batch, Data
+
+from pmh_lightning.bases import SplitDataModule
 
 
 class GraphDataModule(SplitDataModule):

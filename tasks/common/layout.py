@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pmh_lightning._inputs.listing import visible_entries
+from pmh_lightning.domains.listing import visible_entries
 from pmh_lightning.errors import PMHError
 
 _DEEPEST = 5

@@ -12,7 +12,7 @@ from pmh_tasks.common import archives
 from pmh_tasks.common.layout import Layout, find
 from pmh_tasks.vision.images import image_names
 
-from pmh_lightning._inputs.listing import visible_entries
+from pmh_lightning.domains.listing import visible_entries
 from pmh_lightning.errors import PMHError
 
 LAYOUT = Layout(

@@ -2,13 +2,13 @@ import math
 from typing import Any
 
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from pmh_tasks.common.schedules import adamw_on_a_cosine
-from pmh_tasks.common.scored import ScoredModule
 from pmh_tasks.depth.scores import DepthErrors
 from pmh_tasks.depth.views import is_measured
 from pmh_tasks.vision.dense import pyramid_backbone, resized
 from torch import Tensor, nn
 from torchmetrics import MetricCollection
+
+from pmh_lightning.bases import ScoredModule, adamw_on_a_cosine
 
 _USUAL_DEPTH = 2.5  # metres
 

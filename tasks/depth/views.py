@@ -7,9 +7,11 @@ import torch
 from PIL import Image
 from pmh_tasks.depth.files import MILLIMETRES, View
 from pmh_tasks.vision.dense import read_map
-from pmh_tasks.vision.images import ImageFiles, read_image
+from pmh_tasks.vision.images import read_image
 from torch import Tensor
 from torchvision.transforms import v2
+
+from pmh_lightning.domains.images.files import ImageFiles
 
 #: In metres. A depth beyond it, or of 0, was not measured.
 FARTHEST = 10.0

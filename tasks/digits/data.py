@@ -1,8 +1,9 @@
 import torch
-from pmh_tasks.common.splits import SplitDataModule
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch.utils.data import TensorDataset
+
+from pmh_lightning.bases import SplitDataModule
 
 
 class DigitsData(SplitDataModule):

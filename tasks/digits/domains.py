@@ -2,13 +2,13 @@ from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
-from pmh_tasks.common.splits import SplitDataModule
 from pmh_tasks.digits import files
 from pmh_tasks.digits.files import Collection
 from sklearn.model_selection import train_test_split
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
+from pmh_lightning.bases import SplitDataModule
 from pmh_lightning.errors import PMHError, require_choice, require_number
 
 

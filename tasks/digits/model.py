@@ -1,7 +1,7 @@
 import torch
-from pmh_tasks.common.classifier import Classifier
 from torch import nn
 
+from pmh_lightning.bases import Classifier
 from pmh_lightning.errors import require_number
 
 

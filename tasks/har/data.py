@@ -3,12 +3,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pmh_tasks.common.splits import Shifted, SplitDataModule
 from pmh_tasks.common.subsets import in_fixed_order
 from pmh_tasks.har import files
 from pmh_tasks.har.shifts import drifted
 from torch.utils.data import Dataset, Subset, TensorDataset
 
+from pmh_lightning.bases import Shifted, SplitDataModule
 from pmh_lightning.errors import PMHError, require_number
 
 #: Neighbours share half of their readings, so this is the nearest window that shares none.

@@ -2,13 +2,12 @@ from collections import OrderedDict
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from pmh_tasks.common.classifier import Classifier
-from pmh_tasks.common.schedules import one_cycle
 from pmh_tasks.har.files import ACTIVITIES, SENSORS
 from torch import nn
 from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassRecall
 
+from pmh_lightning.bases import Classifier, one_cycle
 from pmh_lightning.errors import require_number
 
 

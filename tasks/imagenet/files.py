@@ -11,7 +11,7 @@ from pmh_tasks.common.layout import Layout, find
 from pmh_tasks.imagenet import labels
 from pmh_tasks.vision.images import is_image
 
-from pmh_lightning._inputs.listing import visible_entries
+from pmh_lightning.domains.listing import visible_entries
 from pmh_lightning.errors import PMHError
 
 LAYOUT = Layout(

@@ -8,7 +8,7 @@ from pmh_tasks.common import archives
 from pmh_tasks.common.layout import Layout, find
 from timm.data import ImageNetInfo
 
-from pmh_lightning._inputs.delimited import read_table, read_text, require_values
+from pmh_lightning.domains.tables.delimited import read_table, read_text, require_values
 from pmh_lightning.errors import PMHError
 
 _KAGGLES_TABLE = "LOC_val_solution.csv"

@@ -2,15 +2,14 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from pmh_tasks.common.classifier import Classifier
-from pmh_tasks.common.schedules import adamw_on_a_cosine
 from pmh_tasks.vision.gathered import Gathered
-from pmh_tasks.vision.networks import Normalize
 from torch import Tensor, nn
 from torchmetrics import MetricCollection
 from transformers import AutoConfig, ViTForImageClassification, ViTImageProcessor
 from transformers.models.vit.modeling_vit import ViTLayer
 
+from pmh_lightning.bases import Classifier, adamw_on_a_cosine
+from pmh_lightning.domains.images.backbones import Normalize
 from pmh_lightning.errors import PMHError, require_number
 
 _CLASSES = 1000

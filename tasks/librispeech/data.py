@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from pmh_tasks.common.splits import SplitDataModule
 from pmh_tasks.librispeech import files
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from pmh_lightning.bases import SplitDataModule
 from pmh_lightning.errors import PMHError, require_number
 
 

@@ -9,8 +9,8 @@ from pmh_tasks.common.layout import Layout, find
 from scipy.signal import resample_poly
 from torch import Tensor
 
-from pmh_lightning._inputs.delimited import read_text
-from pmh_lightning._inputs.listing import visible_entries
+from pmh_lightning.domains.listing import visible_entries
+from pmh_lightning.domains.tables.delimited import read_text
 from pmh_lightning.errors import PMHError
 
 SAMPLE_RATE = 16_000

@@ -3,8 +3,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from pmh_tasks.common.schedules import adamw_on_a_line
-from pmh_tasks.common.scored import ScoredModule
 from pmh_tasks.librispeech.files import SAMPLE_RATE
 from pmh_tasks.text.pretrained import loading, require_vocabulary
 from torch import Tensor, nn
@@ -16,6 +14,7 @@ from transformers import AutoConfig, GenerationMixin, WhisperForConditionalGener
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
+from pmh_lightning.bases import ScoredModule, adamw_on_a_line
 from pmh_lightning.errors import PMHError, require_number
 
 _KIND = "a Whisper model"

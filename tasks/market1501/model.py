@@ -1,14 +1,13 @@
 from typing import Any
 
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from pmh_tasks.common.schedules import adamw_on_a_cosine
-from pmh_tasks.common.scored import ScoredModule
 from pmh_tasks.market1501.scores import Search
-from pmh_tasks.vision.networks import on_pixels, timm_network
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import MetricCollection
 
+from pmh_lightning.bases import ScoredModule, adamw_on_a_cosine
+from pmh_lightning.domains.images.backbones import on_pixels, timm_network
 from pmh_lightning.errors import PMHError
 
 

@@ -8,11 +8,11 @@ import scipy.io
 import torch
 from pmh_tasks.common import archives
 from pmh_tasks.common.layout import find
-from pmh_tasks.common.splits import SplitDataModule
 from sklearn.model_selection import train_test_split
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
+from pmh_lightning.bases import SplitDataModule
 from pmh_lightning.errors import PMHError, require_choice
 
 Domain = Literal["amazon", "webcam", "dslr", "caltech"]

@@ -7,11 +7,11 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 from pmh_tasks.common.layout import find
 from pmh_tasks.vision.images import image_names, read_image
-from pmh_tasks.vision.networks import on_pixels, timm_network
 from torch import Tensor
 from torchvision.transforms import v2
 
-from pmh_lightning._inputs.listing import visible_entries
+from pmh_lightning.domains.images.backbones import on_pixels, timm_network
+from pmh_lightning.domains.listing import visible_entries
 from pmh_lightning.errors import PMHError
 from pmh_lightning.randomness import forked
 

@@ -1,1 +1,1 @@
-"""A classifier on the user's own data: a labelled source, and a sample from deployment."""
+"""The names under which configs know the tasks ``tables`` and ``folders``, whose code is ``pmh_lightning.domains``."""

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pmh_tasks.common.splits import Shifted, SplitDataModule
 from pmh_tasks.poj104 import files, shifts
 from pmh_tasks.poj104.identifiers import Program, parsed
 from torch.utils.data import Dataset
 
+from pmh_lightning.bases import Shifted, SplitDataModule
 from pmh_lightning.errors import PMHError, require_number
 
 _PARTS = 5  # one for testing, one for validation, and three for training

@@ -5,7 +5,7 @@ from pathlib import Path
 from pmh_tasks.common.layout import Layout, find
 from pmh_tasks.poj104.identifiers import Syntax
 
-from pmh_lightning._inputs.listing import visible_entries
+from pmh_lightning.domains.listing import visible_entries
 from pmh_lightning.errors import PMHError
 
 #: By class, each program's text and syntax.

@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pmh_tasks.common.splits import Shifted, SplitDataModule
 from pmh_tasks.common.subsets import first_rows
 from pmh_tasks.preference import files
 from pmh_tasks.preference.pairs import Answer, Pair
 from pmh_tasks.preference.styles import STYLES, rewritten
 from torch.utils.data import DataLoader, Dataset
 
+from pmh_lightning.bases import Shifted, SplitDataModule
 from pmh_lightning.errors import PMHError
 
 _REWRITTEN_PAIRS = 256

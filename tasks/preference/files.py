@@ -12,7 +12,7 @@ from pmh_tasks.preference.pairs import Message, Pair
 from pmh_tasks.preference.styles import STYLES
 from pyarrow import parquet
 
-from pmh_lightning._inputs.delimited import read_table, read_text
+from pmh_lightning.domains.tables.delimited import read_table, read_text
 from pmh_lightning.errors import PMHError
 
 _SIDES = ("chosen", "rejected")

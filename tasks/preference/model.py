@@ -3,8 +3,6 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from pmh_tasks.common.schedules import adamw_on_a_line
-from pmh_tasks.common.scored import shift_names
 from pmh_tasks.preference.language_model import Policy, Reader, Template, Tokens, load
 from pmh_tasks.preference.pairs import Answer
 from pmh_tasks.preference.scores import StyleScores
@@ -13,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forwar
 from torch.nn import functional as F
 from transformers import GradientCheckpointingLayer
 
+from pmh_lightning.bases import adamw_on_a_line, shift_names
 from pmh_lightning.errors import require_number
 
 _PRETRAINED = "Qwen/Qwen2.5-1.5B-Instruct"

@@ -3,13 +3,13 @@ from typing import Any
 
 from pmh_tasks.common.folds import OnOneFold
 from pmh_tasks.common.graphs import GraphDataModule
-from pmh_tasks.common.splits import Shifted
 from pmh_tasks.proteins import files
 from pmh_tasks.proteins.shifts import SHIFTS
 from sklearn.model_selection import StratifiedKFold
 from sklearn.utils import shuffle
 from torch.utils.data import Dataset, Subset
 
+from pmh_lightning.bases import Shifted
 from pmh_lightning.errors import PMHError
 
 _FOLDS = 10

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.utils import coalesce, one_hot, remove_self_loops, unbatch
 
-from pmh_lightning._inputs.delimited import read_text
+from pmh_lightning.domains.tables.delimited import read_text
 from pmh_lightning.errors import PMHError
 
 NODE_KINDS = 3  # helix, sheet and turn

@@ -2,7 +2,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from pmh_tasks.common.classifier import Classifier
 from pmh_tasks.proteins.files import NODE_KINDS
 from torch import Tensor, nn
 from torch_geometric.data import Batch
@@ -10,6 +9,8 @@ from torch_geometric.nn import GCN, global_mean_pool
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torchmetrics import MetricCollection
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC
+
+from pmh_lightning.bases import Classifier
 
 
 class ProteinsGCN(Classifier):

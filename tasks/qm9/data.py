@@ -3,12 +3,12 @@ from typing import Any
 
 import numpy as np
 from pmh_tasks.common.graphs import GraphDataModule
-from pmh_tasks.common.splits import Shifted
 from pmh_tasks.common.subsets import first_rows
 from pmh_tasks.qm9 import files
 from pmh_tasks.qm9.shifts import NOISE_LEVELS, position_noise
 from torch.utils.data import Dataset, Subset
 
+from pmh_lightning.bases import Shifted
 from pmh_lightning.errors import PMHError, require_number
 
 _TEST, _VAL, _ALL = 10_831, 10_000, 130_831

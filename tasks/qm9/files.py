@@ -18,7 +18,7 @@ from pmh_tasks.qm9.molecules import ELEMENTS, FREE_ATOMS, SCALE, UNITS, Molecule
 from torch_geometric import datasets
 from torch_geometric.datasets.qm9 import HAR2EV
 
-from pmh_lightning._inputs.delimited import read_table, read_text, require_values
+from pmh_lightning.domains.tables.delimited import read_table, read_text, require_values
 from pmh_lightning.errors import PMHError
 
 #: What a message calls a molecule, and a function that parses it.

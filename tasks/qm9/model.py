@@ -2,14 +2,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from pmh_tasks.common.schedules import one_cycle
-from pmh_tasks.common.scored import ScoredModule
 from pmh_tasks.qm9.molecules import ELEMENTS, UNITS, Target
 from torch import Tensor
 from torch.nn import functional as F
 from torch_geometric.data import Batch
 from torch_geometric.nn import SchNet, global_add_pool
 from torchmetrics import MeanAbsoluteError, MetricCollection
+
+from pmh_lightning.bases import ScoredModule, one_cycle
 
 _CUTOFF = 5.0  # ångström
 _NOT_GROWING_WITH_SIZE = ("mu", "homo", "lumo", "gap")

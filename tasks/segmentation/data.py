@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pmh_tasks.common.splits import Shifted
 from pmh_tasks.common.subsets import held_out, in_fixed_order
 from pmh_tasks.segmentation import files
 from pmh_tasks.segmentation.files import Scene
@@ -13,6 +12,7 @@ from pmh_tasks.vision.data import ImageDataModule
 from pmh_tasks.vision.shifts import Shift
 from torch.utils.data import DataLoader, Dataset
 
+from pmh_lightning.bases import Shifted
 from pmh_lightning.errors import PMHError, require_number
 
 #: Neighbouring frames look alike, so GTA5 is split in this many stretches.

@@ -2,8 +2,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from pmh_tasks.common.schedules import adamw_on_a_cosine
-from pmh_tasks.common.scored import ScoredModule
 from pmh_tasks.segmentation.scenes import CLASSES, VOID
 from pmh_tasks.segmentation.scores import Overlaps
 from pmh_tasks.vision.dense import pyramid_backbone, resized
@@ -11,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import MetricCollection
 
+from pmh_lightning.bases import ScoredModule, adamw_on_a_cosine
 from pmh_lightning.errors import require_choice
 
 

@@ -7,11 +7,12 @@ import torch
 from PIL import Image
 from pmh_tasks.segmentation.files import Scene
 from pmh_tasks.vision.dense import read_map
-from pmh_tasks.vision.images import ImageFiles, read_image
+from pmh_tasks.vision.images import read_image
 from torch import Tensor
 from torchvision.datasets import Cityscapes
 from torchvision.transforms import v2
 
+from pmh_lightning.domains.images.files import ImageFiles
 from pmh_lightning.errors import PMHError
 
 _SCORED = [entry for entry in Cityscapes.classes if not entry.ignore_in_eval]

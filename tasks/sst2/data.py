@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pmh_tasks.common.splits import Shifted, SplitDataModule
 from pmh_tasks.common.subsets import first_rows
 from pmh_tasks.sst2 import files
 from pmh_tasks.sst2.files import Sentence
 from pmh_tasks.sst2.shifts import SHIFTS
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler, Subset
 
+from pmh_lightning.bases import Shifted, SplitDataModule
 from pmh_lightning.errors import PMHError
 
 _LONGEST_SHARE = 0.2

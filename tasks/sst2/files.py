@@ -8,7 +8,7 @@ import pandas as pd
 from pmh_tasks.common.layout import Layout, find
 from pmh_tasks.common.public import PublicData
 
-from pmh_lightning._inputs.delimited import read_table, require_values
+from pmh_lightning.domains.tables.delimited import read_table, require_values
 from pmh_lightning.errors import PMHError
 
 UNLABELLED = -1

@@ -1,10 +1,10 @@
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from pmh_tasks.common.classifier import Classifier
-from pmh_tasks.common.schedules import adamw_on_a_line
 from pmh_tasks.sst2.files import Sentence
 from pmh_tasks.text.encoder import FirstToken, load_encoder, tokenized
 from torch import Tensor
+
+from pmh_lightning.bases import Classifier, adamw_on_a_line
 
 
 class SentimentClassifier(Classifier):

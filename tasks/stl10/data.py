@@ -4,12 +4,12 @@ from typing import Any
 import torch
 from pmh_tasks.common.archives import unpack
 from pmh_tasks.common.layout import find
-from pmh_tasks.common.splits import SplitDataModule
 from pmh_tasks.common.subsets import first_rows, in_fixed_order
 from pmh_tasks.stl10 import files
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset
 
+from pmh_lightning.bases import SplitDataModule
 from pmh_lightning.errors import PMHError, require_number
 
 _VAL_SHARE = 0.1

@@ -15,7 +15,7 @@ from pmh_tasks.vision.images import image_names, read_image
 from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor
 
-from pmh_lightning._inputs.listing import visible_entries
+from pmh_lightning.domains.listing import visible_entries
 from pmh_lightning.errors import PMHError
 
 LAYOUT = Layout(

@@ -1,9 +1,9 @@
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from pmh_tasks.common.scored import shift_names
 from torch import Tensor
 
+from pmh_lightning.bases import shift_names
 from pmh_lightning.metrics import TDI
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
-from pmh_tasks.common.splits import Shifted, SplitDataModule
-from pmh_tasks.vision.images import ImageFiles
 from pmh_tasks.vision.shifts import Shift
 from torch.utils.data import Dataset
 
+from pmh_lightning.bases import Shifted, SplitDataModule
+from pmh_lightning.domains.images.files import ImageFiles
 from pmh_lightning.errors import PMHError, require_choice, require_number
 
 _STAGES_WITHOUT_TRAINING_DATA = ("test", "predict")

@@ -4,11 +4,11 @@ from collections import OrderedDict
 from pathlib import Path
 
 from PIL import Image
-from pmh_tasks.vision.networks import on_pixels, timm_network
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import Conv2dNormActivation, FeaturePyramidNetwork
 
+from pmh_lightning.domains.images.backbones import on_pixels, timm_network
 from pmh_lightning.errors import PMHError, require_number
 
 _STAGES = 4

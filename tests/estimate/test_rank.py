@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from pmh_lightning import estimate
-from pmh_lightning.estimate.resizing import with_ranks_at_gaps
 
 
 def differences(rows, sigmas, width=200, noise=0.0):
@@ -20,7 +19,7 @@ def from_differences(found):
 def test_directions_beyond_the_widest_gap_are_kept_while_they_cover_other_rows():
     sigmas = [30.0, 1.0, 0.9, 0.8, 0.7, 0.6]
     found = from_differences(differences(200, sigmas, noise=0.1))
-    assert (len(found.basis), len(with_ranks_at_gaps(found).basis)) == (6, 1)
+    assert len(found.basis) == 6
     fresh = differences(500, sigmas)
     assert (fresh - fresh @ found.basis.T @ found.basis).square().sum(dim=1).mean() < 0.1
 

@@ -12,11 +12,11 @@ from pmh_lightning.errors import PMHError
 pytest.importorskip("timm")
 import pandas as pd
 from PIL import Image
-from pmh_tasks.own.folders import FolderData
-from pmh_tasks.own.image_model import ImageClassifier
 
-from pmh_lightning._inputs import images
-from tests.tasks.test_own_folders import write
+from pmh_lightning.domains.images import files as images
+from pmh_lightning.domains.images.data import FolderData
+from pmh_lightning.domains.images.network import ImageClassifier
+from tests.domains.test_folders import write
 
 pytestmark = pytest.mark.filterwarnings("ignore::pmh_lightning.errors.DataWarning")
 

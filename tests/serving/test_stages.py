@@ -10,7 +10,9 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from pmh_lightning._portable import Constant, Ensemble, from_sklearn, load, save
+from pmh_lightning._storage.models import load, save
+from pmh_lightning._storage.stages import Constant, Ensemble
+from pmh_lightning.domains.tables.conversion import from_sklearn
 from pmh_lightning.errors import PMHError
 
 X, Y = load_wine(return_X_y=True)

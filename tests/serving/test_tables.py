@@ -19,12 +19,13 @@ from pmh_lightning.errors import DataWarning, PMHError
 from pmh_lightning.study import StudyResult, export
 
 pd = pytest.importorskip("pandas")
-from pmh_tasks.own.model import TableMLP  # noqa: E402
-from pmh_tasks.own.tables import TableData  # noqa: E402
+from pmh_lightning.domains.tables.data import TableData  # noqa: E402
+from pmh_lightning.domains.tables.network import TableMLP  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::pmh_lightning.errors.DataWarning")
 SHORT = ["--seeds", "1", "--trainer.max_steps", "20", "--model.learning_rate", "0.02", "--model.width", "8"]
 ARMS = ["erm", "projection", "boosting", "matched_linear", "projected_linear"]
+CODES = ["--data.missing", "{ash: [-999]}"]
 NAMES = ["3.10", "=cmd", "红"]
 
 
@@ -46,7 +47,7 @@ def study(tmp_path_factory):
     with chdir(tmp_path_factory.mktemp("wines")):
         for name, table in zip("ab", wines(), strict=True):
             table.to_csv(f"{name}.csv", index=False)
-        main(["study", "a.csv", "b.csv", "--label", "grape", "--out", "study", "--arms", *ARMS, *SHORT])
+        main(["study", "a.csv", "b.csv", "--label", "grape", *CODES, "--out", "study", "--arms", *ARMS, *SHORT])
         for name in "ab":
             Path(f"{name}.csv").unlink()
         export("study", "first place", "erm")
@@ -77,7 +78,7 @@ def test_the_csv_has_each_rows_id_class_and_probabilities_and_its_text_stays_tex
     source, deployment = wines()
     source.to_csv("a.csv", index=False)
     deployment.to_csv("b.csv", index=False)
-    (data := TableData("a.csv", "b.csv", "grape")).setup("fit")
+    (data := TableData("a.csv", "b.csv", "grape", missing={"ash": [-999]})).setup("fit")
     network = TableMLP.load_from_checkpoint(study / "runs/erm-0/last.ckpt")
     expected = network(data.predict_dataloader().dataset.tensors[0]).softmax(1).detach()
 
@@ -172,7 +173,7 @@ def test_an_export_that_runs_out_of_room_leaves_nothing_and_can_be_repeated(stud
 def test_a_newer_export_is_refused(study):
     shutil.copytree(study.parent / "model", "model")
     path = Path("model/model.json")
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"format": 2}))
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"format": 99}))
     with pytest.raises(PMHError, match="needs a newer pmh-lightning"):
         pmh_lightning.load_model("model")
 
@@ -186,9 +187,8 @@ def test_a_checkpoint_carries_its_preprocessing_too(study, capsys):
 
     wines()[0].iloc[:, ::-1].to_csv("reordered.csv", index=False)
     paths = ["--data.source", "reordered.csv", "--data.deployment", "new.csv"]
-    with pytest.raises(SystemExit):
-        main(["test", "model/config.yaml", "--ckpt_path", "model/weights.ckpt", *paths])
-    assert "another order of them" in capsys.readouterr().err
+    main(["test", "model/config.yaml", "--ckpt_path", "model/weights.ckpt", *paths])
+    assert f" {StudyResult.load(study).values('clean')['erm'][0]:.6g} " in capsys.readouterr().out
 
 
 def test_the_graph_takes_raw_columns_and_gives_the_same_probabilities(study):
@@ -247,7 +247,7 @@ def test_a_quantity_with_pairs_is_predicted_in_its_own_units_on_the_second_instr
     best = error("best")
     assert best == pytest.approx(np.sqrt(np.mean((direct.predict(second[120:]) - amount[120:]) ** 2)), rel=0.2)
     assert error("plain", "--arm", "linear") > 10 * best
-    assert Path("best/weights.ckpt").exists()
+    assert {path.name for path in Path("best").iterdir()} == {"model.json", "model.safetensors"}
     main(["export", "study", "--out", "network", "--arm", "matched"])
     network, model = TableMLP.load_from_checkpoint("network/weights.ckpt"), pmh_lightning.load_model("network")
     inputs = json.loads(Path("network/model.json").read_bytes())["inputs"]["columns"]

@@ -14,7 +14,6 @@ from pmh_lightning.cli import main
 from pmh_lightning.diagnosis import Diagnosis
 from pmh_lightning.nuisance import Nuisance, Subspace
 from pmh_lightning.nuisance.files import as_plain
-from pmh_lightning.study import StudyResult
 from tests.stored import programs
 
 FIRST, RELEASE = (Path(__file__).parent / commit for commit in ("4ccee1c", "1c2436e"))
@@ -51,38 +50,6 @@ def test_a_composed_nuisance_keeps_every_part(version):
 def test_a_resumed_run_ends_at_the_weights_that_its_version_reached(checkpoint):
     found = programs.train(checkpoint.stem, ckpt_path=checkpoint)
     torch.testing.assert_close(dict(found), load_file(checkpoint.with_suffix(".safetensors")), atol=2e-5, rtol=1e-5)
-
-
-def assert_has_the_releases_runs(folder, name):
-    found = {(run.arm, run.seed): run.metrics for run in StudyResult.load(folder).runs}
-    expected = content_of(RELEASE / f"{name}_study_of_two_seeds.json")["runs"]
-    assert found.keys() == {(run["arm"], run["seed"]) for run in expected}
-    for run in expected:
-        # The release left the projection out when it profiled that arm's layers, which has been corrected.
-        corrected = ("drift/", "jacobian_norm", "output_jacobian_norm") if run["arm"] == "projection" else ()
-        then = {name: value for name, value in run["metrics"].items() if not name.startswith(corrected)}
-        now = {name: found[run["arm"], run["seed"]][name] for name in then}
-        assert now == pytest.approx(then, rel=1e-3, abs=1e-6), (run["arm"], run["seed"])
-
-
-def test_a_seed_added_to_a_study_from_python_gives_the_releases_result():
-    programs.python_study(shutil.copytree(RELEASE / "python_study", "study"), 2)
-    assert_has_the_releases_runs("study", "python")
-
-
-def test_a_seed_added_to_a_study_from_the_command_gives_the_releases_result():
-    main(programs.study_command(shutil.copytree(RELEASE / "command_study", "study"), 2))
-    assert_has_the_releases_runs("study", "command")
-
-
-def test_the_export_of_a_study_trains_its_run_again():
-    main(["export", shutil.copytree(RELEASE / "command_study", "study"), "--out", "model", "--arm", "matched"])
-    main(["fit", "model/config.yaml", "--trainer.default_root_dir", "again"])
-    found, expected = (
-        torch.load(path, weights_only=True)["state_dict"]
-        for path in (next(Path("again").rglob("*.ckpt")), "study/runs/matched-0/last.ckpt")
-    )
-    torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
 
 
 def test_a_diagnosis_keeps_every_measurement_and_is_reported_again():

@@ -118,7 +118,7 @@ def test_the_prediction_is_set_beside_the_outcome(status, isotropic, words):
     ("options", "message"),
     [
         ({"arms": ["vat"]}, "other methods as `baselines`"),
-        ({"arms": ["projection"]}, "cannot be projected out"),
+        ({"arms": ["projection"]}, "projection needs a nuisance that is confined"),
         ({"baselines": [VAT(1.0)]}, "give each a name"),
         ({"baselines": {"../x": VAT(1.0)}}, "cannot name an arm"),
         ({"baselines": {"vat": VAT}}, "Give a baseline callback"),

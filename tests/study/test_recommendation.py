@@ -12,25 +12,40 @@ from sklearn import metrics
 from pmh_lightning import load_model
 from pmh_lightning._probing.row_scores import Answers, behind, standard_error
 from pmh_lightning.cli import main
+from pmh_lightning.domains.tables.arms import TABLE_ARMS
 from pmh_lightning.errors import PMHError
-from pmh_lightning.estimate import Estimated
-from pmh_lightning.study import Run, StudyResult
+from pmh_lightning.study import ArmRecord, Run, StudyResult
 from pmh_lightning.study.judging.statistics import interval
 from pmh_lightning.study.judging.verdict import judge
-from pmh_lightning.study.running.identity import describe
-from pmh_lightning.study.showing import summary
-from pmh_lightning.study.tables.arms import TABLE_ARMS
+from pmh_lightning.study.showing.decision import which_model
 from tests.study.test_study import accuracy, run
 from tests.study.test_verdict import arms
 from tests.support import Net, fit, rows
 
 
-def study_of(names, by_arm, **fields):
+def study_of(names, by_arm, trusted="adapted", is_like_source=False, **fields):
+    direct = {arm.name: arm for arm in TABLE_ARMS}
     runs = [
-        Run(arm, 0, dict(zip(names, values, strict=True)), 1.0, model="model" if arm in TABLE_ARMS else None)
+        Run(
+            arm,
+            0,
+            dict(zip(names, values, strict=True)),
+            1.0,
+            model="model" if arm in direct else None,
+            is_like_source=is_like_source,
+        )
         for arm, values in by_arm.items()
     ]
-    return StudyResult({}, "accuracy", True, 0.01, 0.1, {}, [], runs=runs, **fields)
+    records = {
+        arm: ArmRecord(
+            arm,
+            is_control=arm in ("wrong", "constant"),
+            assumes_no_shift=arm == "boosting",
+            trusted_because="It is trusted." if arm == trusted else None,
+        )
+        for arm in by_arm
+    }
+    return StudyResult({}, "accuracy", True, 0.01, 0.1, {}, [], runs=runs, records=records, **fields)
 
 
 @pytest.mark.parametrize(("error", "expected"), [(0.01, "boosting"), (0.04, "adapted")])
@@ -41,37 +56,33 @@ def test_validation_overrules_the_usual_choice_only_by_more_than_chance_and_the_
     assert (found.arm, found.basis) == (expected, "validation")
 
 
-@pytest.mark.parametrize(("method", "expected"), [("pairs", "matched_linear"), ("domains", "erm")])
-def test_with_pairs_the_closed_form_stays_against_a_lead_that_may_be_chance(method, expected):
-    errors = {"val/shifted": {"matched_linear-erm": 0.04}}
-    result = study_of(
-        ("val/clean", "val/shifted"), {"erm": (0.9, 0.8), "matched_linear": (0.9, 0.75)}, row_errors=errors
-    )
-    result.settings["nuisance"] = describe(Estimated(method, target="rows"))
-    assert result.recommendation.arm == expected
-
-
 def test_a_study_in_which_a_constant_guess_wins_says_so_first():
     scores = {"erm": (0.8, 0.6, 0.6), "adapted": (0.8, 0.7, 0.7), "constant": (0.5, 0.9, 0.9)}
     result = study_of(("val/clean", "val/shifted", "shifted"), scores)
-    headline, reason, next_step = summary.advice(result)
-    assert (headline, summary.is_advice_a_warning(result)) == ("Use constant", True)
-    assert "No model beats the constant guess" in reason
-    assert next_step.startswith("Do not rely on any")
+    card = which_model(result, result.recommendation)
+    assert (card.headline, card.tone) == ("Use constant", "bad")
+    assert "No model beats the constant guess" in card.text
+    assert result.recommendation.next_step.startswith("Do not rely on any")
 
 
 @pytest.mark.parametrize(
-    ("on_source", "edition", "expected"), [(0.88, 2, "adapted"), (0.7, 2, "boosting"), (0.88, 1, "matched")]
+    ("options", "expected"),
+    [
+        ({}, "adapted"),  # whose score on the source is no fault, if it corrects for a shift
+        ({"is_like_source": True, "row_errors": {"val/clean": {"adapted-boosting": 0.02}}}, "boosting"),
+        ({"is_like_source": True, "row_errors": {"val/clean": {"adapted-boosting": 0.1}}}, "adapted"),
+        ({"trusted": None}, "boosting"),
+    ],
 )
-def test_without_labels_the_simulated_score_does_not_choose(on_source, edition, expected):
+def test_without_labels_the_simulated_score_does_not_choose(options, expected):
     scores = {
         "matched": (0.9, 0.99, 0.6),
         "wrong": (0.9, 0.5, 0.9),
         "linear": (0.6, None, 0.9),
         "boosting": (0.9, None, 0.7),
-        "adapted": (on_source, None, 0.5),
+        "adapted": (0.7, None, 0.5),
     }
-    result = study_of(("val/clean", "val/shifted", "agreement/arms"), scores, is_simulated=True, edition=edition)
+    result = study_of(("val/clean", "val/shifted", "agreement/arms"), scores, is_simulated=True, **options)
     assert result.recommendation.arm == expected
 
 
@@ -108,7 +119,7 @@ def test_the_row_scores_of_any_module_are_found():
 
 
 def test_a_rival_that_was_named_and_does_not_apply_is_refused():
-    with pytest.raises(PMHError, match="boosting needs two tables"):
+    with pytest.raises(PMHError, match="'boosting' is not known for this data"):
         run(arms=["erm", "boosting"])
 
 
@@ -122,7 +133,7 @@ def test_two_tables_with_uneven_classes_get_the_scores_of_the_exported_model(cap
     main(["study", "source.csv", "field.csv", "--out", "out", "--seeds", "1", *chosen])
     main(["export", "out", "--out", "model", "--arm", "adapted"])
 
-    from pmh_tasks.own.tables import TableData
+    from pmh_lightning.domains.tables.data import TableData
 
     data = TableData("source.csv", "field.csv")
     data.setup("fit")

@@ -91,7 +91,7 @@ def test_the_folder_holds_the_runs_and_a_report_that_needs_no_network_and_keeps_
 
     result = run(Marked, nuisance=Isotropic(0.5), arms=["erm", "augment", "matched", "wrong"], seeds=3)
     stored = json.loads(Path("out/study.json").read_text(), parse_constant=pytest.fail)
-    assert stored["format"] == 2
+    assert stored["format"] == 3
     assert [(r["arm"], r["seed"]) for r in stored["runs"]] == [
         (a, s) for s in range(3) for a in ("erm", "augment", "matched")
     ]
@@ -150,7 +150,7 @@ def test_a_folder_that_holds_a_different_study_is_refused_and_left_as_it_is(chan
     ("name", "content", "message"),
     [
         ("study.json", "[1]", "not a study's result"),
-        ("study.json", '{"format": 3}', "newer"),
+        ("study.json", '{"format": 99}', "newer"),
         ("report.html", "", "not a study's"),
     ],
 )

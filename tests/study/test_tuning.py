@@ -9,12 +9,13 @@ from lightning import LightningDataModule
 from torch.utils.data import DataLoader, TensorDataset
 
 from pmh_lightning import PMHCallback
+from pmh_lightning.arms.arm import Setting
 from pmh_lightning.callbacks import JacobianRegularization
 from pmh_lightning.errors import PMHError
 from pmh_lightning.estimate import Estimated
 from pmh_lightning.nuisance import SecondView, Subspace, Transform
 from pmh_lightning.study import StudyResult, Tuning, study
-from pmh_lightning.study.running.arms import Arms
+from pmh_lightning.study.running.lineup import Lineup
 from pmh_lightning.study.tuning import Rule, Trial
 from tests.study.test_study import TWO_EPOCHS, accuracy
 from tests.support import Net, fit, loader, rows, wobble
@@ -175,6 +176,6 @@ def test_mistakes_are_found_before_any_run(options, message):
 
 
 def test_a_second_view_has_no_size_to_search():
-    arms = Arms(SecondView(key=2), {}, {})
+    arms = Lineup(Setting(SecondView(key=2)), {})
     searched = {arm: sorted(arms.ranges(arm, Tuning(), 6, None)) for arm in ("matched", "augment", "augment_full")}
     assert searched == {"matched": ["fraction", "weight"], "augment": ["fraction"], "augment_full": []}

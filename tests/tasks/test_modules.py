@@ -8,17 +8,23 @@ import pytest
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.demos.boring_classes import BoringModel
-from pmh_tasks.common import schedules
 
+from pmh_lightning.bases import schedules
 from pmh_lightning.errors import PMHError
 
 
-def test_a_module_takes_nothing_from_the_library_but_its_errors_and_the_stages_of_an_export():
-    patterns = ("*model.py", "vit.py", "classifier.py", "scored.py")
-    files = [file for pattern in patterns for file in Path(pmh_tasks.__file__).parent.rglob(pattern)]
+def test_a_module_takes_nothing_from_the_library_but_its_errors_base_classes_and_backbones():
+    patterns = ("*model.py", "vit.py")
+    files = [
+        file
+        for pattern in patterns
+        for file in Path(pmh_tasks.__file__).parent.rglob(pattern)
+        if file.parent.name != "own"
+    ]
     assert {name for file in files for name in re.findall(r"pmh_lightning[.\w]*", file.read_text())} == {
         "pmh_lightning.errors",
-        "pmh_lightning._portable",
+        "pmh_lightning.bases",
+        "pmh_lightning.domains.images.backbones",
     }
 
 

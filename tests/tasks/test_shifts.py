@@ -1,10 +1,10 @@
 import pytest
 import torch
-from pmh_tasks.common.splits import Shifted
 from pmh_tasks.digits.data import DigitsData
 from pmh_tasks.digits.model import DigitsMLP
 
 from pmh_lightning import GeometryMonitor
+from pmh_lightning.bases.data import Shifted
 from tests.support import trainer
 
 

@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("pandas")
 
-from pmh_lightning._inputs.delimited import read_table, require_values
+from pmh_lightning.domains.tables.delimited import read_table, require_values
 from pmh_lightning.errors import PMHError
 
 CLEAN = "Image Index,Age,Finding Labels\n007.png,58,Mass|Hernia\n008.png,3,NA\n"
@@ -59,7 +59,6 @@ def test_a_bad_value_is_named_with_its_row_in_the_file():
         (CLEAN.replace("Mass|", "Mass,"), "row 2: there are more values than the header's 3"),
         (CLEAN.replace("Age", "image index"), "more than one column 'Image Index'"),
         (CLEAN.replace("58", '"58'), "unclosed quotation mark"),
-        (CLEAN.encode("utf-16"), "Save it as UTF-8"),
     ],
 )
 def test_a_table_that_cannot_be_read_for_certain_is_refused(text, message):

@@ -17,8 +17,8 @@ from pmh_tasks.common import archives
 from pmh_tasks.common.subsets import held_out
 from pmh_tasks.vision import shifts
 from pmh_tasks.vision.images import LabelledImages, image_names, read_image
-from pmh_tasks.vision.networks import on_pixels, timm_network
 
+from pmh_lightning.domains.images.backbones import on_pixels, timm_network
 from pmh_lightning.errors import PMHError
 
 

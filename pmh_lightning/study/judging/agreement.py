@@ -11,13 +11,12 @@ from torch import Tensor
 from pmh_lightning._engine import StepCallback
 from pmh_lightning._storage.files import side_tensors, write_tensors
 from pmh_lightning.errors import PMHError
-from pmh_lightning.study.judging.recommendation import CONTROLS
 from pmh_lightning.study.result import Job, StudyResult
 
 AGREEMENTS = {
     "agreement/nuisance": "under the nuisance",
     "agreement/seeds": "between seeds",
-    "agreement/erm": "with erm",
+    "agreement/erm": "with plain training",
     "agreement/arms": "with the other arms",
 }
 
@@ -55,32 +54,36 @@ class PredictionKeeper(StepCallback):
 
 def add_agreements(result: StudyResult, folder: Path) -> None:
     """To the metrics of each run whose predictions the folder holds."""
-    folders = {(run.arm, run.seed): Job(run.arm, run.seed).folder_in(folder) for run in result.runs if not run.diverged}
-    plain, shifted = (
-        {
-            key: next(iter(found.values()))
-            for key, own in folders.items()
-            if (found := side_tensors(predictions_file(own, is_shifted)))
-        }
-        for is_shifted in (False, True)
-    )
+    plain, shifted = predictions_in(result, folder), predictions_in(result, folder, is_shifted=True)
     for run in result.runs:
-        if (key := (run.arm, run.seed)) not in plain:
+        key, erm = (run.arm, run.seed), ("erm", run.seed)
+        if key not in plain:
             continue
         others = {
             "agreement/nuisance": [shifted[key]] if key in shifted else [],
             "agreement/seeds": [plain[other] for other in plain if other[0] == run.arm and other != key],
-            "agreement/erm": [plain[erm]] if (erm := ("erm", run.seed)) in plain and erm != key else [],
+            "agreement/erm": [plain[erm]] if erm in plain and erm != key else [],
         }
         for name, predictions in others.items():
             if predictions:
-                run.metrics[name] = _agreement(plain[key], predictions)
-        voters = {arm for arm, _ in plain} - {run.arm, *CONTROLS}
-        if votes := [_agreement(plain[key], [plain[other] for other in plain if other[0] == arm]) for arm in voters]:
+                run.metrics[name] = agreement(plain[key], predictions)
+        voters = {arm for arm, _ in plain if arm != run.arm and not result._record(arm).is_control}
+        votes = [agreement(plain[key], [plain[other] for other in plain if other[0] == arm]) for arm in voters]
+        if votes:
             run.metrics["agreement/arms"] = statistics.fmean(sorted(votes))
 
 
-def _agreement(own: Tensor, others: list[Tensor]) -> float:
+def predictions_in(result: StudyResult, folder: Path, is_shifted: bool = False) -> dict[tuple[str, int], Tensor]:
+    """By arm and seed, for the runs whose predictions the folder holds."""
+    files = {
+        (run.arm, run.seed): predictions_file(Job(run.arm, run.seed).folder_in(folder), is_shifted)
+        for run in result.runs
+        if not run.diverged
+    }
+    return {key: tensor for key, file in files.items() for tensor in side_tensors(file).values()}
+
+
+def agreement(own: Tensor, others: list[Tensor]) -> float:
     """The mean share of samples with the same class or, for quantities, the mean of Lin's concordance."""
     if not own.is_floating_point():
         return statistics.fmean(float((other == own).double().mean()) for other in others)

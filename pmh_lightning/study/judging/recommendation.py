@@ -9,24 +9,13 @@ from pmh_lightning.study.tuning import Rule, Trial
 if TYPE_CHECKING:
     from pmh_lightning.study.result import StudyResult
 
-#: The arm with the best record on the benchmark. It is taken unless the study's own samples speak against it.
-TRUSTED = "adapted"
-#: It takes that place for a quantity, if there are pairs.
-TRUSTED_WITH_PAIRS = "matched_linear"
-#: They are there to be compared with, so they have no vote, and no agreement recommends them.
-CONTROLS = ("isotropic", "wrong", "signal", "constant", "adapted_no_pmh")
-
 #: In standard errors: one-sided, at 95%.
 _CLEAR_LEAD = 1.645
-#: In margins: how far an arm may trail on the source's validation samples, beyond chance, if nothing else can score it.
+#: In margins: how far a network may trail on the source's validation samples, beyond chance, if nothing else scores it.
 _MOST_BEHIND = 5
-_WHY_TRUSTED = {
-    TRUSTED: "This ensemble has the best record on our benchmark of real shifts.",
-    TRUSTED_WITH_PAIRS: "This one was fitted to give the same answer on both sides of your pairs.",
-}
-_LABEL_ROWS = (
-    "Label some of the deployment's samples, five or more of each class, and run a new study: it can then measure the "
-    "models."
+_LABEL_SAMPLES = (
+    "Label 30 or more of the deployment's samples, drawn at random, and run a new study. It then measures the models, "
+    "and learns from some of those labels."
 )
 
 
@@ -55,8 +44,7 @@ class Recommendation:
 
 
 def recommend(result: "StudyResult") -> Recommendation | None:
-    # The first edition chose by the simulated score, and its studies still export what they did.
-    return _without_labels(result) if result.is_simulated and result.edition > 1 else _by_validation(result)
+    return _without_labels(result) if result.is_simulated else _by_validation(result)
 
 
 def best_by_validation(result: "StudyResult", clean_limit: float | None) -> str | None:
@@ -69,7 +57,7 @@ def best_by_validation(result: "StudyResult", clean_limit: float | None) -> str 
 def best_seed(result: "StudyResult", arm: str) -> int:
     """Of the arm's finished runs: by validation, or else the one that agrees most with other arms, or the first."""
     runs = [run for run in result.runs if run.arm == arm and not run.diverged]
-    if result.is_simulated and result.edition > 1:
+    if result.is_simulated:
         return max(runs, key=lambda run: run.metrics.get("agreement/arms") or 0).seed
     trials = [Trial(arm, {"seed": r.seed}, r.metrics.get("val/clean"), r.metrics.get("val/shifted")) for r in runs]
     best = Rule(result.higher_is_better, None, None).best(trials)
@@ -77,21 +65,20 @@ def best_seed(result: "StudyResult", arm: str) -> int:
 
 
 def _by_validation(result: "StudyResult") -> Recommendation | None:
-    if (arm := best_by_validation(result, result.clean_limit)) is None:
+    arm = best_by_validation(result, result.clean_limit)
+    if arm is None:
         return None
     scores, gain = _means(result, "val/shifted"), result._rule.gain
-    where = "under the simulated shift" if result.is_simulated else "under the shift"
-    reason = f"It has the best score on the validation samples {where}, {number(scores[arm])}"
+    reason = f"It has the best score on the validation samples under the shift, {number(scores[arm])}"
     if arm != best_by_validation(result, None):
         reason += f", of the arms that lose at most {result.clean_limit:g} of the clean score"
     reason += "." if arm == "erm" or "erm" not in scores else f"; plain training has {number(scores['erm'])}."
-    trusted = _trusted(result) if result.clean_limit is None and arm != "constant" else None
-    error = result.row_errors.get("val/shifted", {}).get(f"{trusted}-{arm}")
-    if trusted and error is not None and gain(scores[arm]) - gain(scores[trusted]) <= _CLEAR_LEAD * error:
+    trusted = result._trusted if result.clean_limit is None and arm != "constant" else None
+    if trusted in scores and trusted != arm and not _leads_clearly(result, "val/shifted", arm, trusted):
         reason = (
-            f"It scores {number(scores[trusted])} on the deployment's validation samples. {arm} has "
-            f"{number(scores[arm])}, but on so few samples that lead may be chance, and {trusted} has the better "
-            "record on other data."
+            f"It scores {number(scores[trusted])} on the deployment's validation samples, and {result._called(arm)} "
+            f"has {number(scores[arm])}, but on so few samples that lead may be chance. "
+            f"{result._record(trusted).trusted_because}"
         )
         arm = trusted
     next_step = "Export it with `pmh export`, and check it again when the deployment changes."
@@ -103,31 +90,45 @@ def _by_validation(result: "StudyResult") -> Recommendation | None:
 
 def _without_labels(result: "StudyResult") -> Recommendation | None:
     clean, gain = _means(result, "val/clean"), result._rule.gain
-    errors, best = result.row_errors.get("val/clean", {}), max(map(gain, clean.values()), default=0.0)
-    behind = {a for a in clean if best - gain(clean[a]) > _MOST_BEHIND * result.margin + 2 * errors.get(a, 0.0)}
-    agreements = {a: v for a, v in _means(result, "agreement/arms").items() if a not in {*CONTROLS, *behind}}
-    if (trusted := _trusted(result)) and trusted not in behind:
-        arm, why = trusted, _WHY_TRUSTED[trusted]
-    elif agreements:
-        arm = max(agreements, key=agreements.__getitem__)
-        why = "Of the models that do well on the source, its predictions there agree most with the other arms'."
-        if trusted:
-            why += f" The usual choice, {trusted}, is well behind on the source's validation samples."
-    elif clean:
-        arm = max(clean, key=lambda name: gain(clean[name]))
-        why = "It has the best score on the source's validation samples."
-    else:
+    if not clean:
         return None
-    if "constant" in clean and arm in clean and gain(clean[arm]) <= gain(clean["constant"]):
-        why += " Even on the source, it does no better than a constant guess."
+    arm, why = _by_agreement(result, clean) if result._trusted is None else _by_trust(result, result._trusted, clean)
+    if "constant" in clean and max(map(gain, clean.values())) <= gain(clean["constant"]):
+        why += " Even on the source, no model does better than a constant guess."
     reason = f"No labels from the deployment can score the models. {why}"
-    return Recommendation(arm, best_seed(result, arm), "label-free", reason, _LABEL_ROWS)
+    return Recommendation(arm, best_seed(result, arm), "label-free", reason, _LABEL_SAMPLES)
 
 
-def _trusted(result: "StudyResult") -> str | None:
-    """A user's baseline may have taken the name, so the run must have a stored model."""
-    has_pairs = str(result.settings.get("nuisance")).startswith("Estimated('pairs'")
-    return next((arm for arm in [TRUSTED, *[TRUSTED_WITH_PAIRS] * has_pairs] if arm in result._seedless), None)
+def _by_trust(result: "StudyResult", trusted: str, clean: dict[str, float]) -> tuple[str, str]:
+    """An arm that adapts may do badly on the source, so the source has a say only if the deployment is like it."""
+    if any(run.arm == trusted and run.is_like_source for run in result.runs):
+        rivals = [arm for arm in clean if arm in result._seedless and result._record(arm).assumes_no_shift]
+        best = max(rivals, key=lambda arm: result._rule.gain(clean[arm]), default=trusted)
+        if _leads_clearly(result, "val/clean", best, trusted, 2 * _CLEAR_LEAD):
+            return best, "The deployment is like the source, on whose validation samples this one clearly does best."
+    return trusted, str(result._record(trusted).trusted_because)
+
+
+def _by_agreement(result: "StudyResult", clean: dict[str, float]) -> tuple[str, str]:
+    gain, errors = result._rule.gain, result.row_errors.get("val/clean", {})
+    best = max(clean, key=lambda arm: gain(clean[arm]))
+    agreements = {
+        arm: agreement
+        for arm, agreement in _means(result, "agreement/arms").items()
+        if not result._record(arm).is_control
+        and gain(clean[best]) - gain(clean[arm]) <= _MOST_BEHIND * result.margin + 2 * errors.get(arm, 0.0)
+    }
+    if not agreements:
+        return best, "It has the best score on the source's validation samples."
+    why = "Of the models that do well on the source, its predictions there agree most with the other arms'."
+    return max(agreements, key=agreements.__getitem__), why
+
+
+def _leads_clearly(result: "StudyResult", metric: str, arm: str, over: str, errors: float = _CLEAR_LEAD) -> bool:
+    """By so many standard errors. Where the error is not known, any lead counts."""
+    scores, gain = _means(result, metric), result._rule.gain
+    error = result.row_errors.get(metric, {}).get(f"{over}-{arm}", 0.0)
+    return gain(scores[arm]) - gain(scores[over]) > errors * error
 
 
 def _means(result: "StudyResult", metric: str) -> dict[str, float]:

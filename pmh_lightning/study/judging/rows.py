@@ -7,17 +7,10 @@ from torch import Tensor
 
 from pmh_lightning._probing.row_scores import standard_error
 from pmh_lightning._storage.files import side_tensors
-from pmh_lightning.study.judging.recommendation import TRUSTED, TRUSTED_WITH_PAIRS
 from pmh_lightning.study.result import Job, StudyResult
 
 ROWS_FILE = "rows.safetensors"
-#: By metric, the arms that the others are compared with.
-_REFERENCES = {
-    "clean": ["matched"],
-    "shifted": ["matched", TRUSTED],
-    "val/clean": [],
-    "val/shifted": [TRUSTED, TRUSTED_WITH_PAIRS],
-}
+_METRICS = ("clean", "shifted", "val/clean", "val/shifted")
 
 
 def add_row_errors(result: StudyResult, folder: Path) -> None:
@@ -28,7 +21,9 @@ def add_row_errors(result: StudyResult, folder: Path) -> None:
     for run in result.runs:
         if not run.diverged:
             kept.setdefault(run.arm, []).append(side_tensors(Job(run.arm, run.seed).folder_in(folder) / ROWS_FILE))
-    for metric, references in _REFERENCES.items():
+    # The arms that the others are compared with.
+    references = [arm for arm in kept if arm in ("matched", result._trusted) or result._record(arm).is_plain]
+    for metric in _METRICS:
         rows = {
             arm: torch.stack([run[metric] for run in runs]).mean(dim=0)
             for arm, runs in kept.items()

@@ -53,12 +53,8 @@ def judge(
     ``row_errors`` holds, as ``"matched-ARM"``, each difference's standard error over the test samples.
     """
     errors = {arm: (row_errors or {}).get(f"matched-{arm}") for arm in values}
-    differences = {
-        arm: difference
-        for arm, by_seed in values.items()
-        if arm != "matched"
-        and (difference := paired_difference(values.get("matched", {}), by_seed, errors[arm], folds))
-    }
+    paired = {arm: paired_difference(values.get("matched", {}), values[arm], errors[arm], folds) for arm in values}
+    differences = {arm: difference for arm, difference in paired.items() if difference and arm != "matched"}
     gains = {arm: d if higher_is_better else -d for arm, d in differences.items() if arm in _DESCRIPTIONS}
     if lost_seeds:
         label, reason = "hurts", f"PMH diverged on {lost_seeds} of the seeds on which training without it did not."
@@ -99,10 +95,12 @@ def _decide(gains: dict[str, Interval], margin: float) -> tuple[str, str]:
             if gains[arm].high < 0
             else f"Any gain over {_DESCRIPTIONS[arm]} is below the margin of {margin:.3g}."
         )
-    if unsettled := [arm for arm in gains if arm not in level and arm not in beaten]:
+    unsettled = [arm for arm in gains if arm not in level and arm not in beaten]
+    if unsettled:
         sentences.append(f"These seeds do not settle how it compares with {_listed(unsettled)}.")
     missing = [arm for arm in _BASELINES if arm not in gains and (arm != "augment_full" or "augment" in gains)]
-    if missing := [arm for arm in missing if arm != "augment" or "augment_full" not in gains]:
+    missing = [arm for arm in missing if arm != "augment" or "augment_full" not in gains]
+    if missing:
         sentences.append(f"It was not compared with {_listed(missing)}.")
 
     if any(arm in level for arm in _AUGMENTATIONS):

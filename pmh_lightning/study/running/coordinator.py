@@ -8,18 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from pmh_lightning._storage.files import locked, made
+from pmh_lightning.arms.arm import DirectArm
+from pmh_lightning.domains.card import DataCard
 from pmh_lightning.errors import PMHError
-from pmh_lightning.study.data_card import DataCard
 from pmh_lightning.study.judging.agreement import add_agreements
 from pmh_lightning.study.judging.rows import add_row_errors
 from pmh_lightning.study.result import FILE_NAME, Job, Run, StudyResult
 from pmh_lightning.study.running import search
+from pmh_lightning.study.running.contents import changes_in
+from pmh_lightning.study.running.direct_runs import run_direct_arm
 from pmh_lightning.study.running.experiment import Experiment
 from pmh_lightning.study.running.identity import require_same_study
 from pmh_lightning.study.running.launchers.base import Launcher
 from pmh_lightning.study.running.numerics import Numerics
 from pmh_lightning.study.running.pace import expected_time
-from pmh_lightning.study.running.table_runs import run_table_arm
 from pmh_lightning.study.running.try_out import TryOut
 from pmh_lightning.study.running.worker import Worker, finished_run
 from pmh_lightning.study.showing import summary
@@ -44,7 +46,7 @@ class Coordinator:
         self._is_writer, self._from_first_rank = tried.trainer.is_global_zero, tried.trainer.strategy.broadcast
         self._worker = Worker(experiment, tried.scoring, folder.absolute(), self._is_writer, Numerics.current())
         self._terminal = Terminal(self._is_writer, summary.shifted_in_a_word(result))
-        self._trained = [arm for arm in tried.arms if not experiment.arms.needs_no_trainer(arm)]
+        self._trained = [arm for arm in tried.arms if not isinstance(tried.lineup.arms[arm], DirectArm)]
         self._tuning, self._ranges = tuning, self._searched_ranges(self._trained, tuning)
 
     def alone_in_folder(self) -> AbstractContextManager[None]:
@@ -96,20 +98,21 @@ class Coordinator:
             known = {(run.arm, run.seed) for run in stored.runs}
             uncollected = (finished_run(Job(*key), self._folder) for key in wanted if key not in known)
             stored.runs += [run for run in uncollected if run is not None]
-        if (stored := self._from_first_rank(stored)) is not None:
-            require_same_study(stored, result, self._folder)
+        stored = self._from_first_rank(stored)
+        if stored is not None:
+            changes = self._from_first_rank(changes_in(stored.contents, result.contents))
+            require_same_study(stored, result, self._folder, changes)
             result.runs, result.trials, result.skipped = stored.runs, stored.trials, stored.skipped | result.skipped
-            result.row_errors, result.rivals = stored.row_errors, stored.rivals | result.rivals
+            result.row_errors, result.records = stored.row_errors, stored.records | result.records
             result.settings["baselines"] = stored.settings.get("baselines", {}) | result.settings["baselines"]
             if result.config and stored.config:
                 earlier = stored.config.get("study", {}).get("baselines") or {}
                 result.config["study"]["baselines"] = earlier | (result.config["study"].get("baselines") or {})
 
     def _keep_data_card(self) -> None:
-        trainer = self._tried.trainer
-        if self._is_writer and (card := DataCard.of(trainer.datamodule, type(trainer.lightning_module))):  # type: ignore[attr-defined]
+        if self._is_writer and self._tried.domains is not None:
             self._save()  # first, since it marks the folder as a study's
-            card.save(self._folder)
+            DataCard.of(self._tried.domains, self._tried.trainer.lightning_module).save(self._folder)
 
     def _searched_ranges(self, arms: list[str], tuning: Tuning | None) -> dict[str, search.Ranges]:
         """Plain training takes one trial, whatever the arms: the limit on the clean score is set from it."""
@@ -127,11 +130,12 @@ class Coordinator:
 
     def _fit_without_trainer(self, arms: list[str]) -> Iterator[tuple[Job, Run]]:
         self._save()
-        for arm in arms:
+        for name in arms:
+            arm, job, split = self._tried.lineup.arms[name], Job(name, 0), self._worker.experiment.evaluation.split
+            assert isinstance(arm, DirectArm)
             assert self._tried.splits is not None
-            self._terminal.start(job := Job(arm, 0))
-            split = self._worker.experiment.evaluation.split
-            run: Any = run_table_arm(arm, self._tried.splits, split, self._folder) if self._is_writer else None
+            self._terminal.start(job)
+            run: Any = run_direct_arm(arm, self._tried.splits, split, self._folder) if self._is_writer else None
             yield job, self._from_first_rank(run)
 
     def _train(self, jobs: list[Job]) -> Iterator[tuple[Job, Run]]:

@@ -15,7 +15,7 @@ from pmh_lightning._probing import scores
 from pmh_lightning._probing.answers import AnswerKeeper
 from pmh_lightning._probing.evaluation import DeploymentShift
 from pmh_lightning._probing.row_scores import Answers, behind
-from pmh_lightning._trainers import evaluator_for
+from pmh_lightning._trainers import evaluator_for, stop_if_terminated
 from pmh_lightning.callbacks import Projection
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Nuisance
@@ -23,11 +23,11 @@ from pmh_lightning.nuisance.scaled import scaled
 from pmh_lightning.study.judging.agreement import PredictionKeeper, predictions_file
 from pmh_lightning.study.result import Job
 from pmh_lightning.study.running import profile
-from pmh_lightning.study.running.arms import Arms
 from pmh_lightning.study.running.assessment import FitRecord
 from pmh_lightning.study.running.callbacks import WholeSetMonitor
 from pmh_lightning.study.running.data import Data, loaders_for
 from pmh_lightning.study.running.identity import describe
+from pmh_lightning.study.running.lineup import Lineup
 
 Split = Literal["test", "val"]
 
@@ -63,13 +63,20 @@ class Logged:
         found = {name: behind(metrics[name], by_loader) for name, by_loader in self.answers.items()}
         return {name: rows for name, rows in found.items() if rows is not None}
 
+    def clean_answers(self) -> dict[str, Tensor]:
+        """A classifier's, with the labels. Its mistakes help to estimate the deployment's class shares."""
+        answers = self.answers["clean"][0]
+        if answers is None or answers.labels.is_floating_point():
+            return {}
+        return {"clean/predicted": answers.predicted, "clean/labels": answers.labels}
+
     def for_uneven_classes(self) -> dict[str, float]:
         return Answers.joined(list(filter(None, self.answers["shifted"]))).for_uneven_classes()
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    arms: Arms
+    arms: Lineup
     shift: Nuisance | None
     over_shifts: scores.OverShifts
     shifted_data: Callable[[], Data] | None
@@ -99,7 +106,8 @@ class Evaluation:
     def on_validation(self, fitted: Fitted, options: Mapping[str, Any], checkpoint: str | None) -> Logged:
         """The scores alone."""
         evaluate = partial(self._evaluate, fitted, options, checkpoint, "val")
-        by_loader = evaluate(fitted.data, own := AnswerKeeper())
+        own = AnswerKeeper()
+        by_loader = evaluate(fitted.data, own)
         return Logged(scores.joined(by_loader), {}, *self._shifted(fitted, evaluate, own, len(by_loader), ()))
 
     def score_name(self, given: str | None, logged: Logged) -> str:
@@ -171,15 +179,18 @@ class Evaluation:
         with attributes_kept(fitted.module.modules()):  # a module that is tested once need not reset its metrics
             if stage == "predict":
                 trainer.predict(fitted.module, return_predictions=False, **arguments)
+                stop_if_terminated(trainer)
                 return []
             found = (trainer.test if stage == "test" else trainer.validate)(fitted.module, verbose=False, **arguments)
+        stop_if_terminated(trainer)
         if not found:
             raise PMHError(f"A study needs a {stage} loader, and there is none. Give one.")
         return found
 
     def _projection(self, fitted: Fitted) -> list[Projection]:
         """A model that was trained behind one is evaluated behind it."""
-        if not isinstance(callback := self.arms.callback(fitted.job.arm, fitted.job.values), Projection):
+        callback = self.arms.callback(fitted.job.arm, fitted.job.values)
+        if not isinstance(callback, Projection):
             return []
         assert fitted.findings.projection_state is not None
         callback.load_state_dict(fitted.findings.projection_state)

@@ -17,18 +17,18 @@ import torch
 from lightning.pytorch import LightningModule, Trainer, seed_everything
 
 from pmh_lightning._storage.files import write_tensors
-from pmh_lightning._trainers import QUIET, as_callbacks, namespace_of, size_before_launch, trainer_for
-from pmh_lightning.callbacks import Baseline
+from pmh_lightning._trainers import QUIET, as_callbacks, namespace_of, stop_if_terminated, trainer_for
 from pmh_lightning.callbacks.starting_weights import StartingWeights
+from pmh_lightning.domains.network import size_before_launch
 from pmh_lightning.errors import PMHError, PMHWarning
 from pmh_lightning.nuisance.controls import ARMS
 from pmh_lightning.study.judging.rows import ROWS_FILE
 from pmh_lightning.study.result import METRICS, PROJECTION_FILE, Job, Run
-from pmh_lightning.study.running.arms import Arms
 from pmh_lightning.study.running.assessment import Assessment
 from pmh_lightning.study.running.callbacks import Supervisor, has_diverged
 from pmh_lightning.study.running.data import Data, loaders_for
 from pmh_lightning.study.running.evaluation import Evaluation, Fitted
+from pmh_lightning.study.running.lineup import Lineup
 from pmh_lightning.study.running.pace import TIMED_STEPS
 
 #: A few steps that are timed; one step with the preflight; a trial of the search; or a run that is kept.
@@ -55,14 +55,13 @@ class Experiment:
 
     module: Callable[[], LightningModule]
     data: Callable[..., Data]
-    arms: Arms
+    arms: Lineup
     trainer: Mapping[str, Any]
     evaluation: Evaluation
     start_from: Path | None = None
     folds: int | None = None
 
-    def with_rivals(self, rivals: Mapping[str, Baseline]) -> "Experiment":
-        arms = replace(self.arms, rivals=rivals)
+    def with_arms(self, arms: Lineup) -> "Experiment":
         return replace(self, arms=arms, evaluation=replace(self.evaluation, arms=arms))
 
     def run(self, job: Job, scoring: Scoring, folder: Path, report: Callable[[float], None] | None) -> Run:
@@ -105,6 +104,7 @@ class Experiment:
             trainer = trainer_for(module, options | {"callbacks": [*starts, *options["callbacks"], *ours]})
             size_before_launch(trainer, module, data)
             diverged = _diverges(trainer, module, data)
+            stop_if_terminated(trainer)
             return Fitted(job, module, data, trainer, diverged, assessment.findings())
 
     def _run(self, job: Job, scoring: Scoring, folder: Path, report: Callable[[float], None] | None) -> Run:
@@ -121,8 +121,10 @@ class Experiment:
             checkpoint = _kept(fitted, best, folder)
             logged = evaluation.run(fitted, self.trainer, best, folder)
             measured = evaluation.metrics(logged, scoring.score, scoring.higher_is_better)
-            if "shifted" in (rows := logged.row_scores(measured)):
+            rows = logged.row_scores(measured)
+            if "shifted" in rows:
                 measured |= logged.for_uneven_classes()
+            rows |= logged.clean_answers() if "clean" in rows else {}
         if scoring.val_score is not None:
             logged = evaluation.on_validation(fitted, self.trainer, best)
             on_val = evaluation.metrics(logged, scoring.val_score, scoring.higher_is_better)
@@ -183,7 +185,8 @@ def _diverges(trainer: Trainer, module: LightningModule, data: Data) -> bool:
 def _require_loadable(*owners: object) -> None:
     """The best checkpoint is loaded with ``weights_only=True``, which would fail only when a run has finished."""
     for name, value in (item for owner in owners for item in getattr(owner, "hparams", {}).items()):
-        torch.save(value, file := io.BytesIO())
+        file = io.BytesIO()
+        torch.save(value, file)
         file.seek(0)
         try:
             torch.load(file, weights_only=True)

@@ -53,7 +53,7 @@ def describe_trainer(options: Mapping[str, Any], processes: int) -> dict[str, An
     return describe(kept | ({"processes": processes} if processes > 1 else {}))
 
 
-def require_same_study(stored: StudyResult, new: StudyResult, folder: Path) -> None:
+def require_same_study(stored: StudyResult, new: StudyResult, folder: Path, other_changes: list[str]) -> None:
     # A baseline may be added later, or left out, but one that has runs may not change.
     shared = stored.settings.get("baselines", {}).keys() & new.settings["baselines"].keys() & set(stored.arms)
     before, now = (_compared(result, shared) for result in (stored, new))
@@ -65,14 +65,14 @@ def require_same_study(stored: StudyResult, new: StudyResult, folder: Path) -> N
     pairs = zip(stored.fingerprint, new.fingerprint, strict=True)
     if not changes and not all(a is None or math.isclose(a, b, rel_tol=2e-3) for a, b in pairs):
         changes = ["one training step gives other results, so the data, the model, the optimiser or the device differs"]
+    changes = changes or other_changes
     if changes:
         raise PMHError(f"`out`: {folder} holds a different study: {'; '.join(changes[:3])}. Choose another folder.")
 
 
 def _compared(result: StudyResult, baselines: Iterable[str]) -> dict[str, Any]:
-    """An argument of the callback that was left out, or did not exist yet, counts as its default."""
+    """An argument of the callback that was left out counts as its default."""
     pmh = describe(PMHCallback.__init__.__kwdefaults__) | result.settings["pmh"]
-    pmh["unit"] = pmh["unit"] or ("rows" if result.edition == 1 else "batches")
     shared = {name: result.settings["baselines"][name] for name in baselines}
     own = {"score": result.score, "clean_limit": result.clean_limit, "pmh": pmh, "baselines": shared}
     return flattened(result.settings | own)

@@ -11,23 +11,22 @@ from pmh_lightning._probing.estimation import remembering
 from pmh_lightning._probing.scores import OverShifts
 from pmh_lightning._storage.files import require_own
 from pmh_lightning._trainers import ONE_DEVICE, as_callbacks, lightning_hushed, versions
+from pmh_lightning.arms.arm import Setting
 from pmh_lightning.callbacks import Baseline, PMHCallback
 from pmh_lightning.errors import PMHError, require_choice, require_number
 from pmh_lightning.estimate import Outlook
-from pmh_lightning.estimate.resizing import with_ranks_at_gaps
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.nuisance.base import require_nuisance
 from pmh_lightning.study.judging.verdict import FEWEST_SEEDS
 from pmh_lightning.study.result import FILE_NAME, Job, StudyResult
-from pmh_lightning.study.running.arms import Arms
 from pmh_lightning.study.running.coordinator import Coordinator
 from pmh_lightning.study.running.data import Data
 from pmh_lightning.study.running.evaluation import Evaluation, Split
 from pmh_lightning.study.running.experiment import Experiment
 from pmh_lightning.study.running.launchers import launched
 from pmh_lightning.study.running.launchers.base import Jobs
+from pmh_lightning.study.running.lineup import Lineup
 from pmh_lightning.study.running.requeueing import requeued_at_signal
-from pmh_lightning.study.running.rivals import RIVALS
 from pmh_lightning.study.running.try_out import try_out
 from pmh_lightning.study.tuning import Tuning
 
@@ -154,11 +153,7 @@ def study(
     require_nuisance("nuisance", nuisance)
     if shift is not None:
         require_nuisance("shift", shift)
-    edition = StudyResult.load(folder).edition if (folder / FILE_NAME).exists() else StudyResult.edition
-    if edition == 1:
-        nuisance, shift = with_ranks_at_gaps(nuisance), shift and with_ranks_at_gaps(shift)
-        pmh = {**(pmh or {}), "unit": (pmh or {}).get("unit") or "rows"}
-    all_arms = Arms(remembering(nuisance), dict(pmh or {}), baselines or {})
+    all_arms = Lineup(Setting(remembering(nuisance), dict(pmh or {})), baselines or {})
     require_choice("over_shifts", over_shifts, get_args(OverShifts))
     if margin is not None:
         require_number("margin", margin, positive=True)
@@ -167,7 +162,6 @@ def study(
     require_choice("split", split, get_args(Split))
     if tune is not None and not isinstance(tune, Tuning):
         raise PMHError(f"`tune`: got {tune!r}. Give a `pmh_lightning.study.Tuning`, such as `Tuning(trials=16)`.")
-    chosen_arms, skipped = all_arms.choose(arms, with_rivals=edition > 1)
     chosen_seeds = _choose_seeds((folds or 5) if seeds is None else seeds)
     evaluation = Evaluation(all_arms, shift, over_shifts, shifted_data, split, agreement)
     start = None if start_from is None else Path(start_from).expanduser().absolute()
@@ -175,9 +169,9 @@ def study(
 
     with lightning_hushed(), requeued_at_signal(trainer), launched(jobs, slurm, trainer, folder) as launcher:
         here = replace(experiment, trainer=launcher.trainer(trainer))
-        tried = try_out(here, chosen_arms, arms is not None, score, higher_is_better, tune)
+        tried = try_out(here, arms, score, higher_is_better, tune)
         if margin is None:
-            quantity = getattr(tried.trainer.datamodule, "quantity", None)  # type: ignore[attr-defined]
+            quantity = None if tried.domains is None else tried.domains.quantity
             margin = _MARGIN * (quantity[1] if quantity and tried.scoring.score.endswith("rmse") else 1)
         result = StudyResult(
             tried.settings,
@@ -187,7 +181,7 @@ def study(
             drift_margin,
             versions(),
             tried.fingerprint,
-            skipped | tried.skipped,
+            tried.skipped,
             preflight=tried.findings.outlook,
             train_rows=tried.findings.train_rows,
             recipe=_origin.recipe if _origin else None,
@@ -195,10 +189,11 @@ def study(
             data_notes=tried.notes,
             is_simulated=agreement and tried.shift_is_the_nuisance,
             clean_limit=None if tune is None else margin if tune.clean_limit is None else tune.clean_limit,
-            edition=edition,
-            rivals={arm: RIVALS[arm].config_of(callback) for arm, callback in tried.rivals.items()},
+            records={arm: tried.lineup.record(arm) for arm in tried.arms},
+            contents=tried.contents,
         )
-        coordinator = Coordinator(result, experiment.with_rivals(tried.rivals), tried, launcher, folder, tune)
+        experiment = experiment.with_arms(tried.lineup.for_workers())
+        coordinator = Coordinator(result, experiment, tried, launcher, folder, tune)
         with coordinator.alone_in_folder():
             coordinator.complete(chosen_seeds)
             launcher.close()
@@ -215,15 +210,16 @@ def preflight_of_task(
     start_from: str | None,
 ) -> Outlook:
     """The preflight that a study of this task would run, on one device."""
-    arms = Arms(nuisance, pmh, {})
+    arms = Lineup(Setting(nuisance, pmh), {})
     evaluation = Evaluation(arms, nuisance, "mean", None, "val", agreement=False)
     start = None if start_from is None else Path(start_from)
     experiment = Experiment(module, data, arms, {**trainer, **ONE_DEVICE}, evaluation, start)
     with lightning_hushed():
-        if (outlook := experiment.fit(Job("erm", 0), "check").findings.outlook) is None:
-            raise PMHError(
-                "The training data gave no batch, so there is nothing to check. Give data with at least one sample."
-            )
+        outlook = experiment.fit(Job("erm", 0), "check").findings.outlook
+    if outlook is None:
+        raise PMHError(
+            "The training data gave no batch, so there is nothing to check. Give data with a sample or more."
+        )
     return outlook
 
 
@@ -241,6 +237,12 @@ def _check_arguments(module: object, data: object, trainer: dict[str, Any], fold
             "`pmh`, and a baseline in `baselines`."
         )
     require_own(folder, FILE_NAME, ["runs", "report.html", "samples.safetensors", "data_card.json"], "a study's")
+    if (folder / FILE_NAME).exists() and StudyResult.load(folder).is_closed:
+        raise PMHError(
+            f"`out`: an earlier version made the study in {folder}, and new runs would have other defaults, "
+            "so none can "
+            f"be added. Choose another folder to train in. `pmh report {folder}` and `pmh export {folder}` still work."
+        )
 
 
 def _check_folds(folds: int | None, data: Callable[..., Data], others: Mapping[str, Any]) -> None:
@@ -252,7 +254,8 @@ def _check_folds(folds: int | None, data: Callable[..., Data], others: Mapping[s
         inspect.signature(data).bind(fold=0)
     except TypeError:
         raise PMHError("`data`: with `folds` it is called as `data(fold=0)`, so give it an argument `fold`.") from None
-    if given := [name for name, value in others.items() if value]:
+    given = [name for name, value in others.items() if value]
+    if given:
         raise PMHError(
             f"`folds` cannot be combined with `{given[0]}`, which takes one split for all runs. Leave one of them out."
         )

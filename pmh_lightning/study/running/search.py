@@ -43,9 +43,11 @@ def runs_left(result: StudyResult, tuning: Tuning, ranges: Mapping[str, Ranges])
 def _fill(result: StudyResult, asked: Mapping[str, Values], number: int, seeds: int, train: Train) -> Iterator[Trial]:
     jobs = []
     for arm, values in asked.items():
-        if len(earlier := result._trials_of(arm)) > number:
+        earlier = result._trials_of(arm)
+        if len(earlier) > number:
             continue
-        if same := [trial for trial in earlier if trial.values == values]:
+        same = [trial for trial in earlier if trial.values == values]
+        if same:
             result.trials.append(same[0])
             yield same[0]
         else:
@@ -53,13 +55,14 @@ def _fill(result: StudyResult, asked: Mapping[str, Values], number: int, seeds: 
     finished: dict[str, list[Run]] = {}
     for job, run in train(jobs):
         finished.setdefault(job.arm, []).append(run)
-        if len(runs := finished[job.arm]) == seeds:
-            result.trials.append(trial := _trial(job, runs))
-            yield trial
+        if len(finished[job.arm]) == seeds:
+            result.trials.append(_trial(job, finished[job.arm]))
+            yield result.trials[-1]
 
 
 def _trial(job: Job, runs: list[Run]) -> Trial:
-    if failed := [run for run in runs if run.diverged]:
+    failed = [run for run in runs if run.diverged]
+    if failed:
         return Trial(job.arm, job.values, None, None, next(iter(failed[0].warnings), "it diverged"))
     clean, shifted = (statistics.fmean(run.metrics[name] or 0.0 for run in runs) for name in ("clean", "shifted"))
     return Trial(job.arm, job.values, clean, shifted)

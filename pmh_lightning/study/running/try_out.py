@@ -3,41 +3,47 @@
 import math
 import re
 import warnings
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from pmh_lightning._compat import AnyBatchNorm
 from pmh_lightning._probing import scores
-from pmh_lightning.callbacks import Baseline
+from pmh_lightning.arms.arm import NetworkArm, Setting
+from pmh_lightning.arms.samples import Splits
+from pmh_lightning.domains.data import TwoDomains
 from pmh_lightning.errors import DataWarning, PMHError, PMHWarning
+from pmh_lightning.estimate import Estimated
+from pmh_lightning.nuisance.base import innermost
 from pmh_lightning.nuisance.transform import name_of
 from pmh_lightning.study.result import Job
 from pmh_lightning.study.running.assessment import FitRecord
+from pmh_lightning.study.running.contents import contents_of
 from pmh_lightning.study.running.evaluation import Fitted, Logged
 from pmh_lightning.study.running.experiment import ONE_BATCH, Experiment, Scoring
 from pmh_lightning.study.running.identity import describe, describe_trainer
+from pmh_lightning.study.running.lineup import Lineup
 from pmh_lightning.study.running.pace import Pace
-from pmh_lightning.study.running.rivals import RIVALS, Setting
-from pmh_lightning.study.tables.arms import TABLE_ARMS
-from pmh_lightning.study.tables.sides import Splits
 from pmh_lightning.study.tuning import Tuning
 
 
 @dataclass(frozen=True)
 class TryOut:
-    #: Those that apply to this model and data.
+    #: With the data's own arms, and what was seen of the model and the data.
+    lineup: Lineup
+    #: Those to run.
     arms: list[str]
-    #: The callbacks of those that are rivals.
-    rivals: dict[str, Baseline]
-    #: Why a rival that seemed to apply could not run.
+    #: Why any other that applies is not run.
     skipped: dict[str, str]
     #: For the arms that need no Trainer, if any applies.
     splits: Splits | None
     scoring: Scoring
     settings: dict[str, Any]
     fingerprint: list[float]
+    contents: dict[str, Any]
     findings: FitRecord
     #: By arm, a few training inputs under its perturbation.
     samples: dict[str, Tensor]
@@ -49,50 +55,54 @@ class TryOut:
     #: What the data warned of.
     notes: list[str]
     trainer: Trainer
+    #: The DataModule, if it is of a source and a deployment.
+    domains: TwoDomains | None
 
 
 def try_out(
     experiment: Experiment,
-    arms: list[str],
-    are_named: bool,
+    named: Sequence[str] | None,
     score: str | None,
     higher_is_better: bool | None,
     tuning: Tuning | None,
 ) -> TryOut:
-    """A rival that does not apply is left out of ``arms`` or, if they ``are_named`` by the user, is an error."""
+    """``named`` are the arms that the user asked for, if any."""
     evaluation = experiment.evaluation
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore", PMHWarning)  # a few steps are not a run
         warnings.simplefilter("always", DataWarning)
         fitted = experiment.fit(Job("erm", 0), "check")
+        domains = fitted.data if isinstance(fitted.data, TwoDomains) else None
+        if domains is not None:
+            domains.prepare("fit")  # a spawned process keeps what it read to itself
         logged = evaluation.run(fitted, {**experiment.trainer, **ONE_BATCH}, None, None)
         score = evaluation.score_name(score, logged)
         higher_is_better = scores.direction_of(score) if higher_is_better is None else higher_is_better
         measured = evaluation.metrics(logged, score, higher_is_better)
         val_score = _val_score(experiment, fitted, score, tuning)
-        splits = _splits(experiment, arms, fitted, logged, measured)
-        rivals = _rivals(experiment, arms, fitted, logged, measured)
-        experiment = experiment.with_rivals(rivals)
-        needs = {arm: need for arm in arms if (need := _unmet_need(arm, experiment, splits))}
-        for arm in needs if are_named else ():
-            raise PMHError(f"`arms`: {arm} needs {needs[arm]}. Leave that arm out.")
-        arms = [arm for arm in arms if arm not in needs]
-        timed, skipped = {}, {}
-        for arm in (arm for arm in arms if not experiment.arms.needs_no_trainer(arm)):
+        splits = _splits(experiment, domains, logged, measured)
+        setting = _setting(experiment.arms.setting, fitted, domains, logged.row_scores(measured), logged, splits)
+        lineup = replace(experiment.arms, setting=setting, of_data=() if domains is None else domains.arms())
+        arms, skipped = lineup.choose(named)
+        timed = {}
+        for arm in (lineup.arms[name] for name in arms):
+            if not isinstance(arm, NetworkArm):
+                continue
             try:
-                timed[arm] = experiment.fit(Job(arm, 0), "pace").findings
+                timed[arm.name] = experiment.with_arms(lineup).fit(Job(arm.name, 0), "pace").findings
             except PMHError as error:
-                if are_named or arm not in rivals:
+                if named is not None or not arm.may_fail:
                     raise
-                skipped[arm] = f"it cannot train this model ({str(error).rstrip('.')})"
+                skipped[arm.name] = f"it cannot train this model ({str(error).rstrip('.')})"
     for other in (warning for warning in caught if warning.category is not DataWarning):
         warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
-    module, data, pmh = fitted.module, fitted.data, experiment.arms.pmh
+    module, data, nuisance, pmh = fitted.module, fitted.data, lineup.nuisance, lineup.pmh
     settings = {
         "module": {"class": type(module).__name__, "parameters": sum(p.numel() for p in module.parameters())}
         | describe(module.hparams),
         "data": {"class": type(data).__name__} | describe(getattr(data, "hparams", {})),
-        "nuisance": describe(experiment.arms.nuisance),
+        "nuisance": describe(nuisance),
+        "estimated_from": nuisance.method if isinstance(nuisance, Estimated) else None,
         "shift": evaluation.shift_in_words(logged),
         "pmh": describe(pmh) | ({"distance": name_of(pmh["distance"])} if pmh.get("distance") else {}),
         "baselines": describe(experiment.arms.baselines),
@@ -102,13 +112,14 @@ def try_out(
         "tune": tuning and describe(vars(tuning)),
     } | ({"folds": experiment.folds} if experiment.folds else {})
     return TryOut(
+        lineup,
         [arm for arm in arms if arm not in skipped],
-        rivals,
         skipped,
         splits,
         Scoring(score, higher_is_better, val_score),
         settings,
         [measured[name] for name in ("drift", "tdi", "clean", "shifted")],
+        contents_of(module, data, fitted.trainer),
         fitted.findings,
         {arm: found.sample for arm, found in ({"erm": fitted.findings} | timed).items() if found.sample is not None},
         {arm: found.pace for arm, found in timed.items() if found.pace is not None},
@@ -116,43 +127,47 @@ def try_out(
         bool(logged.by_strength) and evaluation.shift is None and evaluation.shifted_data is None,
         list(dict.fromkeys(str(warning.message) for warning in caught if warning.category is DataWarning)),
         fitted.trainer,
+        domains,
     )
 
 
 def _splits(
-    experiment: Experiment, arms: list[str], fitted: Fitted, logged: Logged, measured: dict[str, float]
+    experiment: Experiment, domains: TwoDomains | None, logged: Logged, measured: dict[str, float]
 ) -> Splits | None:
     """None unless a model without a Trainer can be scored as the module is: on the same data, by the same measure."""
     evaluation, answers = experiment.evaluation, logged.answers["clean"]
-    if experiment.folds or evaluation.shift or evaluation.shifted_data:
+    if domains is None or experiment.folds or evaluation.shift or evaluation.shifted_data:
         return None
-    if not any(map(experiment.arms.needs_no_trainer, arms)):
-        return None
-    # A spawned process keeps its answers to itself, and this process has no data then.
-    if not answers or answers[0] is None:
+    if not answers or answers[0] is None:  # a spawned process keeps its answers to itself
         return None
     is_usual = math.isclose(next(answers[0].row_scores()).mean(), measured["clean"], rel_tol=1e-4, abs_tol=1e-7)
-    return Splits.of(fitted.data) if is_usual else None
+    return domains.splits() if is_usual else None
 
 
-def _rivals(
-    experiment: Experiment, arms: list[str], fitted: Fitted, logged: Logged, measured: dict[str, float]
-) -> dict[str, Baseline]:
-    answers = logged.answers["clean"][0] if "clean" in logged.row_scores(measured) else None
-    is_classifier = answers is not None and not answers.labels.is_floating_point()
-    setting = Setting(experiment.arms.nuisance, fitted.module, fitted.data, is_classifier)
-    wanted = {arm: RIVALS[arm] for arm in arms if arm in RIVALS and arm not in experiment.arms.baselines}
-    return {arm: rival.callback(rows) for arm, rival in wanted.items() if (rows := rival.rows(setting)) is not None}
-
-
-def _unmet_need(arm: str, experiment: Experiment, splits: Splits | None) -> str | None:
-    if arm in RIVALS and arm not in {**experiment.arms.rivals, **experiment.arms.baselines}:
-        return RIVALS[arm].needs
-    if not experiment.arms.needs_no_trainer(arm):
-        return None
-    if splits is None:
-        return f"{TABLE_ARMS[arm].needs}, scored on their own samples by accuracy or RMSE"
-    return None if TABLE_ARMS[arm].applies(splits) else TABLE_ARMS[arm].needs
+def _setting(
+    given: Setting,
+    fitted: Fitted,
+    domains: TwoDomains | None,
+    row_scores: dict[str, Tensor],
+    logged: Logged,
+    splits: Splits | None,
+) -> Setting:
+    """The deployment's samples are those that the nuisance is estimated from, or else the data's own."""
+    estimates = (part for part in innermost(given.nuisance) if isinstance(part, Estimated))
+    between = next((part for part in estimates if part.method in ("domains", "domain_gram", "class_moves")), None)
+    deployment = None if between is None else between.target
+    labelled = between.target if between is not None and between.options.get("by_class") else None
+    if domains is not None:
+        deployment = "target_set" if deployment is None else deployment
+        labelled = "labelled_set" if len(domains.labelled_set) > 1 else None  # type: ignore[arg-type]
+    return replace(
+        given,
+        is_classifier="clean" in row_scores and bool(logged.clean_answers()),
+        has_batch_norm=any(isinstance(m, AnyBatchNorm) and m.running_mean is not None for m in fitted.module.modules()),
+        deployment=deployment,
+        labelled=labelled,
+        samples=None if splits is None else splits.training,
+    )
 
 
 def _val_score(experiment: Experiment, fitted: Fitted, score: str, tuning: Tuning | None) -> str | None:

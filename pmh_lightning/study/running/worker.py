@@ -13,7 +13,7 @@ from pmh_lightning.study.result import Job, Run
 from pmh_lightning.study.running.experiment import Experiment, Scoring
 from pmh_lightning.study.running.numerics import Numerics
 
-_FORMAT = 2
+_FORMAT = 3
 _RUN_FILE = "run.json"
 
 

@@ -17,16 +17,18 @@ _CONTROL, _MARGIN = "#555f6b", "#e3e7ec"
 def by_arm(result: StudyResult, metric: str, label: str) -> Figure:
     """Each arm's mean and interval, above a tick for each seed."""
     means = {arm: mean for arm, mean in result.means(metric).items() if mean}
-    figure, axes = _intervals(means, label)
+    recommendation = result.recommendation
+    chosen = recommendation.arm if recommendation else None
+    figure, axes = _intervals(means, label, chosen)
     for row, arm in enumerate(means):
         values = list(result.values(metric)[arm].values())
-        axes.plot(values, [row + 0.28] * len(values), "|", color=_colour(arm), alpha=0.6)
+        axes.plot(values, [row + 0.28] * len(values), "|", color=_colour(arm, chosen), alpha=0.6)
     return figure
 
 
 def differences(verdict: Verdict, higher_is_better: bool, label: str) -> Figure:
     """``matched`` minus each arm, with the gains that are too small to count shaded."""
-    figure, axes = _intervals(verdict.differences, label)
+    figure, axes = _intervals(verdict.differences, label, None)
     axes.axvspan(0, verdict.margin if higher_is_better else -verdict.margin, color=_MARGIN, zorder=0)
     axes.axvline(0, color="black", linewidth=0.8)
     return figure
@@ -34,13 +36,15 @@ def differences(verdict: Verdict, higher_is_better: bool, label: str) -> Figure:
 
 def robustness(result: StudyResult) -> dict[str, Figure]:
     """The score by the shift's strength or, for the data's own shifts, by each level of one such as ``noise_0.1``."""
-    if strengths := result._metrics_under("strength/"):
+    strengths = result._metrics_under("strength/")
+    if strengths:
         steps = dict(sorted(({0.0: "clean", 1.0: "shifted"} | {float(s): f"strength/{s}" for s in strengths}).items()))
         by_step = {f"{strength:g}": metric for strength, metric in steps.items()}
         return {"strength": _curves(result, by_step, "the shift's strength", result.score, list(steps))}
     families: dict[str, dict[str, str]] = {}
     for name in result._metrics_under("shifted/"):
-        if match := re.fullmatch(r"(.+)_(\d+\.?\d*)", name):
+        match = re.fullmatch(r"(.+)_(\d+\.?\d*)", name)
+        if match:
             families.setdefault(match[1], {})[match[2]] = f"shifted/{name}"
     return {
         family: _curves(
@@ -51,10 +55,10 @@ def robustness(result: StudyResult) -> dict[str, Figure]:
     }
 
 
-def clean_against_shifted(result: StudyResult, shifted_label: str) -> Figure:
+def clean_against_shifted(result: StudyResult) -> Figure:
     clean, shifted = result.values("clean"), result.values("shifted")
     points = {arm: [(clean[arm][seed], shifted[arm][seed]) for seed in shifted[arm]] for arm in result.arms}
-    return figures.scatter(points, f"clean {result.score}", f"{shifted_label} {result.score}")
+    return figures.scatter(points, f"clean {result.score}", f"shifted {result.score}")
 
 
 def trials(result: StudyResult, shifted_label: str) -> Figure:
@@ -81,7 +85,8 @@ def geometry(result: StudyResult) -> dict[str, Figure]:
     points = {arm: [(norms[arm][s], tdis[arm][s]) for s in norms[arm] if s in tdis[arm]] for arm in result.arms}
     if any(points.values()):
         found["tdi_against_jacobian_norm"] = figures.scatter(points, "the features' Jacobian norm", label)
-    if layers := result._metrics_under("drift/"):
+    layers = result._metrics_under("drift/")
+    if layers:
         found["drift_by_layer"] = _curves(result, {layer: f"drift/{layer}" for layer in layers}, "", "drift")
     return found
 
@@ -91,15 +96,16 @@ def _curves(
 ) -> Figure:
     means = [result.means(metric) for metric in metrics.values()]
     arms = [arm for arm in result.arms if arm not in result._seedless]
-    series = {arm: [(m.mean, m.half_width) if (m := step[arm]) else None for step in means] for arm in arms}
+    by_arm = {arm: [step[arm] for step in means] for arm in arms}
+    series = {arm: [(m.mean, m.half_width) if m else None for m in steps] for arm, steps in by_arm.items()}
     return figures.curves(series, list(metrics), x_label, y_label, positions)
 
 
-def _intervals(rows: Mapping[str, Interval], label: str) -> tuple[Figure, Axes]:
+def _intervals(rows: Mapping[str, Interval], label: str, chosen: str | None) -> tuple[Figure, Axes]:
     figure, axes = figures.new_figure(0.9 + 0.3 * len(rows))
     for row, (arm, value) in enumerate(rows.items()):
         axes.errorbar(
-            value.mean, row, xerr=value.half_width or None, fmt="o", color=_colour(arm), markersize=4, capsize=3
+            value.mean, row, xerr=value.half_width or None, fmt="o", color=_colour(arm, chosen), markersize=4, capsize=3
         )
     axes.set_yticks(range(len(rows)), list(rows))
     axes.set_ylim(max(len(rows), 1) - 0.4, -0.5)
@@ -110,5 +116,5 @@ def _intervals(rows: Mapping[str, Interval], label: str) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def _colour(arm: str) -> str:
-    return figures.MATCHED if arm == "matched" else _CONTROL
+def _colour(arm: str, chosen: str | None) -> str:
+    return figures.MATCHED if arm == chosen else _CONTROL

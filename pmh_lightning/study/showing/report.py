@@ -1,4 +1,4 @@
-"""A study's page: the recommendation and the verdict first, then what it rests on."""
+"""A study's page: the decision first, then what it rests on."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,64 +6,49 @@ from pathlib import Path
 from torch import Tensor
 
 from pmh_lightning._storage.files import side_tensors, write_tensors
+from pmh_lightning.domains.card import DataCard
+from pmh_lightning.domains.report import shift_section
 from pmh_lightning.report import figures
 from pmh_lightning.report.page import Card, Page, Plot, Section
 from pmh_lightning.report.tables import Table, number
 from pmh_lightning.study.result import METRICS, StudyResult
-from pmh_lightning.study.running.rivals import RIVALS
-from pmh_lightning.study.showing import plots, shift, summary
-from pmh_lightning.study.tables.arms import TABLE_ARMS
+from pmh_lightning.study.showing import plots, summary
+from pmh_lightning.study.showing.decision import decision_of
 
 _SAMPLES = "samples.safetensors"
-_ARMS = {
-    "erm": "plain training",
-    "augment": "the same perturbed samples as matched, but no penalty",
-    "augment_full": "every sample perturbed, and no penalty",
-    "matched": "PMH, the penalty along the nuisance",
-    "isotropic": "the penalty with the same noise energy in all directions",
-    "wrong": "the penalty with that energy in a random subspace",
-    "signal": "the penalty along the directions that carry the label",
-    "projection": "no penalty, but the nuisance's subspace is removed from every input",
-    **{name: rival.description for name, rival in RIVALS.items()},
-    **{name: arm.description for name, arm in TABLE_ARMS.items()},
-}
 _BETTER = {True: "higher is better", False: "lower is better"}
 
 
 def page_of(result: StudyResult, folder: Path) -> Page:
     seeds = sorted({run.seed for run in result.runs})
     settings = {**result.settings, "seeds": seeds, "recipe": result.recipe, "versions": result.versions}
-    makers = (_data, _agreement, _arms, _contrasts, _search, _preflight, _robustness, _geometry)
-    sections = [*_verdict(result), *shift.sections(folder), *(section for make in makers for section in make(result))]
+    decision, card, chosen = decision_of(result, folder), DataCard.load(folder), result.recommendation
+    shares = [] if decision.shares is None else [decision.shares]
+    sections = [Section("", decision.cards, tables=shares, notes=[decision.note] if decision.note else [])]
+    sections += [] if card is None else [shift_section(card)]
+    makers = (_data, _verdict, _arms, _agreement, _contrasts, _search, _preflight, _robustness, _geometry)
+    sections += [section for make in makers for section in make(result)]
     sections += [*_samples(result, folder), _runs(result)]
-    return Page(f"A study of {result.settings['module']['class']}", sections, settings)
+    return Page(f"A study of {result.settings['module']['class']}", sections, settings, chosen.arm if chosen else None)
 
 
 def keep_samples(samples: dict[str, Tensor], folder: Path) -> None:
     """Beside those of the arms that an earlier call trained."""
-    if samples := side_tensors(folder / _SAMPLES) | samples:
+    samples = side_tensors(folder / _SAMPLES) | samples
+    if samples:
         write_tensors(folder / _SAMPLES, samples)
 
 
 def _verdict(result: StudyResult) -> Iterator[Section]:
-    headline, reason, next_step = summary.advice(result)
     verdict = result.verdicts["score"]
-    cards = [
-        Card(
-            "Recommendation",
-            headline,
-            f"{reason} {next_step}",
-            "bad" if summary.is_advice_a_warning(result) else "neutral",
-        ),
-        Card(
-            summary.title_of_verdict(result),
-            verdict.label.capitalize(),
-            verdict.reason,
-            "good" if verdict.label == "helps" else "bad" if verdict.label == "hurts" else "neutral",
-        ),
-    ]
+    card = Card(
+        summary.title_of_verdict(result),
+        verdict.label.capitalize(),
+        verdict.reason,
+        "good" if verdict.label == "helps" else "bad" if verdict.label == "hurts" else "neutral",
+    )
     text = [summary.clean_cost(result), " ".join(summary.against_baselines(result)), summary.share_of_pmh(result)]
-    yield Section("", cards, [paragraph for paragraph in text if paragraph], notes=summary.notes(result))
+    yield Section("Did PMH help?", [card], [paragraph for paragraph in text if paragraph], notes=summary.notes(result))
 
 
 def _data(result: StudyResult) -> Iterator[Section]:
@@ -72,7 +57,8 @@ def _data(result: StudyResult) -> Iterator[Section]:
 
 
 def _agreement(result: StudyResult) -> Iterator[Section]:
-    if (table := summary.table_of_agreement(result)).rows:
+    table = summary.table_of_agreement(result)
+    if table.rows:
         note = (
             "The table gives the share of the deployment's samples that get the same class: from one model without "
             "and with the nuisance, from an arm's different seeds, from the arm and plain training on one seed, and "
@@ -83,7 +69,8 @@ def _agreement(result: StudyResult) -> Iterator[Section]:
 
 
 def _search(result: StudyResult) -> Iterator[Section]:
-    if (table := summary.table_of_choices(result)).rows:
+    table = summary.table_of_choices(result)
+    if table.rows:
         figure = plots.trials(result, summary.shifted_in_a_word(result))
         note = (
             "Each mark is one trial. An arm's choice is ringed: its best shifted score among the trials that lose at "
@@ -96,40 +83,27 @@ def _search(result: StudyResult) -> Iterator[Section]:
 
 
 def _arms(result: StudyResult) -> Iterator[Section]:
-    labels = {
-        "shifted": f"{summary.shifted_in_a_word(result)} {result.score} ({_BETTER[result.higher_is_better]})",
-        "clean": f"clean {result.score} ({_BETTER[result.higher_is_better]})",
-    }
-    baselines = {
-        arm: f"the baseline {next(iter(given))}" for arm, given in result.settings.get("baselines", {}).items()
-    }
-    yield Section(
-        "The arms",
-        tables=[summary.table(result)],
-        plots=[
-            *(Plot(f"{m}_by_arm", f"By arm: {label}", plots.by_arm(result, m, label)) for m, label in labels.items()),
-            Plot(
-                "clean_against_shifted",
-                "Each run's clean score against its shifted score",
-                plots.clean_against_shifted(result, summary.shifted_in_a_word(result)),
-            ),
-        ],
-        notes=[
-            f"{summary.intervals(result)} Each tick below an interval is one seed. The columns clean and shifted give "
-            f"{result.score}. Where the classes are uneven, balanced accuracy and AUC under the shift stand beside "
-            "them. An arm without seeds learns from the validation samples too, once they have scored it.",
-            " ".join(f"{arm}: {(_ARMS | baselines).get(arm, 'a baseline')}." for arm in result.arms),
-        ],
-    )
+    metrics = ["clean"] if result.is_simulated else ["shifted", "clean"]
+    labels = {metric: f"{metric} {result.score} ({_BETTER[result.higher_is_better]})" for metric in metrics}
+    shown = [Plot(f"{m}_by_arm", f"By arm: {label}", plots.by_arm(result, m, label)) for m, label in labels.items()]
+    note = f"{summary.intervals(result)} Each tick below an interval is one seed. The scores are {result.score}."
+    if not result.is_simulated:
+        figure = plots.clean_against_shifted(result)
+        shown.append(Plot("clean_against_shifted", "Each run's clean score against its shifted score", figure))
+        note += " Where the classes are uneven, balanced accuracy and AUC under the shift stand beside them."
+    if result._seedless:
+        note += " The clean score is the exported model's on the source, and is low if it corrects for a large shift."
+    descriptions = " ".join(f"{arm}: {result._record(arm).description}." for arm in result.arms)
+    yield Section("The arms", tables=[summary.table(result)], plots=shown, notes=[note, descriptions])
 
 
 def _contrasts(result: StudyResult) -> Iterator[Section]:
     score, drift = result.verdicts["score"], result.verdicts["drift"]
-    if not score.differences:
+    if not score.differences or result.is_simulated:
         return
     drifts = {arm: change.as_change() for arm, change in drift.differences.items()}
     rows = [[arm, change.as_change(), drifts.get(arm, "–")] for arm, change in score.differences.items()]
-    shifted = f"{summary.shifted_in_a_word(result)} score"
+    shifted = "shifted score"
     shown = (("score", shifted, score, result.higher_is_better), ("drift", "drift", drift, False))
     yield Section(
         "PMH against each arm, seed by seed",
@@ -161,6 +135,8 @@ def _preflight(result: StudyResult) -> Iterator[Section]:
 
 
 def _robustness(result: StudyResult) -> Iterator[Section]:
+    if result.is_simulated:
+        return
     curves = [
         Plot(f"robustness_{name}", f"{result.score} by {name}", f) for name, f in plots.robustness(result).items()
     ]
@@ -208,6 +184,5 @@ def _runs(result: StudyResult) -> Section:
         [run.arm, str(run.seed), *("diverged" if run.diverged else number(run.metrics[name]) for name in METRICS)]
         for run in result.runs
     ]
-    return Section(
-        "Every run", tables=[Table("runs", ["arm", "seed", "clean", "shifted", "drift", "TDI"], rows)], is_folded=True
-    )
+    header = ["arm", "seed", "clean", summary.shifted_in_a_word(result), "drift", "TDI"]
+    return Section("Every run", tables=[Table("runs", header, rows)], is_folded=True)

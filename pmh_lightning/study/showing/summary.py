@@ -6,7 +6,6 @@ from pmh_lightning.study.judging.agreement import AGREEMENTS
 from pmh_lightning.study.judging.statistics import CONFIDENCE, Interval, interval
 from pmh_lightning.study.judging.verdict import FEWEST_SEEDS
 from pmh_lightning.study.result import StudyResult
-from pmh_lightning.study.running.arms import AUGMENT_FULL
 from pmh_lightning.study.tuning import Values
 
 _UNEVEN = {"balanced_accuracy": "balanced", "auc": "AUC"}
@@ -22,34 +21,13 @@ def title_of_verdict(result: StudyResult) -> str:
     return f"PMH's effect on {result.score} {'in deployment' if result.is_simulated else 'under the shift'}"
 
 
-def advice(result: StudyResult) -> tuple[str, str, str]:
-    """The recommendation's headline, its reason with what the test samples then showed, and the next step."""
-    if (chosen := result.recommendation) is None:
-        reason = "The study has no scores on validation data, and the test data must not choose a model."
-        return "No model is recommended", reason, "Give validation data, or pass `--arm` to `pmh export`."
-    seed = "" if chosen.arm in result._seedless else f", seed {chosen.seed}"
-    sentences, shifted = [chosen.reason], result.means("shifted")
-    if not result.is_simulated and result.settings.get("split") != "val" and (own := shifted[chosen.arm]):
-        others = [
-            f"{arm} {found.mean:.3f}"
-            for arm in ("erm", "constant")
-            if arm != chosen.arm and (found := shifted.get(arm))
-        ]
-        against = f", against {' and '.join(others)}" if others else ""
-        sentences.append(f"On the test samples this arm scores {own.as_spread()}{against}.")
-        if _constant_wins(result):
-            sentences.append("No model beats the constant guess there.")
-    return f"Use {chosen.arm}{seed}", " ".join(sentences), chosen.next_step
-
-
-def is_advice_a_warning(result: StudyResult) -> bool:
-    return _constant_wins(result) or (result.recommendation is not None and result.recommendation.arm == "constant")
-
-
 def table(result: StudyResult) -> Table:
-    """A row for each arm, with its scores."""
-    uneven = {title: found for name, title in _UNEVEN.items() if any((found := result.means(name)).values())}
-    means = [result.means(metric) for metric in ("clean", "shifted")]
+    """A row for each arm, with its scores. A simulated score is none of them, since it would read as a ranking."""
+    metrics = ["clean"] if result.is_simulated else ["clean", "shifted"]
+    means, uneven = (
+        [result.means(metric) for metric in metrics],
+        {} if result.is_simulated else _means_by_title(result, _UNEVEN),
+    )
     rows = []
     for arm in result.arms:
         runs = [run for run in result.runs if run.arm == arm]
@@ -58,16 +36,20 @@ def table(result: StudyResult) -> Table:
         seconds = interval(finished)
         scores = [*(_spread(by_arm[arm]) for by_arm in means), *(_mean(by_arm[arm]) for by_arm in uneven.values())]
         rows.append([arm, "–" if runs[0].model else count, *scores, f"{seconds.mean:.1f}" if seconds else "–"])
-    return Table("arms", ["arm", "seeds", "clean", shifted_in_a_word(result), *uneven, "fit, s"], rows)
+    return Table("arms", ["arm", "seeds", *metrics, *uneven, "fit, s"], rows)
 
 
 def share_of_pmh(result: StudyResult) -> str:
-    """Of the ensemble's score under the shift."""
-    shifted, error = result.means("shifted"), result.row_errors.get("shifted", {}).get("adapted-adapted_no_pmh")
-    if error is None or not (whole := shifted.get("adapted")) or not (without := shifted.get("adapted_no_pmh")):
-        return ""
-    change = interval([whole.mean - without.mean], error, has_seeds=False)
-    return f"Within adapted, PMH changed {result.score} by {change.as_change()}." if change else ""
+    """Within an arm that was also run without the penalty."""
+    shifted = result.means("shifted")
+    for without in result.arms:
+        whole = result._record(without).is_without_pmh
+        error = result.row_errors.get("shifted", {}).get(f"{whole}-{without}")
+        first, second = shifted.get(str(whole)), shifted[without]
+        if error is not None and first and second:
+            change = interval([first.mean - second.mean], error, has_seeds=False)
+            return f"Within {whole}, PMH changed {result.score} by {change.as_change()}." if change else ""
+    return ""
 
 
 def shifted_in_a_word(result: StudyResult) -> str:
@@ -82,7 +64,8 @@ def table_of_choices(result: StudyResult) -> Table:
     """A row for each arm of the search, of which there may be none."""
     rows = []
     for arm in dict.fromkeys(["erm", *result.arms]):
-        if trials := result._trials_of(arm):
+        trials = result._trials_of(arm)
+        if trials:
             best = result._rule.best(trials) or trials[0]
             rows.append([arm, in_words(best.values), str(len(trials)), number(best.clean), number(best.shifted)])
     header = ["arm", "chosen", "trials", "validation, clean", f"validation, {shifted_in_a_word(result)}"]
@@ -91,7 +74,7 @@ def table_of_choices(result: StudyResult) -> Table:
 
 def table_of_agreement(result: StudyResult) -> Table:
     """Means alone: the pairs of seeds are not independent, so an interval over them would mislead."""
-    means = {title: found for name, title in AGREEMENTS.items() if any((found := result.means(name)).values())}
+    means = _means_by_title(result, AGREEMENTS)
     rows = [[arm, *(_mean(m[arm]) for m in means.values())] for arm in result.arms if means]
     return Table("agreement", ["arm", *(f"agreement {title}" for title in means)], rows)
 
@@ -112,7 +95,7 @@ def table_of_geometry(result: StudyResult) -> Table:
         "jacobian_norm": "Jacobian norm, features",
         "output_jacobian_norm": "Jacobian norm, output",
     }
-    means = {title: found for name, title in names.items() if any((found := result.means(name)).values())}
+    means = _means_by_title(result, names)
     arms = [arm for arm in result.arms if arm not in result._seedless]
     return Table("geometry", ["arm", *means], [[arm, *(_spread(m[arm]) for m in means.values())] for arm in arms])
 
@@ -139,7 +122,8 @@ def against_baselines(result: StudyResult) -> list[str]:
     """How the baselines and the rivals compare with ``matched`` on the shifted score, a sentence for each outcome."""
     by_sentence: dict[str, list[str]] = {}
     for arm, gain in _gains(result).items():
-        if arm in (*ARMS, AUGMENT_FULL) or result.is_simulated or gain.count < FEWEST_SEEDS:
+        is_in_verdict = arm in ARMS or "pmh" in (result._record(arm).callback or {})
+        if is_in_verdict or result.is_simulated or gain.count < FEWEST_SEEDS:
             continue
         if gain.high < 0:
             sentence = "PMH is beaten by {}."
@@ -161,7 +145,8 @@ def prediction_and_outcome(result: StudyResult) -> str | None:
         return "Without labels from deployment, these runs cannot test it."
     gains = {arm: gain for arm, gain in _gains(result).items() if arm in ("erm", "isotropic", "wrong")}
     settled = {arm: gain for arm, gain in gains.items() if gain.count >= FEWEST_SEEDS}
-    if level := [arm for arm, gain in settled.items() if gain.high < result.margin]:
+    level = [arm for arm, gain in settled.items() if gain.high < result.margin]
+    if level:
         worked, outcome = False, f"matched did not beat {' or '.join(level)}"
     elif "erm" in settled and all(arm in settled and gain.low > 0 for arm, gain in gains.items()):
         worked, outcome = True, f"matched beat {', '.join(gains)}"
@@ -178,22 +163,26 @@ def notes(result: StudyResult) -> list[str]:
     lines = [f"{arm} was skipped: {reason}." for arm, reason in result.skipped.items()]
     for arm in result.arms:
         runs = [run for run in result.runs if run.arm == arm]
-        if seeds := [str(run.seed) for run in runs if run.diverged]:
+        seeds = [str(run.seed) for run in runs if run.diverged]
+        if seeds:
             lines.append(f"{arm} diverged to NaN or infinity on seed {', '.join(seeds)}; the means leave that out.")
         lines += [f"{arm}: {warning}" for warning in dict.fromkeys(w for run in runs for w in run.warnings)]
     for arm in result.arms:
-        if (trials := result._trials_of(arm)) and (best := result._rule.best(trials)) is None:
+        trials = result._trials_of(arm)
+        best = result._rule.best(trials)
+        if trials and best is None:
             lines.append(f"{arm}: every trial of the search failed, so it ran as given. {trials[0].problem}")
-        elif trials and best is not None and result._rule.excess(best):
+        elif best is not None and result._rule.excess(best):
             lines.append(f"{arm}: no trial kept within {result.clean_limit:g} of erm's clean score; the nearest ran.")
     if result.settings.get("split") == "val":
         lines.append("These figures are from the validation data.")
     return lines
 
 
-def _constant_wins(result: StudyResult) -> bool:
-    scores = {arm: result._rule.gain(found.mean) for arm, found in result.means("shifted").items() if found}
-    return "constant" in scores and len(scores) > 1 and scores["constant"] >= max(scores.values())
+def _means_by_title(result: StudyResult, titles: dict[str, str]) -> dict[str, dict[str, Interval | None]]:
+    """Of the metrics that any run has."""
+    means = {title: result.means(name) for name, title in titles.items()}
+    return {title: by_arm for title, by_arm in means.items() if any(by_arm.values())}
 
 
 def _gains(result: StudyResult) -> dict[str, Interval]:

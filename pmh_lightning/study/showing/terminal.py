@@ -10,6 +10,7 @@ from rich.text import Text
 
 from pmh_lightning.study.result import FILE_NAME, Job, Run, StudyResult
 from pmh_lightning.study.showing import summary
+from pmh_lightning.study.showing.decision import decision_of
 from pmh_lightning.study.tuning import Trial
 
 
@@ -62,20 +63,26 @@ class Terminal:
         self._console.print(f"{f'{self._finished}/{self._total}':>7}  {line}")
 
     def conclude(self, result: StudyResult, folder: Path) -> None:
-        headline, reason, next_step = summary.advice(result)
-        self._console.print(Text(f"\n{headline}.", "bold"), reason)
-        self._console.print("Next:", next_step)
+        decision = decision_of(result, folder)
+        self._console.print()
+        for card in decision.cards:
+            self._console.print(
+                Text(f"{card.label}: {card.headline}." if card.headline else f"{card.label}:", "bold"), card.text
+            )
+        if decision.shares is not None:
+            self._console.print(decision.shares.for_terminal(decision.note))
         self._console.print(summary.table(result).for_terminal(summary.intervals(result)), "")
         for extra in (summary.table_of_choices(result), summary.table_of_agreement(result)):
             if extra.rows:
                 self._console.print(extra.for_terminal())
         verdict = result.verdicts["score"]
         self._console.print(Text(f"{summary.title_of_verdict(result)}: {verdict.label}.", "bold"), verdict.reason)
-        for arm, difference in verdict.differences.items():
+        for arm, difference in () if result.is_simulated else verdict.differences.items():
             self._console.print(f"    matched − {arm:<18} {difference.as_change()}")
         lines = [summary.clean_cost(result), *summary.against_baselines(result), summary.share_of_pmh(result)]
         for line in filter(None, [*lines, *summary.notes(result)]):
             self._console.print(line)
-        if result.preflight is not None and (outcome := summary.prediction_and_outcome(result)):
+        outcome = summary.prediction_and_outcome(result)
+        if result.preflight is not None and outcome:
             self._console.print("Preflight:", result.preflight.headline, outcome)
         self._console.print(f"Wrote {folder / 'report.html'} and {folder / FILE_NAME}", soft_wrap=True)

@@ -1,5 +1,7 @@
 import os
 import shutil
+import subprocess
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,6 +20,8 @@ from pmh_lightning.study.running.launchers.base import Announce, Launcher, pickl
 from pmh_lightning.study.running.worker import Worker
 
 _SECONDS_BETWEEN_POLLS = 1
+#: The queue is asked less often than the folder. A result may also take this long to show on a shared disk.
+_SECONDS_BETWEEN_QUERIES = 20
 #: A run saves nothing when its time is up, so it needs little warning. submitit's own 90 seconds would be lost to it.
 _DEFAULTS = {"job_name": "pmh", "signal_delay_s": 10}
 #: These variables say which cluster to ask and how. A user or a site sets them, and no allocation does.
@@ -52,11 +56,8 @@ class Slurm(Launcher):
         further = {
             name.replace("-", "_"): value for name, value in (parameters.get("additional_parameters") or {}).items()
         }
-        self._cpus = {
-            name: count
-            for name in ("cpus_per_task", "cpus_per_gpu")
-            if (count := further.get(name, parameters.get(name)))
-        }
+        counts = {name: further.get(name, parameters.get(name)) for name in ("cpus_per_task", "cpus_per_gpu")}
+        self._cpus = {name: count for name, count in counts.items() if count}
         if len(self._cpus) > 1:
             raise PMHError("`slurm`: SLURM takes `cpus_per_task` or `cpus_per_gpu`, but not both. Leave one out.")
         if shutil.which("sbatch") is None or shutil.which("srun") is None:
@@ -84,9 +85,9 @@ class Slurm(Launcher):
         except submitit.core.utils.FailedJobError as error:
             raise PMHError(f"`slurm`: sbatch refused the jobs: {str(error).strip()}") from error
         self._running, failures = dict(zip(submitted, jobs, strict=True)), []
-        for task in submitit.helpers.as_completed(submitted, poll_frequency=_SECONDS_BETWEEN_POLLS):
+        for task in _as_they_end(submitted):
             job = self._running.pop(task)
-            if task.exception() is None:
+            if task.paths.result_pickle.exists() and task.exception() is None:
                 yield job, task.result()
             else:
                 failures.append(f"{job.arm}, seed {job.seed}: see {task.paths.stderr}")
@@ -109,6 +110,41 @@ class Slurm(Launcher):
             "cpus_per_task": count,
             "srun_args": [f"--cpus-per-task={count}", *(self._parameters.get("srun_args") or ())],
         }
+
+
+def _as_they_end(tasks: list[submitit.Job[Run]]) -> Iterator[submitit.Job[Run]]:
+    """A task has ended once its result is there, or once the queue has twice been without it.
+
+    submitit asks ``sacct``, which many clusters lack, and takes a task that is suspended for one that has ended.
+    """
+    waiting, asked_at = list(tasks), time.monotonic()
+    absent: set[str] = set()
+    while waiting:
+        gone: set[str] = set()
+        if time.monotonic() - asked_at >= _SECONDS_BETWEEN_QUERIES:
+            absent_now = _not_in_queue(waiting)
+            gone, absent, asked_at = absent & absent_now, absent_now, time.monotonic()
+        for task in [task for task in waiting if task.job_id in gone or task.paths.result_pickle.exists()]:
+            waiting.remove(task)
+            yield task
+        if waiting:
+            time.sleep(_SECONDS_BETWEEN_POLLS)
+
+
+def _not_in_queue(tasks: list[submitit.Job[Run]]) -> set[str]:
+    """One question about the whole array clears most tasks, and each of the others gets its own."""
+    if shutil.which("squeue") is None:
+        return {task.job_id for task in tasks if task.done()}
+    listed = _queue(tasks[0].job_id.partition("_")[0]) or []
+    return {task.job_id for task in tasks if task.job_id not in listed and _queue(task.job_id) == []}
+
+
+def _queue(job: str) -> list[str] | None:
+    """The job's tasks in any state, or None if the controller does not answer. squeue fails for one that it forgot."""
+    command = ["squeue", "--noheader", "--array", "--format=%i", f"--jobs={job}"]
+    own = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}  # they filter it
+    answer = subprocess.run(command, capture_output=True, text=True, env=own, check=False)
+    return None if answer.returncode and "Invalid job id" not in answer.stderr else answer.stdout.split()
 
 
 def _run_on_allotted_cpus(pickled_worker: bytes, has_chosen_threads: bool, job: Job) -> Run:

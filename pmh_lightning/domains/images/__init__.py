@@ -1,0 +1,1 @@
+"""Two folders of images: their reading, their network, and its stored form."""
