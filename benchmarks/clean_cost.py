@@ -29,7 +29,7 @@ _TRAINING_BATCHES = 50
 #: Each trial's arm, and the arguments that its callback is given.
 TRIALS: dict[str, tuple[str, dict[str, str | float]]] = {
     "plain": ("erm", {}),
-    "defaults": ("matched", {}),
+    "defaults": ("matched", {"unit": "batches", "weight": 1}),
     "light_penalty": ("matched", {"unit": "rows", "fraction": 0.0625, "weight": 0.25}),
     "light_augmentation": ("augment", {"unit": "rows", "fraction": 0.0625}),
     "more_augmentation": ("augment", {"unit": "rows", "fraction": 0.25}),

@@ -14,7 +14,7 @@ from benchmarks.meter import counted, peak_growth, timed
 from benchmarks.variants import CALLBACKS, InTurn, Steps
 from benchmarks.workloads import Workload
 
-#: The default perturbs one batch in four, so times and operations are summed over four rounds.
+#: The default penalises one batch in four, so times and operations are summed over four rounds.
 CYCLE = 4
 
 

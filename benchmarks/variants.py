@@ -16,6 +16,8 @@ SIGMA = 0.1
 CALLBACKS: dict[str, dict[str, Any]] = {
     "default": {},
     "rows": {"unit": "rows"},
+    "batches": {"unit": "batches"},
+    "no nuisance": {"nuisance": None},
     "erm": {"arm": "erm"},
     "warm-up": {"warmup": 10**6},
     "paired": {"scheme": "paired", "fraction": 1, "ramp": 0},
@@ -24,7 +26,7 @@ HAS_PEER = importlib.util.find_spec("pmh") is not None
 VARIANTS = [
     "plain",
     *CALLBACKS,
-    "default by hand",
+    "batches by hand",
     "paired by hand",
     "authors",
     *(["matching-pmh"] if HAS_PEER else []),
@@ -45,7 +47,7 @@ class Steps(LightningModule):
 
     def training_step(self, batch: dict[str, Tensor]) -> Tensor:
         by_hand = {
-            "default by hand": self._mixed,
+            "batches by hand": self._mixed,
             "paired by hand": self._paired,
             "authors": self._authors,
             "matching-pmh": self._peer,
@@ -59,7 +61,7 @@ class Steps(LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1e-6, momentum=0.9)
 
     def _mixed(self, batch: dict[str, Tensor]) -> Tensor:
-        """The least that the default must do: it shares nothing between its passes, checks nothing and logs nothing."""
+        """The least that whole batches need: it shares nothing between its passes, checks nothing and logs nothing."""
         self._mixed_steps += 1
         if self._mixed_steps % 4 != 1:
             return F.cross_entropy(self.workload(batch), batch["y"])
@@ -95,7 +97,8 @@ class InTurn(PMHCallback):
     """The callback, which sees only the batches of its own variant."""
 
     def __init__(self, variant: str) -> None:
-        super().__init__(Isotropic(SIGMA), **CALLBACKS[variant])
+        arguments: dict[str, Any] = {"nuisance": Isotropic(SIGMA)} | CALLBACKS[variant]
+        super().__init__(**arguments)
         self._variant = variant
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:

@@ -10,7 +10,6 @@ data:
 pmh:
   nuisance:
     class_path: pmh_tasks.coco_pose.shifts.occlusion_and_noise
-  cap: 0.3 # the heatmaps' squared error is near 0.001, and the penalty would drown it
 study:
   score: test/pck
   higher_is_better: true

@@ -11,7 +11,6 @@ data:
 pmh:
   nuisance:
     class_path: pmh_tasks.coco_pose.shifts.occlusion_directions
-  cap: 0.3 # the heatmaps' squared error is near 0.001, and the penalty would drown it
 study:
   score: test/pck
   higher_is_better: true

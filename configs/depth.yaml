@@ -10,7 +10,6 @@ data:
 pmh:
   nuisance:
     class_path: pmh_tasks.depth.shifts.photometric_directions
-  cap: 0.3 # the squared error in log depth is far smaller than a cross-entropy
 study:
   score: test/abs_rel
   higher_is_better: false

@@ -9,9 +9,6 @@ pmh:
   nuisance:  # a rewrite's mean token embedding minus the original's
     class_path: pmh_lightning.estimate.Estimated
     init_args: {method: rewrites, source: originals, target: rewrites, dim: -1, rank: 16}
-  # A language model's states share one large vector, so the penalty is tiny. This brings it near a quarter of the loss.
-  weight: 1000
-  cap: 0.25
 study:
   score: test/accuracy
 trainer:

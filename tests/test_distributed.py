@@ -12,9 +12,9 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from pmh_lightning import GeometryMonitor, PMHCallback
+from pmh_lightning import PMH, GeometryMonitor, PMHCallback
 from pmh_lightning.callbacks import VAT, AdversarialTraining, DeepCORAL, GroupDRO
 from pmh_lightning.estimate import PGD, Estimated
 from pmh_lightning.metrics import TDI, Drift, LayoutTDI, functional
@@ -24,7 +24,8 @@ from tests.callbacks.oracle import shared_batch_norm
 from tests.callbacks.test_baselines import InParts, with_sites
 from tests.callbacks.test_schemes import schemes
 from tests.callbacks.test_steps import Adversarial
-from tests.support import ByHand, Net, assert_same_training, exact, fit, loader, rows, trainer, wobble
+from tests.support import ByHand, Net, assert_same_training, exact, fit, loader, rows, trainer, weights, wobble
+from tests.training.oracle import DefaultsByHand
 
 HAS_GPUS = torch.cuda.device_count() >= 2
 ACCELERATOR = "cuda" if HAS_GPUS else "cpu"
@@ -46,6 +47,34 @@ def test_two_processes_give_the_parameters_of_one_on_the_joined_batch(scheme, op
     order = torch.utils.data.DistributedSampler(range(32), 1, 0)  # Lightning shuffles once it shards
     joined = DataLoader(loader().dataset, 8, sampler=order)
     assert_same_training(found, fit(ByHand(scheme), data=joined))
+
+
+@pytest.mark.parametrize("layers", [[], [nn.BatchNorm1d(8), nn.Dropout(0.2)]], ids=["plain", "batch norm and dropout"])
+def test_the_default_settings_under_ddp_equal_a_hand_written_module(layers):
+    if HAS_GPUS and layers:
+        pytest.skip("the hand-written module repeats only the CPU's dropout masks")
+    options = {"data": loader(2 * 8 * 30), "max_epochs": 1, "accumulate_grad_batches": 2}
+    found = fit(Net(*layers), PMHCallback(Transform(wobble), seed=0), **options, **two_processes())
+    assert_same_training(found, fit(DefaultsByHand(*layers), **options, **two_processes()), atol=2e-5)
+
+
+def _train_in_an_own_loop(fabric):
+    model = Net(nn.BatchNorm1d(8))
+    wrapped, optimizer = fabric.setup(model, model.configure_optimizers())
+    data = DataLoader(loader(2 * 8 * 30).dataset, 8, sampler=DistributedSampler(range(2 * 8 * 30)))
+    pmh = PMH(wrapped, Transform(wobble), steps=len(data), seed=0)
+    for batch in data:
+        optimizer.zero_grad()
+        fabric.backward(pmh.loss(lambda batch: nn.functional.cross_entropy(wrapped(batch[0]), batch[1]), batch))
+        optimizer.step()
+    torch.save(weights(model), f"weights-{fabric.global_rank}.pt")
+
+
+@pytest.mark.skipif(HAS_GPUS, reason="a process that has used CUDA cannot be forked")
+def test_an_own_loop_under_fabrics_ddp_equals_the_hand_written_module():
+    L.Fabric(accelerator="cpu", devices=2, strategy="ddp_fork").launch(_train_in_an_own_loop)
+    expected = fit(DefaultsByHand(nn.BatchNorm1d(8)), data=loader(2 * 8 * 30), max_epochs=1, **two_processes())
+    torch.testing.assert_close(from_each_rank("weights"), [weights(expected)] * 2, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_notebook"])

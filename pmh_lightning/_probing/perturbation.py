@@ -7,7 +7,8 @@ from torch import Generator, Tensor, nn
 
 from pmh_lightning._engine import Approve, Edit, Interceptor, Names, Observations, Offset, Plan
 from pmh_lightning.errors import PMHError
-from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.nuisance import Generic, Nuisance
+from pmh_lightning.nuisance.base import innermost
 from pmh_lightning.nuisance.placed import placements
 
 
@@ -52,8 +53,11 @@ def adding(delta: Tensor) -> list[Edit]:
 
 def require_suitable(nuisance: Nuisance, plan: Plan, observations: Observations) -> None:
     for place in placements(nuisance):
-        place.nuisance.check(observations.at_sites[place.layer])
-        site = plan.sites[place.layer]
+        site, x = plan.sites[place.layer], observations.at_sites[place.layer]
+        for part in innermost(place.nuisance):
+            if isinstance(part, Generic):
+                part._choose(x, is_input=site.module is None, may_warp=plan.located_targets is None)
+        place.nuisance.check(x)
         if place.tokens is not None and not isinstance(site.module, nn.Embedding):
             raise PMHError(
                 f"AtTokens: δ is added to {site}, which is not an nn.Embedding. Pass the name of one as `inject`."

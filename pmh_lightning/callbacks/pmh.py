@@ -8,8 +8,8 @@ from torch import Tensor
 from pmh_lightning._batches.reading import Rows
 from pmh_lightning._compat import is_logging_step
 from pmh_lightning._engine import LightningLoop, StepCallback
-from pmh_lightning.callbacks.step_log import StepLog, log_hyperparameters
-from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
+from pmh_lightning.callbacks.step_log import StepLog, log_hyperparameters, log_picture
+from pmh_lightning.nuisance import Generic, Nuisance, PerPosition, Subspace
 from pmh_lightning.nuisance.controls import Arm
 from pmh_lightning.training.arms import ArmNuisance
 from pmh_lightning.training.run import Training
@@ -26,7 +26,8 @@ class PMHCallback(StepCallback):
     Each argument can be read back as an attribute of the same name. A new value takes effect when ``fit`` next starts.
 
     Args:
-        nuisance: The distribution of δ, or a ``SecondView`` of the training samples.
+        nuisance: The distribution of δ, or a ``SecondView`` of the training samples. By default it is ``Generic()``,
+            a broad mixture of changes for images and a noise that is scaled to the data for anything else.
         encoder: The dotted name of the submodule or method that makes the features, and is run a second time. By
             default it is the first submodule with parameters that ``training_step`` calls.
         layers: The dotted names or globs of the submodules whose outputs are the features. By default the features are
@@ -41,7 +42,8 @@ class PMHCallback(StepCallback):
             task loss sees them, and gets their clean features from a pass without gradient. ``"paired"`` leaves the
             module's pass clean, and runs the perturbed samples in a second pass with gradient.
         fraction: The share of samples that are perturbed, on average.
-        weight: The factor that the penalty is multiplied by once the ramp is over.
+        weight: The factor that the penalty is multiplied by once the ramp is over. By default it sets itself, so that
+            the penalty's gradient at the features is 1/32 of the task's. With ``distance`` the default is 1.
         warmup: The time at the start during which nothing is perturbed. A float is a share of training, and an int is a
             number of training steps.
         ramp: The time after the warm-up over which the weight rises along a cosine, as a share of training (float) or
@@ -60,9 +62,10 @@ class PMHCallback(StepCallback):
         unlabelled: Samples without labels, such as a DataLoader or the name under which the DataModule holds one. Each
             penalised step also perturbs a batch of them, and the penalty is the mean over the two batches.
         seed: The seed of the callback's own random numbers. By default it is derived from the global seed.
-        unit: The thing that ``fraction`` is a share of. ``"batches"`` perturbs every sample of some batches, and leaves
-            the other steps alone. ``"rows"`` perturbs some samples of every batch, which launches more kernels. By
-            default it is ``"batches"``, or what it was in the checkpoint that training resumes from.
+        unit: The thing that ``fraction`` is a share of. ``"staggered"`` perturbs that share of the samples in every
+            batch, and computes the penalty on that share of the batches. ``"rows"`` computes it on every batch, which
+            launches more kernels. ``"batches"`` perturbs every sample of some batches, and leaves the other steps
+            alone. By default it is ``"staggered"``, or what it was in the checkpoint that training resumes from.
         distance: A function that takes the place of the mean squared distance, and of ``normalize``. It is given a list
             of each layer's clean features, a list of the perturbed ones, and the encoder's input tensors by name, and
             returns the penalty as a scalar tensor.
@@ -77,6 +80,7 @@ class PMHCallback(StepCallback):
         A sensor's offset moves all four inputs together, so the nuisance is that one direction.
 
         >>> import lightning as L
+        >>> import torch
         >>> from torch import nn
         >>> from torch.utils.data import DataLoader, TensorDataset
         >>> from pmh_lightning.nuisance import Subspace
@@ -104,7 +108,7 @@ class PMHCallback(StepCallback):
 
     def __init__(
         self,
-        nuisance: Nuisance,
+        nuisance: Nuisance | None = None,
         *,
         encoder: str | None = None,
         layers: str | Sequence[str] | None = None,
@@ -112,7 +116,7 @@ class PMHCallback(StepCallback):
         arm: Arm = "matched",
         scheme: Scheme = "mixed",
         fraction: float = 0.25,
-        weight: float = 1.0,
+        weight: float | None = None,
         warmup: int | float = 0,
         ramp: int | float | None = None,
         cap: float | None = None,
@@ -128,7 +132,8 @@ class PMHCallback(StepCallback):
         hard_cap: bool = False,
     ) -> None:
         super().__init__()
-        self.nuisance, self.encoder, self.layers, self.inject = nuisance, encoder, layers, inject
+        self.nuisance = Generic() if nuisance is None else nuisance
+        self.encoder, self.layers, self.inject = encoder, layers, inject
         self.arm, self.scheme, self.fraction, self.weight = arm, scheme, fraction, weight
         self.warmup, self.ramp, self.cap, self.normalize = warmup, ramp, cap, normalize
         self.stop_gradient, self.task_mix, self.penalty = stop_gradient, task_mix, penalty
@@ -183,6 +188,9 @@ class PMHCallback(StepCallback):
     ) -> None:
         self._unwrap_step()
         self._training.end_batch(outputs, may_wait=is_logging_step(trainer))
+        picture = self._training.preview()
+        if picture is not None:
+            log_picture(trainer, f"{self._name}/samples", picture)
         values = self._training.logged_values()
         if self._training.settings.penalises:
             self._log.write(trainer, {f"{self._name}/{name}": value for name, value in values.items()})

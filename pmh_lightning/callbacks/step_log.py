@@ -1,6 +1,7 @@
 import inspect
 from typing import Any
 
+import fsspec
 from lightning.pytorch import Trainer
 from torch import Tensor
 
@@ -18,6 +19,22 @@ class StepLog:
         """A value that this step lacks keeps its last one."""
         self._latest.update(values)
         log_step_values(trainer, self._latest)
+
+
+def log_picture(trainer: Trainer, name: str, picture: Tensor) -> None:
+    """Lightning's loggers share no method for images. One that has none gets a PNG file in its folder."""
+    pixels = picture.permute(1, 2, 0).numpy()
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        experiment: Any = getattr(logger, "experiment", None)
+        if hasattr(experiment, "add_image"):  # TensorBoard
+            experiment.add_image(name, picture, trainer.global_step)
+        elif hasattr(logger, "log_image"):  # Weights & Biases
+            logger.log_image(name, [pixels])
+        elif logger.log_dir is not None:
+            from matplotlib.image import imsave  # it takes long to import
+
+            with fsspec.open(f"{logger.log_dir}/{name.replace('/', '_')}.png", "wb") as file:
+                imsave(file, pixels.copy(), format="png")
 
 
 def log_hyperparameters(trainer: Trainer, prefix: str, callback: object) -> None:

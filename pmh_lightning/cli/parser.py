@@ -85,4 +85,5 @@ def _in_one_line(message: str) -> str:
         line = "`" + ".".join(re.findall(r'"([^"]+)"', keys[0])) + "`: " + line[keys.end() :]
     for pattern, plainer in _PLAINER.items():
         line = re.sub(pattern, plainer, line)
-    return line
+    given = re.search(r"Given value: (.*)", message)  # an option that may be null names its value only there
+    return f"{line}; got {given[1]}" if given and line.endswith("where that is allowed") else line

@@ -31,7 +31,8 @@ class PMHTrainerCallback(TrainerCallback):
 
     Args:
         trainer: The Trainer that the callback is added to. A callback is otherwise never shown the loss.
-        nuisance: The distribution of δ, or a ``SecondView`` of the training samples.
+        nuisance: The distribution of δ, or a ``SecondView`` of the training samples. By default it is ``Generic()``,
+            a broad mixture of changes for images and a noise that is scaled to the data for anything else.
         settings: Any other arguments of ``PMHCallback``, such as ``layers`` or ``arm``.
 
     Raises:
@@ -45,7 +46,7 @@ class PMHTrainerCallback(TrainerCallback):
         >>> trainer.add_callback(PMHTrainerCallback(trainer, Isotropic(0.01)))
     """
 
-    def __init__(self, trainer: Trainer, nuisance: Nuisance, **settings: Any) -> None:
+    def __init__(self, trainer: Trainer, nuisance: Nuisance | None = None, **settings: Any) -> None:
         if not isinstance(trainer, Trainer):
             raise PMHError(
                 f"`trainer`: got a {type(trainer).__name__}. Make the Trainer first, and then call "

@@ -1,6 +1,7 @@
 """Nuisances, which are random changes of an input that keep its label. None stores a dense d×d covariance."""
 
 from pmh_lightning.nuisance.base import Nuisance, Sum
+from pmh_lightning.nuisance.generic import Generic, ImageMixture, ScaledNoise
 from pmh_lightning.nuisance.images import JPEG, Blur, Lighting, Noise, Occlusion
 from pmh_lightning.nuisance.isotropic import Isotropic
 from pmh_lightning.nuisance.per_position import PerPosition
@@ -16,6 +17,8 @@ __all__ = [
     "Blur",
     "ByLayer",
     "Evidence",
+    "Generic",
+    "ImageMixture",
     "InPixels",
     "Isotropic",
     "Lighting",
@@ -23,6 +26,7 @@ __all__ = [
     "Nuisance",
     "Occlusion",
     "PerPosition",
+    "ScaledNoise",
     "SecondView",
     "Subspace",
     "Sum",

@@ -13,7 +13,7 @@ __all__ = ["brightness", "contrast", "gamma", "noise", "occlusion", "rotation", 
 
 
 def noise(sigma: float, pixels: Tensor) -> Tensor:
-    """Add Gaussian noise.
+    """Add Gaussian noise to each pixel.
 
     Args:
         sigma: The standard deviation of the noise.

@@ -1,6 +1,6 @@
 from torch import Generator, Tensor
 
-from pmh_lightning.nuisance.base import Nuisance, map_innermost
+from pmh_lightning.nuisance.base import Nuisance, Wrapper, map_innermost
 from pmh_lightning.nuisance.isotropic import Isotropic
 from pmh_lightning.nuisance.subspace import Subspace
 
@@ -18,19 +18,19 @@ def scaled(nuisance: Nuisance, factor: float) -> Nuisance:
     return map_innermost(nuisance, change)
 
 
-class _Scaled(Nuisance):
+class _Scaled(Wrapper):
     def __init__(self, nuisance: Nuisance, factor: float) -> None:
-        self._nuisance, self._factor = nuisance, factor
-
-    @property
-    def moves_pixels(self) -> bool:
-        return self._nuisance.moves_pixels
+        super().__init__(nuisance)
+        self._factor = factor
 
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
-        return self._factor * self._nuisance.sample(x, generator)
+        return self._factor * self.nuisance.sample(x, generator)
 
     def check(self, x: Tensor) -> None:
-        self._nuisance.check(x)
+        self.nuisance.check(x)
+
+    def _like(self, nuisance: Nuisance) -> "_Scaled":
+        return _Scaled(nuisance, self._factor)
 
     def __repr__(self) -> str:
-        return f"{self._factor:g} × {self._nuisance!r}"
+        return f"{self._factor:g} × {self.nuisance!r}"

@@ -107,8 +107,9 @@ class Transform(Nuisance):
         return generators_in(self.fn)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy must find its generators again: those of a module's globals would otherwise be copies too."""
-        return {name: value for name, value in super().__getstate__().items() if name != "_own_generators"}
+        """A copy finds its own generators, as those among a module's globals are not copied, and its own device."""
+        found = ("_own_generators", "_form")
+        return {name: value for name, value in super().__getstate__().items() if name not in found}
 
     def _delta(self, x: Tensor, seed: int | None) -> Tensor:
         with ExitStack() as seeding, torch.no_grad():

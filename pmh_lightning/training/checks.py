@@ -76,6 +76,8 @@ def check_second_view(
 def why_whole_batches(plan: Plan, settings: StepSettings, nuisance: Nuisance) -> str | None:
     if isinstance(nuisance, SecondView):
         return "a second view replaces a whole batch"
+    if settings.unit == "staggered" and not settings.perturbs_users_pass:
+        return "the task loss sees no δ under `scheme='paired'`"
     if settings.task_mix:
         return "`task_mix` needs the loss of a whole batch"
     if settings.second_pass_has_gradient and any(map(is_synchronised, plan.batch_norms)):

@@ -24,7 +24,8 @@ class PMH:
     Args:
         model: The module that holds the encoder and the head. Pass it as your loop calls it, so inside the wrappers of
             DDP or Fabric if it has any. Put separate parts into an ``nn.ModuleDict``.
-        nuisance: The distribution of δ, or a ``SecondView`` of the training samples.
+        nuisance: The distribution of δ, or a ``SecondView`` of the training samples. By default it is ``Generic()``,
+            a broad mixture of changes for images and a noise that is scaled to the data for anything else.
         steps: The number of optimiser steps that training will take, which the schedule is a share of. If that is not
             known, pass None, and the ramp then takes 2,000 steps.
         accumulate: The number of batches that make one optimiser step.
@@ -55,7 +56,7 @@ class PMH:
     def __init__(
         self,
         model: nn.Module,
-        nuisance: Nuisance,
+        nuisance: Nuisance | None = None,
         *,
         steps: int | None,
         accumulate: int = 1,

@@ -1,8 +1,9 @@
 """PMH from the first batch of a training to its last, in any loop."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -13,22 +14,25 @@ from pmh_lightning._engine import DryRun, Interceptor, Loop, Observations, Plan,
 from pmh_lightning._probing.perturbation import interceptor_for
 from pmh_lightning._probing.views import ViewBatches
 from pmh_lightning._storage.migrations.training import STATE_FORMAT, upgraded_state
-from pmh_lightning.errors import require_choice
-from pmh_lightning.nuisance import Nuisance, SecondView
+from pmh_lightning.nuisance import Generic, ImageMixture, Nuisance, SecondView
 from pmh_lightning.nuisance.base import require_nuisance
+from pmh_lightning.nuisance.generic import grid_of_samples
 from pmh_lightning.randomness import derive_seed
 from pmh_lightning.training import checks
 from pmh_lightning.training.arms import ArmNuisance
+from pmh_lightning.training.balance import Balance
 from pmh_lightning.training.health import Health
 from pmh_lightning.training.schedule import Progress, Schedule
-from pmh_lightning.training.settings import Arguments, Unit
-from pmh_lightning.training.step import Outcome, PerturbedStep
+from pmh_lightning.training.settings import Arguments
+from pmh_lightning.training.step import Outcome, PerturbedStep, Weighting
 from pmh_lightning.training.unlabelled import UnlabelledRows
 from pmh_lightning.training.view_step import ViewStep
 from pmh_lightning.training.zero_delta import ZeroDeltaCheck
 
 #: Is given the user's step and its arguments, runs it, and returns its output with the penalty in the loss.
 StepWrapper = Callable[..., Any]
+
+_IMAGES_SHOWN = 8
 
 
 class Training:
@@ -40,21 +44,23 @@ class Training:
         self.arguments, self.settings = arguments, arguments.step_settings()
         self._schedule = Schedule(arguments.warmup, arguments.ramp)
         self.arm = ArmNuisance(arguments.arm, arguments.nuisance, arguments.signal)
-        self._seed, self.batches, self._unit = arguments.seed, 0, arguments.unit or "batches"
-        require_choice("unit", self._unit, get_args(Unit))
+        self._seed, self.batches = arguments.seed, 0
+        self._balance = Balance(arguments.normalize)
         #: What was found in the model, as the user was told it.
         self.announced: str | None = None
         self._live: tuple[Loop, Interceptor] | None = None
         self._unlabelled: UnlabelledRows | None = None
         self._views: ViewBatches | None = None
+        self._unseen_images: Tensor | None = None
 
     @property
     def estimate(self) -> Nuisance | None:
         return self.arm.estimation.result
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"format": STATE_FORMAT, "seed": self._seed, "batches": self.batches, "unit": self._unit}
-        return own | {"total_steps": self._schedule.total_steps} | self.arm.state_dict()
+        own: dict[str, Any] = {"format": STATE_FORMAT, "seed": self._seed, "batches": self.batches}
+        own |= {"total_steps": self._schedule.total_steps, "unit": self.settings.unit, "weight": self.settings.weight}
+        return own | self._balance.state_dict() | self.arm.state_dict()
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         state, given = upgraded_state(stored), self.arguments
@@ -63,7 +69,9 @@ class Training:
         self._seed = self._seed if state["seed"] is None else state["seed"]  # it is drawn when training starts
         self.batches = state["batches"]
         self._schedule.total_steps = state["total_steps"]
-        self._unit = given.unit or state["unit"]
+        weight = state["weight"] if given.step_settings().weight is None else given.step_settings().weight
+        self.settings = replace(self.settings, unit=given.unit or state["unit"], weight=weight)
+        self._balance.load_state_dict(state)
         self.arm.load_state_dict(state)
 
     def check_loop(self, loop: Loop, position: int = 0, count: int = 1) -> None:
@@ -113,10 +121,11 @@ class Training:
             return None
         if self._factor is None:
             return partial(self._discovering_step, make_dry_run() if loop.takes_batches else None)
-        if not self._takes_batch(progress):
+        weighting = self._weighting(progress)
+        if weighting.reading is None and not self._takes_batch(progress):
             return None
         needs_dry_run = self._unlabelled or self._views or (not self._zero_delta.is_done and loop.takes_batches)
-        return partial(self._perturbed_step, progress, make_dry_run() if needs_dry_run else None)
+        return partial(self._perturbed_step, progress, weighting, make_dry_run() if needs_dry_run else None)
 
     def end_batch(self, output: Any, *, may_wait: bool) -> None:
         """``may_wait`` says that the loop waits for the device after this batch anyway."""
@@ -127,12 +136,22 @@ class Training:
             self.health.review()
 
     def logged_values(self) -> dict[str, Tensor]:
-        """Those of the batch that has just ended. A step without a penalty gives the weight alone."""
+        """Those of the batch that has just ended. A step without a penalty gives a fixed weight alone."""
         if not self.settings.penalises:
             return {}
         outcome = self._outcome
-        values = {"weight": _as_tensor(self._weight_now()), "penalty": outcome.penalty, "share": outcome.share}
+        weight, factor = outcome.weight, self._factor or 0
+        if self.settings.weight is not None:
+            weight = _as_tensor(self.settings.weight * factor)
+        elif not factor or self._balance.has_no_reading:
+            weight = _as_tensor(0.0)
+        values = {"weight": weight, "penalty": outcome.penalty, "share": outcome.share}
         return {name: value for name, value in values.items() if value is not None}
+
+    def preview(self) -> Tensor | None:
+        """Images of the first batch above perturbed copies, once, if the nuisance was chosen and not named."""
+        images, self._unseen_images = self._unseen_images, None
+        return None if images is None else grid_of_samples(self.arguments.nuisance, images)
 
     def finish(self, *, is_trial: bool = False) -> None:
         """Let go of the model and the data, and warn if the penalty has not done its job."""
@@ -156,7 +175,18 @@ class Training:
     def _takes_batch(self, progress: Progress) -> bool:
         """Steps with nothing to perturb run untouched, but for the first, which shows what the encoder is."""
         plan = self._interceptor.plan
-        return plan is None or bool(plan.row_inputs) or progress.rounded(self.settings.fraction) > 0
+        takes_rows = plan is None or plan.row_inputs or (self.settings.unit == "staggered" and plan.sample_input)
+        return bool(takes_rows) or progress.rounded(self.settings.fraction) > 0
+
+    def _weighting(self, progress: Progress) -> Weighting:
+        assert self._factor is not None
+        if self.settings.weight is not None or not self.settings.penalises:
+            return Weighting((self.settings.weight or 0) * self._factor)
+        sensitivity = self._balance.sensitivity
+        if not self._balance.is_due(progress.batches):
+            return Weighting(self._factor, sensitivity)
+        # Until there is a reading, the penalty is computed with no weight, so that it is checked and logged.
+        return Weighting(0, reading=self._balance.new_reading(), has_penalty=sensitivity is None)
 
     def _discovering_step(self, dry_run: DryRun | None, step: Callable[..., Any], *args: Any) -> Any:
         """A step of the warm-up, in which the encoder is looked for and tried, so that mistakes show early."""
@@ -165,21 +195,25 @@ class Training:
         with self._interceptor.intercepting(None, may_wait=True):
             return self._concluded(step(*args))
 
-    def _perturbed_step(self, progress: Progress, dry_run: DryRun | None, step: Callable[..., Any], *args: Any) -> Any:
+    def _perturbed_step(
+        self, progress: Progress, weighting: Weighting, dry_run: DryRun | None, step: Callable[..., Any], *args: Any
+    ) -> Any:
         loop, interceptor, nuisance = self._loop, self._interceptor, self.arm.current
         assert nuisance is not None
         assert self._seed is not None
         self._check_gradient_path_once(loop, interceptor.plan)
         self._zero_delta.run(dry_run, nuisance)
         seed = derive_seed(self._seed, loop.rank, progress.batches)
-        unlabelled = self._unlabelled.penalty(dry_run, nuisance, seed) if self._unlabelled and dry_run else None
+        unlabelled = (
+            partial(self._unlabelled.penalty, dry_run, nuisance, seed) if self._unlabelled and dry_run else None
+        )
         make_step = partial(ViewStep, self._views, dry_run) if self._views and dry_run else PerturbedStep
         perturbed = make_step(
             loop,
             interceptor,
             self.settings,
             nuisance,
-            weight=self._weight_now(),
+            weighting=weighting,
             progress=progress,
             seed=seed,
             unlabelled_penalty=unlabelled,
@@ -195,8 +229,11 @@ class Training:
         plan, settings = self._interceptor.plan, self.settings
         if plan is not None and not self.announced:
             self.announced = f"{plan}."
-            if plan.why_whole and settings.fraction < 1:
-                reason = f", since {plan.why_whole}" if self._unit == "rows" else ""
+            if isinstance(self.arguments.nuisance, Generic):
+                self.announced += f" No nuisance was named, so δ is {self.arguments.nuisance._chosen!r}."
+            has_rows = plan.sample_input if settings.unit == "staggered" else plan.row_inputs
+            if not has_rows and settings.fraction < 1:
+                reason = "" if settings.unit == "batches" else f", since {plan.why_whole}"
                 self.announced += f" It takes {settings.fraction:.0%} of the batches whole{reason}."
             rank_zero_info(f"PMH ({settings.arm}, {settings.scheme}): {self.announced}")
         return output
@@ -204,18 +241,18 @@ class Training:
     def _approve(self, loop: Loop, plan: Plan, observations: Observations) -> str | None:
         checks.check_plan(plan, observations, self.settings, self.arm.current)
         self._check_gradient_path_once(loop, plan)
-        if self._unit == "batches":
+        nuisance = self.arguments.nuisance
+        if isinstance(nuisance, Generic) and isinstance(nuisance._chosen, ImageMixture):
+            self._unseen_images = observations.at_sites[None][:_IMAGES_SHOWN].clone()
+        if self.settings.unit == "batches":
             return "`unit` is 'batches'"
-        return checks.why_whole_batches(plan, self.settings, self.arguments.nuisance)
+        return checks.why_whole_batches(plan, self.settings, nuisance)
 
     def _check_gradient_path_once(self, loop: Loop, plan: Plan | None) -> None:
         """This waits until the warm-up has ended, since the encoder may be unfrozen during it."""
         if plan is not None and self.settings.penalises and self._factor is not None and not self._has_gradient_path:
             checks.check_gradient_path(plan, loop.optimizers)
             self._has_gradient_path = True
-
-    def _weight_now(self) -> float:
-        return self.settings.weight * (self._factor or 0)
 
 
 @lru_cache(maxsize=4)

@@ -8,12 +8,12 @@ from torch import Tensor
 from pmh_lightning._batches.reading import Rows
 from pmh_lightning._engine import Passes
 from pmh_lightning.errors import PMHError, require_choice, require_number
-from pmh_lightning.nuisance import Nuisance, PerPosition, Subspace
+from pmh_lightning.nuisance import Generic, Nuisance, PerPosition, Subspace
 from pmh_lightning.nuisance.controls import ARMS, Arm
 from pmh_lightning.penalty import drift_penalty
 
 Scheme = Literal["mixed", "paired"]
-Unit = Literal["batches", "rows"]
+Unit = Literal["staggered", "rows", "batches"]
 Penalty = Literal["difference", "jvp", "exact"]
 #: From each layer's clean features, its perturbed ones, and the encoder's input tensors by name, to the penalty.
 Distance = Callable[[list[Tensor], list[Tensor], dict[str, Tensor]], Tensor]
@@ -30,7 +30,7 @@ class Arguments:
     arm: Arm = "matched"
     scheme: Scheme = "mixed"
     fraction: float = 0.25
-    weight: float = 1.0
+    weight: float | None = None
     warmup: int | float = 0
     ramp: int | float | None = None
     cap: float | None = None
@@ -46,13 +46,17 @@ class Arguments:
     hard_cap: bool = False
 
     @staticmethod
-    def of(nuisance: Nuisance, settings: dict[str, Any]) -> "Arguments":
+    def of(nuisance: Nuisance | None, settings: dict[str, Any]) -> "Arguments":
         for name in settings:
             require_choice("settings", name, [field.name for field in fields(Arguments)])
-        return Arguments(nuisance, **settings)
+        return Arguments(Generic() if nuisance is None else nuisance, **settings)
 
     def step_settings(self) -> "StepSettings":
-        return StepSettings(*(getattr(self, field.name) for field in fields(StepSettings)))
+        given = {field.name: getattr(self, field.name) for field in fields(StepSettings)}
+        # Nothing says how a distance of the user's own grows with the features' movement.
+        weight = 1.0 if self.weight is None and self.distance is not None else self.weight
+        given.update(weight=weight, unit=self.unit or "staggered")
+        return StepSettings(**given)
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,9 @@ class StepSettings:
     arm: Arm
     scheme: Scheme
     fraction: float
-    weight: float
+    #: None is the weight that sets itself.
+    weight: float | None
+    unit: Unit
     cap: float | None
     normalize: bool
     stop_gradient: bool | None
@@ -76,7 +82,9 @@ class StepSettings:
         require_choice("scheme", self.scheme, get_args(Scheme))
         require_choice("penalty", self.penalty, get_args(Penalty))
         require_number("fraction", self.fraction, positive=True, at_most=1)
-        require_number("weight", self.weight)
+        require_choice("unit", self.unit, get_args(Unit))
+        if self.weight is not None:
+            require_number("weight", self.weight)
         require_number("task_mix", self.task_mix, at_most=1)
         if self.cap is not None:
             require_number("cap", self.cap, positive=True)

@@ -1,13 +1,13 @@
 """One training step that compares the encoder's features on two real views of a batch."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import Tensor
 
 from pmh_lightning._batches.pooling import one_vector_a_row
-from pmh_lightning._engine import Call, DryRun, Passes, Plan, StopPass, edited
+from pmh_lightning._engine import Call, DryRun, Passes, Plan, StopPass
 from pmh_lightning._probing.perturbation import perturbing
 from pmh_lightning._probing.views import ViewBatches
 from pmh_lightning.errors import PMHError
@@ -26,12 +26,15 @@ class ViewStep(PerturbedStep):
         super().__init__(*args, **options)
         self._views, self._dry_run = views, dry_run
         self._is_first_call = True
+        self._other: Call | None = None
 
     def run(self, training_step: Callable[..., Any], *args: Any) -> Any:
         settings, dry_run = self._settings, self._dry_run
+        if not self._is_turn:  # it is here to be read
+            return super().run(training_step, *args)
         first, second = self._views.draw(dry_run, self._generator.initial_seed())
         seen, other = (second, first) if settings.perturbs_users_pass else (first, second)
-        self._other = dry_run.encoder_call(other) if settings.penalises else None
+        self._other = dry_run.encoder_call(other) if settings.penalises and self._weighting.has_penalty else None
         if self._views.have_labels:
             return super().run(training_step, seen, *args[1:])
         if self._other is not None:
@@ -41,16 +44,16 @@ class ViewStep(PerturbedStep):
     @contextmanager
     def _handle(self, plan: Plan, call: Call) -> Iterator[Call]:
         is_first_call, self._is_first_call = self._is_first_call, False
-        self.outcome.was_due = True
-        self.outcome.took_effect |= not self._settings.penalises
-        if not self._views.have_labels and self._settings.perturbs_users_pass:
-            with edited(plan.sites, call, perturbing(self._nuisance, self._generator)) as hooked:
-                yield hooked
-        elif self._views.have_labels and is_first_call and self._other is not None:
-            with self._compared(plan, call, self._other) as hooked:
-                yield hooked
+        self.outcome.was_due = self._is_turn
+        self.outcome.took_effect |= self._is_turn and self._other is None
+        handling: AbstractContextManager[Call]
+        if self._views.have_labels and is_first_call and self._other is not None:
+            handling = self._compared(plan, call, self._other, self._watch)
         else:
-            yield call
+            is_perturbed = self._is_turn and not self._views.have_labels and self._settings.perturbs_users_pass
+            handling = self._alone(plan, call, perturbing(self._nuisance, self._generator) if is_perturbed else [])
+        with handling as hooked:
+            yield hooked
 
     @contextmanager
     def _beside_the_step(self, plan: Plan, call: Call) -> Iterator[Call]:
@@ -60,10 +63,12 @@ class ViewStep(PerturbedStep):
         raise StopPass
 
     @contextmanager
-    def _compared(self, plan: Plan, call: Call, other: Call) -> Iterator[Call]:
+    def _compared(
+        self, plan: Plan, call: Call, other: Call, watch: Callable[[Tensor], None] | None = None
+    ) -> Iterator[Call]:
         settings = self._settings
         passes = Passes(plan, call, differentiable=settings.second_pass_has_gradient)
-        with passes.first() as hooked:
+        with passes.first(watch=watch) as hooked:
             yield hooked
         own, others = with_gradient(passes, passes.first_features()), passes.second_on(other)
         if not own or len(own) != len(others):  # the encoder dropped layers, and not the same ones for both views

@@ -9,7 +9,7 @@ from pmh_lightning.nuisance import Isotropic, Nuisance
 from pmh_lightning.nuisance.placed import map_placements
 from pmh_lightning.training.schedule import Progress
 from pmh_lightning.training.settings import StepSettings
-from pmh_lightning.training.step import PerturbedStep
+from pmh_lightning.training.step import PerturbedStep, Weighting
 
 
 class ZeroDeltaCheck:
@@ -34,7 +34,7 @@ class ZeroDeltaCheck:
         # The first batch is always perturbed. Discovery has seen that the features agree, so the penalty needs no
         # weight, which would only magnify rounding.
         step = PerturbedStep(
-            self._loop, self._interceptor, self._settings, zero, weight=0, progress=Progress(0, 0), seed=0
+            self._loop, self._interceptor, self._settings, zero, weighting=Weighting(0), progress=Progress(0, 0), seed=0
         )
         self._why_not = require_same_step(dry_run, step.run)
         self.is_done = self._why_not is not None or step.outcome.was_due

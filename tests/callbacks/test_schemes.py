@@ -72,7 +72,7 @@ def test_a_fraction_of_the_rows_equals_a_hand_written_module(scheme):
 
 
 @schemes
-def test_by_default_every_fourth_batch_is_perturbed_whole_and_its_penalty_counts_four_times(scheme):
+def test_by_batches_every_fourth_batch_is_perturbed_whole_and_its_penalty_counts_four_times(scheme):
     turns = iter(range(12))
 
     def step(net, x, y):
@@ -83,7 +83,9 @@ def test_by_default_every_fourth_batch_is_perturbed_whole_and_its_penalty_counts
         return loss + 4 * 0.7 * squared_distance(clean.detach() if scheme == "mixed" else clean, perturbed)
 
     options = {"data": loader(96), "max_epochs": 1}
-    assert_same_training(fit(Net(), exact(scheme, fraction=0.25), **options), fit(written_out(step), **options))
+    assert_same_training(
+        fit(Net(), exact(scheme, fraction=0.25, unit="batches"), **options), fit(written_out(step), **options)
+    )
 
 
 def test_layers_are_averaged_and_read_before_an_in_place_activation():

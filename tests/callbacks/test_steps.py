@@ -227,7 +227,7 @@ def test_a_share_of_a_run_of_unknown_length_is_refused_but_the_default_ramp_work
         fit(Net(), exact(ramp=0.5), data=DataLoader(Stream(), 8))
     history = History()
     fit(Net(), PMHCallback(Isotropic(0.1)), history, data=DataLoader(Stream(), 8))
-    assert 0 == history["weight"][0] < history["weight"][1] < history["weight"][-1]
+    assert 0 == history["weight"][0] < history["weight"][-1] < 0.01  # a few steps into a ramp of 2,000
 
 
 def test_rows_that_depend_on_each_other_are_never_cut_apart():

@@ -258,12 +258,12 @@ def test_a_checkpoint_loads_with_weights_only_and_without_this_package(tmp_path)
         "print(checkpoint['callbacks']['PMHCallback[pmh]']['format'], *checkpoint['state_dict'])"
     )
     printed = subprocess.check_output([sys.executable, "-c", program, tmp_path / "model.ckpt"], text=True)
-    assert printed.split() == ["3", *Net().state_dict()]
+    assert printed.split() == ["4", *Net().state_dict()]
 
 
 def test_state_from_a_newer_release_is_refused():
     with pytest.raises(PMHError, match="Upgrade"):
-        exact().load_state_dict({"format": 4})
+        exact().load_state_dict({"format": 5})
 
 
 def test_the_pytorch_lightning_namespace_works():

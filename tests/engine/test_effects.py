@@ -346,4 +346,4 @@ def test_features_of_exactly_zero_leave_the_weights_small(zero_rows, options):
     for layer in net.backbone[::2]:
         nn.init.zeros_(layer.bias)
     fit(net, PMHCallback(Isotropic(0.1), ramp=0, fraction=1, **options), data=batches((x, y)), max_epochs=4)
-    assert weights(net).abs().max() < 10
+    assert weights(net).abs().max() < 3

@@ -100,7 +100,7 @@ def test_token_ids_beat_what_only_comes_with_them(beside):
     fit(
         Step(make, of_logits), PMHCallback(noise), data=batches((torch.randint(9, (4, 5)), other, LABELS)), max_epochs=1
     )
-    assert {x.shape for x in noise.rows} == {(4, 5, 8)}
+    assert {x.shape[1:] for x in noise.rows} == {(5, 8)}
 
 
 def on_bytes(check=lambda image: None):

@@ -9,7 +9,18 @@ from sklearn.datasets import load_sample_image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pmh_lightning.errors import PMHError, PMHWarning
-from pmh_lightning.nuisance import JPEG, Blur, InPixels, Isotropic, Lighting, Noise, Occlusion, Transform, corruptions
+from pmh_lightning.nuisance import (
+    JPEG,
+    Blur,
+    ImageMixture,
+    InPixels,
+    Isotropic,
+    Lighting,
+    Noise,
+    Occlusion,
+    Transform,
+    corruptions,
+)
 from tests.callbacks.test_synchronisation import READING
 
 v2 = pytest.importorskip("torchvision.transforms.v2")
@@ -118,7 +129,7 @@ class Operations(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
-@KINDS
+@pytest.mark.parametrize("kind", [Blur, JPEG, Lighting, Noise, Occlusion, ImageMixture])
 def test_the_operations_do_not_grow_with_the_batch_and_none_waits_for_the_device(kind):
     runs = []
     for size in (2, 2, 256):  # the first call makes the constants

@@ -131,7 +131,7 @@ def test_a_study_that_was_killed_goes_on_from_its_finished_runs():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"pmh": {"weight": 2}}, "pmh.weight was 1.0 and is now 2"),
+        ({"pmh": {"weight": 2}}, "pmh.weight was None and is now 2"),
         ({"trainer": TWO_EPOCHS | {"max_epochs": 3}}, "trainer.max_epochs was 2 and is now 3"),
         ({"nuisance": Isotropic(0.1)}, "nuisance was 'Transform.wobble.' and is now 'Isotropic"),
         ({"module": lambda: Net(lr=0.5)}, "the data, the model, the optimiser or the device differs"),

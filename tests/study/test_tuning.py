@@ -57,9 +57,9 @@ def test_trials_and_the_final_run_are_what_training_by_hand_with_those_values_gi
         rank = values.get("rank", 3)
         nuisance = Subspace(LIGHT.basis[:rank], values.get("sigma", 1) * LIGHT.sigma[:rank])
         own = {name: values[name] for name in ("weight", "fraction") if name in values}
-        return fit(Net(), PMHCallback(nuisance, seed=seed, **own))
+        return fit(Net(), PMHCallback(nuisance, seed=seed, **{"weight": 100} | own))
 
-    result = run(arms=["matched"], pmh={"seed": 3}, tune=Tuning(4, clean_limit=1))
+    result = run(arms=["matched"], pmh={"seed": 3, "weight": 100}, tune=Tuning(4, clean_limit=1))
     trials = result._trials_of("matched")
     for trial in trials:
         net = by_hand(trial.values, 3)
@@ -134,7 +134,7 @@ def test_a_final_seed_whose_rows_lack_the_chosen_rank_takes_the_highest_that_the
 def test_values_that_are_refused_fail_their_trial_and_not_the_study():
     class Choosy(Net):
         def on_train_start(self):
-            if any(getattr(callback, "weight", 0) > 1 for callback in self.trainer.callbacks):
+            if any((getattr(callback, "weight", 0) or 0) > 1 for callback in self.trainer.callbacks):
                 raise PMHError("too heavy")
 
     baselines = {"jacobian": JacobianRegularization(weight=1.0)}

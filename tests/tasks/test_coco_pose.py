@@ -184,8 +184,7 @@ def test_the_built_in_config_learns_and_is_tested_under_every_shift(capsys):
     options = (
         "--data.batch_size 8 --trainer.max_epochs 12 --trainer.check_val_every_n_epoch 12 --model.learning_rate 0.02"
     )
-    # In so few steps from random weights, the penalty keeps this network from learning. The studies below train it.
-    found = samples.fit_and_test("coco_pose", f"{TINY} {options} --pmh.arm erm", capsys)
+    found = samples.fit_and_test("coco_pose", f"{TINY} {options}", capsys)
     assert found["test/oks"] > 0.2
     assert sum(name.startswith("test/pck/") for name in found) == 6
 

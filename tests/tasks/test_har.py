@@ -96,6 +96,6 @@ def test_a_study_learns_unseen_subjects_and_runs_the_control_arms():
     options = "--data.root=har --data.val_subjects=2 --data.drift_levels=[3] --model.width=16 --trainer.max_epochs=3"
     options += " --data.batch_size=16 --pmh.nuisance.rank=3 --trainer.limit_val_batches=0"
     runs = studied("har", options, ("erm", "matched", "signal"))
-    assert runs["erm"]["clean"] > 0.6
+    assert min(runs[arm]["clean"] for arm in ("erm", "matched")) > 0.6
     assert runs["erm"]["shifted"] == runs["erm"]["shifted/drift_3"]
     assert len({metrics["drift"] for metrics in runs.values()}) == 3

@@ -13,7 +13,7 @@ from pmh_lightning import PMH, PMHCallback
 from pmh_lightning.errors import PMHError, PMHWarning
 from pmh_lightning.estimate import Estimated
 from pmh_lightning.nuisance import Isotropic
-from tests.support import ByHand, Net, assert_same_training, exact, fit, loader, rows, trainer, weights
+from tests.support import ByHand, Net, assert_same_training, batches, exact, fit, loader, rows, trainer, weights
 
 transformers = pytest.importorskip("transformers")
 PMHTrainerCallback = pytest.importorskip("pmh_lightning.integrations.huggingface").PMHTrainerCallback
@@ -179,7 +179,8 @@ def test_fabrics_mixed_precision_trains_as_the_trainers():
     fabric = L.Fabric(accelerator="cpu", precision="bf16-mixed")
     model = fabric.setup_module(Net())
     train(model, PMH(model, Isotropic(0.5), steps=8, seed=0, weight=1.0), fabric.backward)
-    expected = fit(Net(), PMHCallback(Isotropic(0.5), seed=0, weight=1.0), precision="bf16-mixed")
+    as_fabric_casts = batches(*[(x.bfloat16(), y) for x, y in loader()])
+    expected = fit(Net(), PMHCallback(Isotropic(0.5), seed=0, weight=1.0), data=as_fabric_casts, precision="bf16-mixed")
     assert_same_training(model, expected, atol=1e-3)
 
 

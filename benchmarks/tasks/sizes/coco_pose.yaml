@@ -8,5 +8,3 @@ data:
 trainer:
   max_epochs: 8
   check_val_every_n_epoch: 8
-pmh:  # in so short a run, the features collapse at the config's cap
-  cap: 0.01

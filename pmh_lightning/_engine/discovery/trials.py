@@ -81,13 +81,15 @@ class Trials:
         # An index that points at a sample that was cut would be fatal on a GPU, so it is never tried.
         is_linked = caches.is_given_one(self._call) or any(_links_rows(*item, count) for item in inputs.items())
         may_be_apart = count > 1 and has_rows and not is_linked
+        site = plan.sites[None]
+        samples = site.name if site.module is None and site.name in cut.row_inputs else next(iter(cut.row_inputs), None)
         if plan.is_random:
             are_apart = may_be_apart and self._others_hold_still(plan, observations, count)
-            return replace(plan, sample_input=cut.row_inputs[0] if are_apart else None).with_randomness()
+            return replace(plan, sample_input=samples if are_apart else None).with_randomness()
         if count < 2:
             return plan.on_whole_batches("its first batch has one sample")
         if may_be_apart and self._rows_are_independent(cut, count):
-            return replace(cut, sample_input=cut.row_inputs[0])
+            return replace(cut, sample_input=samples)
         return plan.on_whole_batches("its samples cannot be run apart from each other")
 
     @contextmanager

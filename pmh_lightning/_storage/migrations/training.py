@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pmh_lightning._storage.formats import require_known_format
 
-STATE_FORMAT = 3
+STATE_FORMAT = 4
 
 
 def upgraded_state(stored: dict[str, Any]) -> dict[str, Any]:
@@ -20,6 +20,8 @@ def upgraded_state(stored: dict[str, Any]) -> dict[str, Any]:
         state["estimates"] = []
     if state["format"] < 3:
         state["unit"] = "rows"
+    if state["format"] < 4:  # a weight that was given is given again, and the default was 1
+        state |= {"weight": 1.0, "sensitivity": None}
     return state | {"format": STATE_FORMAT}
 
 

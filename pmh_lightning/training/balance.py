@@ -1,0 +1,113 @@
+"""The weight that sets itself: it keeps the penalty's gradient at the features in proportion to the task's.
+
+Let g be the task's gradient at the features φ, and S = ‖g‖·‖φ‖ the loss's sensitivity to a relative change of them. A
+penalty P on features of unit length has a gradient of 2·√P / ‖φ‖ there, so the term ``RATIO · S · √P`` has one of
+``RATIO · ‖g‖``, whatever the units of the loss, of the features and of δ. While the loss hardly depends on the
+features, as before a model has begun to learn, S is small and the penalty holds back.
+
+S is read in the ordinary backward pass of a few steps that add no penalty, so it costs no pass and never waits.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+#: On CIFAR-10's validation images, 0.02 and 0.05 did equally well, and 0.125 cost over three points of accuracy.
+RATIO = 1 / 32
+#: The batches from one reading to the next. It is a prime, so that it takes its share of any rhythm of penalties.
+_PERIOD = 13
+_NEW_READINGS_SHARE = 0.5
+#: Below this, a penalty is rounding, and its root has no gradient worth following.
+_LEAST_PENALTY = 1e-12
+
+
+class GradientReading:
+    """The sensitivity in one step. It is known once the step's backward pass has run."""
+
+    def __init__(self, normalize: bool) -> None:
+        self._normalize = normalize
+        self._size: Tensor | None = None
+        self._loss_scale: Tensor | None = None
+        self._loss: Tensor | None = None
+        self._sensitivity: Tensor | None = None
+
+    @property
+    def sensitivity(self) -> Tensor | None:
+        """The size of the loss stands in where no gradient reaches the features, as when a head reads other outputs."""
+        if self._sensitivity is not None or self._loss_scale is None or self._loss is None:
+            return self._sensitivity
+        return self._loss.abs().float()
+
+    def watch_features(self, features: Tensor) -> None:
+        """Of several layers or calls, the last one counts."""
+        if not features.requires_grad:
+            return
+        # Features that are not scaled to unit length are compared as they are, which is as if each had that length.
+        self._size = size = _norm(features.detach()) if self._normalize else torch.tensor(len(features) ** 0.5)
+        features.register_hook(partial(self._note_gradient, size))
+
+    def watch_loss(self, loss: Tensor) -> None:
+        """Accumulation and a GradScaler multiply the loss later on, and the gradient that reaches it says by what."""
+        if loss.requires_grad and self._size is not None and self._sensitivity is None:
+            self._loss = loss.detach().reshape(())
+            loss.register_hook(self._note_loss_scale)
+
+    def _note_loss_scale(self, gradient: Tensor) -> None:
+        self._loss_scale = gradient.detach().reshape(()).abs()
+
+    def _note_gradient(self, size: Tensor, gradient: Tensor | None) -> None:
+        # A gradient that the step takes for its own ends, such as a force, comes before that of the loss.
+        if self._loss_scale is not None and self._sensitivity is None and gradient is not None and size is self._size:
+            self._sensitivity = _norm(gradient.detach()) / self._loss_scale * size
+
+
+class Balance:
+    """A running mean of the readings. Each process keeps its own."""
+
+    def __init__(self, normalize: bool) -> None:
+        self._normalize = normalize
+        self._mean: Tensor | None = None
+        self._reading: GradientReading | None = None
+
+    @property
+    def sensitivity(self) -> Tensor | None:
+        """It is None until a step has been read."""
+        found = None if self._reading is None else self._reading.sensitivity
+        if found is not None:
+            before = found.nan_to_num(0, 0) if self._mean is None else self._mean.to(found)
+            # A GradScaler overflows now and then.
+            self._mean = torch.where(found.isfinite(), before.lerp(found, _NEW_READINGS_SHARE), before)
+            self._reading = None
+        return self._mean
+
+    @property
+    def has_no_reading(self) -> bool:
+        return self._mean is None
+
+    def is_due(self, batches: int) -> bool:
+        return self.sensitivity is None or batches % _PERIOD == 0
+
+    def new_reading(self) -> GradientReading:
+        self._reading = GradientReading(self._normalize)
+        return self._reading
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sensitivity": self.sensitivity}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        found = state["sensitivity"]
+        self._mean, self._reading = None if found is None else found.cpu(), None
+
+
+def balanced(penalty: Tensor, sensitivity: Tensor) -> tuple[Tensor, Tensor]:
+    """The term that joins the loss, and the fixed weight that would give the penalty the same gradient."""
+    root = penalty.clamp_min(_LEAST_PENALTY).sqrt()
+    strength = RATIO * sensitivity
+    return strength * root, strength / (2 * root.detach())
+
+
+def _norm(x: Tensor) -> Tensor:
+    """In single precision or more, since squares overflow in half."""
+    return torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32))
