@@ -99,6 +99,7 @@ nav:
       - support.md
       - API:
           - reference/callbacks.md
+          - reference/training.md
           - reference/nuisance.md
           - reference/estimate.md
           - reference/penalty.md

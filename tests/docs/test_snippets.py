@@ -6,11 +6,12 @@ import runpy
 import shutil
 import sys
 from contextlib import chdir
-from functools import partial, partialmethod
+from functools import partialmethod
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 import yaml
 from lightning import Trainer
 
@@ -126,17 +127,14 @@ def test_the_readmes_picture_is_drawn_with_less_drift_under_pmh():
     assert Path("drift.png").stat().st_size < 100_000
 
 
-@pytest.mark.parametrize("loop", [1, 2], ids=["pytorch", "fabric"])
-@pytest.mark.parametrize("scheme", ["paired", "mixed"])
-def test_the_plain_loops_train_to_the_callbacks_weights(scheme, loop):
-    blocks, model, data = python_of("docs/plain_pytorch.md"), Net(), loader(200)
-    names = {"encoder": model.backbone, "head": model.head, "loader": data, "nuisance": Transform(wobble)}
-    exec(blocks[0].text, names)
-    if scheme == "mixed":
-        names["paired_loss"] = partial(names["mixed_loss"], fraction=1)
-    exec(blocks[loop].text, names)
-    callback = PMHCallback(Transform(wobble), scheme=scheme, fraction=1, ramp=20)
-    assert_same_training(model, fit(Net(), callback, data=data, max_epochs=1))
+def test_the_plain_and_the_fabric_loop_train_to_the_callbacks_weights():
+    names = {"loader": loader(200), "nuisance": Transform(wobble)}
+    expected = fit(Net(), PMHCallback(Transform(wobble)), data=names["loader"])
+    for block in python_of("docs/plain_pytorch.md")[:2]:
+        names["model"] = Net()
+        torch.manual_seed(5)
+        exec(block.text, names)
+        assert_same_training(names["model"], expected)
 
 
 def test_the_preflight_stops_the_nuisance_that_changes_the_label_as_the_page_shows(capsys):
