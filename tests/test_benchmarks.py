@@ -1,5 +1,6 @@
 """That the benchmark runs and measures what it says. Its targets are not tests."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -33,9 +34,10 @@ def test_peak_memory_is_that_of_the_tensors_alive_at_once():
         ("plain", 8),
         ("erm", 8),
         ("warm-up", 8),
-        ("default", 10),
+        ("default", 8.5),
+        ("batches", 10),
         ("rows", 10),
-        ("default by hand", 10),
+        ("batches by hand", 10),
         ("paired", 16),
         ("paired by hand", 16),
         ("authors", 24),
@@ -149,3 +151,21 @@ def test_the_trials_of_the_clean_cost_tell_stale_statistics_from_a_poor_model():
     norm.running_mean += 10
     model = nn.Sequential(norm, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
     assert clean_cost.measure(model, data) == [50, 50, 50, 100, 100]
+
+
+def test_the_benchmark_of_corruptions_runs_each_kind_of_method_and_resumes(monkeypatch, capsys):
+    corruptions = pytest.importorskip("benchmarks.corruptions")
+    images, labels = torch.randint(256, (40, 3, 32, 32), dtype=torch.uint8), torch.arange(40) % 10
+    monkeypatch.setattr("pmh_tasks.cifar10.files.find", lambda root: root)
+    monkeypatch.setattr("pmh_tasks.cifar10.files.read", lambda source: ((images, labels), (images, labels)))
+    monkeypatch.setitem(corruptions.SIZES, "reduced", corruptions.Size(corruptions.five_layers, 3, None))
+    for kind in corruptions.KINDS:  # the published layout, with the clean images in each file
+        np.save(f"{kind}.npy", images.permute(0, 2, 3, 1).numpy())
+    np.save("labels.npy", labels.byte().numpy())
+    options = "--corrupted . --size reduced --seeds 1 --workers 0 --methods plain pmh augmix_jsd --results"
+    corruptions.main([*options.split(), "first.json"])
+    corruptions.main([*options.split(), "resumed.json"])  # from the checkpoints, whose clocks have stopped
+    first, resumed = (json.loads(Path(name).read_text())["reduced"] for name in ("first.json", "resumed.json"))
+    assert first == resumed
+    assert [run["clean"] == run["corrupted"] for (run,) in first.values()] == [True] * 3
+    assert "| PMHCallback() | 1 |" in capsys.readouterr().out
