@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from pmh_lightning._storage.stages import Affine, Chain, Ensemble, Stage
 from pmh_lightning.domains.tables.stages import RandomSimilarities, Similarities
 
-_FEWEST_CENTRES, _MOST_CENTRES = 256, 1024
+_FEWEST_CENTRES, _MOST_CENTRES = 512, 1024
 #: The imitation is fitted at the rows, and at this many points between two of them for each centre.
 _POINTS_A_CENTRE = 2
 _RIDGE = 1e-8

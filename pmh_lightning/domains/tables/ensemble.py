@@ -12,7 +12,6 @@ from torch.nn import functional as F
 
 from pmh_lightning._storage.stages import Affine, Chain, Ensemble, Stage
 from pmh_lightning.arms.samples import Samples
-from pmh_lightning.domains.limits import FEWEST_ROWS_BEHIND_A_NUMBER
 from pmh_lightning.domains.tables.shares import row_weights
 from pmh_lightning.domains.tables.stages import Similarities, UnitLength
 
@@ -20,7 +19,9 @@ _LINEAR_ROWS, _LINEAR_ROUNDS, _LINEAR_PMH = 10_000, 4, 0.05
 _RIDGE_A_COLUMN = 2e-4
 #: The kernel's cost grows with the cube of its rows.
 _KERNEL_ROWS, _KERNEL_ROUNDS, _KERNEL_PMH = 1_200, (4, 5), 20.0
-_COMPONENTS, _SHARPNESS = 48, 3.0
+_COMPONENTS, _SHARPNESS = 64, 3.0
+#: With fewer rows for each component, the components would span single rows, and the guesses would go astray.
+_ROWS_A_COMPONENT = 8
 _NOISE_OF_LABELS, _NOISE_OF_GUESSES = 0.3, 1.0
 _GUESSING_TEMPERATURE = 0.3
 #: How sure the kernel model is, and how much it counts in the ensemble beside the linear one.
@@ -148,10 +149,10 @@ def _kernel(rows: _Rows, pmh: float) -> Stage:
 
 
 def _components(x: Tensor) -> Tensor:
-    """The top right singular vectors, from the smaller Gram matrix. Too many of them would span single rows."""
+    """The top right singular vectors, from the smaller of the two Gram matrices."""
     if len(x) >= x.shape[1]:
         return torch.linalg.eigh(x.T @ x).eigenvectors.T[-_COMPONENTS:]
-    count = min(_COMPONENTS, max(len(x) // FEWEST_ROWS_BEHIND_A_NUMBER, 2))
+    count = min(_COMPONENTS, max(len(x) // _ROWS_A_COMPONENT, 2))
     return F.normalize(torch.linalg.eigh(x @ x.T).eigenvectors.T[-count:] @ x, dim=1)
 
 
