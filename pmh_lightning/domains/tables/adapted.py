@@ -28,7 +28,7 @@ _LOOSE, _FIRM = 0.3, 0.6
 #: Changes in the guessed shares, as shares of the rows: one that ends the refits, one that is more than the guesses'
 #: own
 #: bias may be, and one that even unsure guesses do not show by error.
-_SETTLED, _CLEAR_CHANGE, _LARGE_CHANGE = 0.05, 0.15, 0.25
+_SETTLED, _CLEAR_CHANGE, _LARGE_CHANGE = 0.05, 0.15, 0.35
 _MOST_REFITS = 3
 #: Guesses on which the two members agree this far beyond chance give the shares. Others would feed on their errors.
 _SURE = 0.8
