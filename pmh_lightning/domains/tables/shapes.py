@@ -72,17 +72,22 @@ class Discrepancy(ShapeTest):
         alike = is_alike.sum(dim=1, keepdim=True)
         self._pair_weights = torch.where(is_alike, alike / (alike - 1).clamp_min(1), 1.0).fill_diagonal_(0)
         self._shifted = self._standardised(there[: self._ROWS], there.mean(dim=0), there.var(dim=0))
+        self._chance = max(0.1, 8 / len(self._shifted))
 
     def clearly_better_shares(self, nearest: Tensor) -> Tensor | None:
+        gap = float(self._gap(self._prior))
+        if gap <= self._chance:  # as for most wide tables, on which the search is slow
+            return None
         best = self._best_shares(nearest)
-        return best if self._explains(best, self._gap(self._prior)) else None
+        return best if self._explains(best, gap) else None
 
     def speaks_for_a_shift(self, nearest: Tensor) -> bool:
-        return self._explains(self._descend(self._prior), self._gap(nearest, is_shifted=False))
+        gap = float(self._gap(nearest, is_shifted=False))
+        return gap > self._chance and self._explains(self._descend(self._prior), gap)
 
-    def _explains(self, shares: Tensor, other_gap: Tensor) -> bool:
+    def _explains(self, shares: Tensor, other_gap: float) -> bool:
         gap = max(float(self._gap(shares)), 0)  # a class of few rows can seem to fit better than perfectly
-        return float(other_gap) - gap > max(0.1, 8 / len(self._shifted), gap)
+        return other_gap - gap > max(self._chance, gap)
 
     def _gap(self, shares: Tensor, is_shifted: bool = True) -> Tensor:
         moments, weights = self._moments(shares), row_weights(self._y, shares)
