@@ -133,6 +133,15 @@ def test_headings_and_truth_values_in_other_spellings_match():
     assert read(source.astype({"flag": int}), deployment)[0].features == 4
 
 
+@pytest.mark.parametrize("form", ["{} kg", "{}%", "${}", "{}°C"])
+def test_a_unit_in_every_cell_is_set_aside_and_another_unit_is_named(form):
+    plain = sides(["a", "b"])
+    source, deployment = (side.assign(a=side.a.map(form.format)) for side in plain)
+    np.testing.assert_equal(tensors(read(source, deployment)[0])[1][0].numpy(), tensors(read(*plain)[0])[1][0].numpy())
+    with pytest.raises(PMHError, match="a is in lb, and in the source it is in"):
+        read(source, deployment.assign(a=plain[1].a.map("{} lb".format)))
+
+
 @pytest.mark.parametrize("name", ["t.csv.gz", "t.npz", "t.npy"])
 def test_a_table_past_the_limit_is_refused_before_it_is_in_memory(name, monkeypatch):
     monkeypatch.setattr(limits, "MOST_CELLS", 10**6)

@@ -13,7 +13,7 @@ from pmh_lightning.domains.tables import rivals
 from pmh_lightning.domains.tables.distillation import without_rows
 from pmh_lightning.domains.tables.ensemble import agreement_within, ensemble
 from pmh_lightning.domains.tables.scaling import own_scales, standardising, unskewing
-from pmh_lightning.domains.tables.shapes import shape_tests
+from pmh_lightning.domains.tables.shapes import ShapeTest, shape_tests
 from pmh_lightning.domains.tables.shares import (
     nearest_mixture,
     row_weights,
@@ -25,10 +25,9 @@ from pmh_lightning.domains.tables.shares import (
 _MOST_ROWS_COMPARED = 10_000
 #: How far the guesses are drawn to the expected shares: while those are in doubt, and once the guesses bear them out.
 _LOOSE, _FIRM = 0.3, 0.6
-#: Changes in the guessed shares, as shares of the rows: one that ends the refits, one that is more than the guesses'
-#: own
-#: bias may be, and one that even unsure guesses do not show by error.
-_SETTLED, _CLEAR_CHANGE, _LARGE_CHANGE = 0.05, 0.15, 0.35
+#: Changes in the guessed shares, as shares of the rows. Below the first, the guesses bear the expected shares out. A
+#: refit needs the second from sure guesses and the third from others, since a model's errors move the shares too.
+_SMALL_CHANGE, _CLEAR_CHANGE, _LARGE_CHANGE = 0.15, 0.25, 0.35
 _MOST_REFITS = 3
 #: Guesses on which the two members agree this far beyond chance give the shares. Others would feed on their errors.
 _SURE = 0.8
@@ -63,7 +62,7 @@ def adapted(samples: Samples, pmh: float = 1.0) -> Fit:
         fronts = Chain(root, scales[0]), Chain(root, scales[1])
         return ensemble(samples, *fronts, expected.lerp(prior, _FLOOR), balance, pmh)
 
-    model = _refitted(fit, prior if by_shape is None else by_shape, some, is_in_doubt=doubted is not None)
+    model = _refitted(fit, prior if by_shape is None else by_shape, some, tests, is_in_doubt=doubted is not None)
     finding = (
         "The deployment's inputs have shifted by more than chance and other class shares could explain, so the model "
         "corrects them."
@@ -72,7 +71,12 @@ def adapted(samples: Samples, pmh: float = 1.0) -> Fit:
 
 
 def _refitted(
-    fit: Callable[[Tensor, Tensor, float], Stage], start: Tensor, samples: Samples, *, is_in_doubt: bool
+    fit: Callable[[Tensor, Tensor, float], Stage],
+    start: Tensor,
+    samples: Samples,
+    tests: list[ShapeTest],
+    *,
+    is_in_doubt: bool,
 ) -> Stage:
     """Fits again with the shares that the model finds, as far as its guesses deserve that trust."""
     shares, model = start, fit(start, start, _LOOSE)
@@ -81,9 +85,12 @@ def _refitted(
         change = (found - shares).abs().sum() / 2
         if not is_sure and (refit > 0 or is_in_doubt):
             break
-        if refit == 0 and change < _CLEAR_CHANGE:
+        if refit == 0 and change < _SMALL_CHANGE:
             return fit(start, start, _FIRM)
-        if change < (_SETTLED if is_sure else _LARGE_CHANGE):
+        if change < (_SMALL_CHANGE if refit > 0 else _CLEAR_CHANGE if is_sure else _LARGE_CHANGE):
+            break
+        # A model's errors would confirm themselves, so the shape of the rows must agree.
+        if not tests or not tests[0].prefers(found.lerp(start, _FLOOR), shares):
             break
         shares, model = found, fit(found, found if is_sure else start, _LOOSE)
     return model

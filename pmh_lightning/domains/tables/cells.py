@@ -18,17 +18,23 @@ MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?", "-")
 #: With the first mark between thousands, and the second before the decimals.
 _GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:[{0} ']\d{{3}})+(?:[{1}]\d*)?"
 _EITHER_WAY = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+#: A number with a currency before it, or with a sign or a spaced word after it.
+_WITH_UNIT = r"^([$€£¥]?) ?([+\-−]?\d(?:[\d.,' ]*\d)?)( ?[%$€£¥]| ?°[CF]?| [^\d\s]\S*|)$"
 
 
 @dataclass(frozen=True)
 class Column:
-    """The ``cells`` as they were given, and their ``numbers``, which are NaN where a cell is missing or is a word."""
+    """The ``cells`` as they were given, and their ``numbers``, which are NaN where a cell is missing or is a word.
+
+    The ``unit`` is what every number was written with, such as kg or %.
+    """
 
     name: str
     cells: pd.Series
     numbers: np.ndarray
     is_word: np.ndarray
     decimal: Decimal
+    unit: str = ""
 
     @staticmethod
     def of(name: str, cells: pd.Series, decimal: Decimal) -> "Column":
@@ -40,12 +46,13 @@ class Column:
         if numbers is not None:
             return Column(name, cells, numbers, no_words, decimal)
         codes, texts = _distinct(cells, decimal)
-        values = _as_numbers(_respelt(texts, decimal))
+        bare, unit = _without_unit(texts)
+        values = _as_numbers(_respelt(bare, decimal))
         truths = texts.str.lower().map(TRUTH_VALUES).to_numpy(dtype=float, na_value=np.nan)
         is_missing = _are_missing(texts)
         if (is_missing | np.isin(values, (0, 1)) | np.isin(truths, (0, 1))).all():
             values = np.fmax(values, truths)
-        return Column(name, cells, values[codes], (np.isnan(values) & ~is_missing)[codes], decimal)
+        return Column(name, cells, values[codes], (np.isnan(values) & ~is_missing)[codes], decimal, unit)
 
     @property
     def is_present(self) -> np.ndarray:
@@ -118,7 +125,19 @@ def _texts_that_need_a_mark(cells: pd.Series) -> pd.Series:
         cells = cells.iloc[:0]
     elif cells.dtype == object:
         cells = cells[np.array([isinstance(cell, str) for cell in cells], dtype=bool)]
-    return _tidied(cells.drop_duplicates()).str.replace("−", "-", regex=False)
+    return _without_unit(_tidied(cells.drop_duplicates()))[0].str.replace("−", "-", regex=False)
+
+
+def _without_unit(texts: pd.Series) -> tuple[pd.Series, str]:
+    """The texts as they are, unless each is a number with one and the same unit."""
+    is_present = ~_are_missing(texts)
+    first = re.match(_WITH_UNIT, texts[is_present].iloc[0]) if is_present.any() else None
+    if first is None or not (first[1] or first[3]):
+        return texts, ""
+    parts, unit = texts.str.extract(_WITH_UNIT), first[1] + first[3].strip()
+    if not (parts[0] + parts[2].str.strip())[is_present].eq(unit).fillna(False).all():
+        return texts, ""
+    return parts[1].fillna(""), unit
 
 
 def _plain_numbers(cells: pd.Series) -> np.ndarray | None:

@@ -40,6 +40,7 @@ class Feature:
     deployment: np.ndarray
     names: list[str] | None
     codes: list[float]
+    unit: str = ""
 
     def fitted(self, training_rows: np.ndarray, case_sensitive: bool) -> Numbers | Categories:
         """Numbers are standardised and categories one-hot. A missing category is one of its own.
@@ -57,7 +58,7 @@ class Feature:
         median = float(np.median(present)) if len(present) else 0.0
         filled = np.where(is_missing, median, values)
         scale = float(filled.std()) if len(present) and np.ptp(present) else 1.0
-        return Numbers(self.name, float(filled.mean()), scale, median, self.codes)
+        return Numbers(self.name, float(filled.mean()), scale, median, self.codes, self.unit)
 
 
 def features_of(
@@ -145,7 +146,7 @@ def _feature(source: DataTable, deployment: DataTable, column: Column, choices: 
         codes = codes_of(column.name, choices)
         first = without_codes(source.numbers_of(column, advice), codes)
         second = without_codes(deployment.numbers_of(other, advice), codes)
-        return Feature(column.name, first, second, None, codes)
+        return Feature(column.name, first, second, None, codes, column.unit)
     first, own = column.names(by_value=not choices.safeguards)
     second, theirs = other.names(by_value=not choices.safeguards, known=own)
     in_source = places(theirs, own, case_sensitive=choices.case_sensitive)

@@ -23,10 +23,16 @@ class Numbers:
     scale: float
     fill: float
     missing_codes: list[float]
+    unit: str = ""
 
     width = 1
 
     def encode(self, table: DataTable, column: Column) -> np.ndarray:
+        if column.unit not in ("", self.unit):
+            raise PMHError(
+                f"{table.origin}: {column.name} is in {column.unit}, and in the source it is "
+                f"{f'in {self.unit}' if self.unit else 'a plain number'}. Write it as the source does."
+            )
         values = without_codes(table.numbers_of(column), self.missing_codes)
         return (np.where(np.isnan(values), self.fill, values) - self.mean) / self.scale
 

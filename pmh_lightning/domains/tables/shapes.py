@@ -34,6 +34,9 @@ class ShapeTest(ABC):
     def _gap(self, shares: Tensor, is_shifted: bool = True) -> Tensor:
         """How badly the source fits the deployment under these shares."""
 
+    def prefers(self, shares: Tensor, others: Tensor) -> bool:
+        return bool(self._gap(shares) < self._gap(others))
+
     def _starts(self, nearest: Tensor) -> list[Tensor]:
         return [self._prior, nearest.lerp(self._prior, 0.2)]
 
@@ -66,7 +69,7 @@ class Discrepancy(ShapeTest):
     def __init__(self, x: Tensor, y: Tensor, there: Tensor, classes: int) -> None:
         super().__init__(x, y, there, classes)
         rows = torch.cat([(y == label).nonzero()[: self._ROWS // classes, 0] for label in range(classes)])
-        self._x, self._y = x[rows], y[rows]
+        self._source, self._x, self._y = (x, y), x[rows], y[rows]
         # A row is not compared with itself, and the others of its class make up for that.
         is_alike = self._y[:, None] == self._y
         alike = is_alike.sum(dim=1, keepdim=True)
@@ -79,11 +82,18 @@ class Discrepancy(ShapeTest):
         if gap <= self._chance:  # as for most wide tables, on which the search is slow
             return None
         best = self._best_shares(nearest)
-        return best if self._explains(best, gap) else None
+        # Classes that the shift has blurred into one cloud look like a single class, too.
+        blurred = min(float(self._blurred(kept)._gap(self._prior)) for kept in (0.6, 0.3, 0.0))
+        return best if self._explains(best, gap) and self._gap(best) < 0.75 * blurred else None
 
     def speaks_for_a_shift(self, nearest: Tensor) -> bool:
         gap = float(self._gap(nearest, is_shifted=False))
         return gap > self._chance and self._explains(self._descend(self._prior), gap)
+
+    def _blurred(self, kept: float) -> "Discrepancy":
+        """With this share of the distances between the source's classes."""
+        x, y = self._source
+        return Discrepancy(x - (1 - kept) * self._means[y], y, self._there, len(self._prior))
 
     def _explains(self, shares: Tensor, other_gap: float) -> bool:
         gap = max(float(self._gap(shares)), 0)  # a class of few rows can seem to fit better than perfectly
