@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -68,6 +68,10 @@ class Loop(ABC):
     @abstractmethod
     def broadcast(self, value: Any) -> Any:
         """The first rank's ``value``."""
+
+    @abstractmethod
+    def summed(self, x: Tensor) -> Tensor:
+        """The sum of every rank's ``x``, which it may overwrite."""
 
     @abstractmethod
     def named_source(self, argument: str, given: Rows) -> Rows:
@@ -146,6 +150,9 @@ class LightningLoop(Loop):
 
     def broadcast(self, value: Any) -> Any:
         return self.trainer.strategy.broadcast(value)
+
+    def summed(self, x: Tensor) -> Tensor:
+        return self.trainer.strategy.reduce(x, reduce_op="sum")
 
     def named_source(self, argument: str, given: Rows) -> Rows:
         return named_source(self.trainer, argument, given)

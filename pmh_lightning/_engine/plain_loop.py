@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from lightning.fabric import is_wrapped
 from lightning.fabric.utilities import move_data_to_device
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -91,6 +91,11 @@ class PlainLoop(Loop):
         if self.world_size > 1:
             distributed.broadcast_object_list(values, src=0)
         return values[0]
+
+    def summed(self, x: Tensor) -> Tensor:
+        if self.world_size > 1:
+            distributed.all_reduce(x)
+        return x
 
     def named_source(self, argument: str, given: Rows) -> Rows:
         if isinstance(given, str) and "." not in given:

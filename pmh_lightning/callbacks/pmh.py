@@ -187,6 +187,7 @@ class PMHCallback(StepCallback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._unwrap_step()
+        self._training.after_backward()
         self._training.end_batch(outputs, may_wait=is_logging_step(trainer))
         picture = self._training.preview()
         if picture is not None:

@@ -83,6 +83,7 @@ class PMHTrainerCallback(TrainerCallback):
         self._patches.enter_context(Patch(state, "save_to_json", self._save_state))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self._training.after_backward()
         if not self._training.batches and self._training.settings.arm != "erm":
             raise PMHError(
                 f"{type(self._trainer).__name__} took a step without calling `compute_loss`, so the penalty has no "

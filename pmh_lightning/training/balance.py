@@ -5,7 +5,7 @@ penalty P on features of unit length has a gradient of 2·√P / ‖φ‖ there,
 ``RATIO · ‖g‖``, whatever the units of the loss, of the features and of δ. While the loss hardly depends on the
 features, as before a model has begun to learn, S is small and the penalty holds back.
 
-S is read in the ordinary backward pass of a few steps that add no penalty, so it costs no pass and never waits.
+S is read in the ordinary backward pass of a few steps that add no penalty, so it costs no further pass.
 """
 
 from functools import partial
@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from pmh_lightning._engine import Loop
 
 #: On CIFAR-10's validation images, 0.02 and 0.05 did equally well, and 0.125 cost over three points of accuracy.
 RATIO = 1 / 32
@@ -64,27 +66,13 @@ class GradientReading:
 
 
 class Balance:
-    """A running mean of the readings. Each process keeps its own."""
+    """A running mean of the readings, which all processes share."""
 
     def __init__(self, normalize: bool) -> None:
         self._normalize = normalize
-        self._mean: Tensor | None = None
+        #: It is None until a step has been read.
+        self.sensitivity: Tensor | None = None
         self._reading: GradientReading | None = None
-
-    @property
-    def sensitivity(self) -> Tensor | None:
-        """It is None until a step has been read."""
-        found = None if self._reading is None else self._reading.sensitivity
-        if found is not None:
-            before = found.nan_to_num(0, 0) if self._mean is None else self._mean.to(found)
-            # A GradScaler overflows now and then.
-            self._mean = torch.where(found.isfinite(), before.lerp(found, _NEW_READINGS_SHARE), before)
-            self._reading = None
-        return self._mean
-
-    @property
-    def has_no_reading(self) -> bool:
-        return self._mean is None
 
     def is_due(self, batches: int) -> bool:
         return self.sensitivity is None or batches % _PERIOD == 0
@@ -93,12 +81,33 @@ class Balance:
         self._reading = GradientReading(self._normalize)
         return self._reading
 
+    def take_in_reading(self, loop: Loop) -> None:
+        """Every process calls this at the same point, after the backward pass."""
+        if self._reading is not None:
+            self.sensitivity = self._with_reading(loop.summed(self._own_reading(loop.device)))
+            self._reading = None
+
     def state_dict(self) -> dict[str, Any]:
-        return {"sensitivity": self.sensitivity}
+        """One process may be asked alone, so a reading that has not been shared yet counts as it is."""
+        is_current = self._reading is None
+        return {"sensitivity": self.sensitivity if is_current else self._with_reading(self._own_reading("cpu"))}
+
+    def _own_reading(self, device: torch.device | str) -> Tensor:
+        """The reading and its count, which is 0 if the step was skipped or a GradScaler overflowed."""
+        found = None if self._reading is None else self._reading.sensitivity
+        if found is None:
+            return torch.zeros(2, dtype=torch.float32, device=device)
+        return torch.stack([found.nan_to_num(0, 0), found.isfinite()]).to(device, torch.float32)
+
+    def _with_reading(self, sum_and_count: Tensor) -> Tensor | None:
+        total, count = sum_and_count
+        if self.sensitivity is None:  # only the first readings wait for the device
+            return total / count if count else None
+        before = self.sensitivity.to(total)
+        return torch.where(count > 0, before.lerp(total / count, _NEW_READINGS_SHARE), before)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        found = state["sensitivity"]
-        self._mean, self._reading = None if found is None else found.cpu(), None
+        self.sensitivity, self._reading = state["sensitivity"], None
 
 
 def balanced(penalty: Tensor, sensitivity: Tensor) -> tuple[Tensor, Tensor]:

@@ -90,11 +90,14 @@ class Training:
         self.health = Health(self.settings.normalize)
         self._has_gradient_path, self._zero_delta = False, ZeroDeltaCheck(*self._live, self.settings)
         self._factor: float | None = None
+        self._lacks_reading = True
         self._outcome, self.announced = Outcome(), None
 
     def start(self, *, is_trial: bool = False) -> None:
         """Call this once any state has been loaded. A trial of a few steps need not outlast the warm-up."""
         loop, given = self._loop, self.arguments
+        if self._balance.sensitivity is not None:  # a checkpoint may have been loaded onto another device
+            self._balance.sensitivity = self._balance.sensitivity.to(loop.device)
         if self.settings.arm != "erm":
             self._schedule.start(loop.total_steps(), is_trial=is_trial)
             if self.batches and self._schedule.factor(loop.steps_taken(self.batches) - 1) is not None:
@@ -111,6 +114,8 @@ class Training:
         loop, interceptor = self._loop, self._interceptor
         assert self._seed is not None
         make_dry_run = partial(DryRun, loop, interceptor, batch, batch_idx)
+        self.after_backward()
+        self._lacks_reading = self._balance.sensitivity is None
         self._outcome, progress = Outcome(), Progress(self.batches, loop.epoch)
         self._factor = self._schedule.factor(loop.steps_taken(self.batches))
         self.arm.prepare(make_dry_run, progress.epochs, self._seed, is_warming_up=self._factor is None)
@@ -135,6 +140,10 @@ class Training:
         if may_wait:
             self.health.review()
 
+    def after_backward(self) -> None:
+        """A loop that can call this before it saves a checkpoint resumes exactly, also in several processes."""
+        self._balance.take_in_reading(self._loop)
+
     def logged_values(self) -> dict[str, Tensor]:
         """Those of the batch that has just ended. A step without a penalty gives a fixed weight alone."""
         if not self.settings.penalises:
@@ -143,7 +152,7 @@ class Training:
         weight, factor = outcome.weight, self._factor or 0
         if self.settings.weight is not None:
             weight = _as_tensor(self.settings.weight * factor)
-        elif not factor or self._balance.has_no_reading:
+        elif not factor or self._lacks_reading:
             weight = _as_tensor(0.0)
         values = {"weight": weight, "penalty": outcome.penalty, "share": outcome.share}
         return {name: value for name, value in values.items() if value is not None}

@@ -30,6 +30,7 @@ class DefaultsByHand(Net):
         loss = F.cross_entropy(self.head(features), y)
         if is_read:
             reading = torch.autograd.grad(loss, features, retain_graph=True)[0].norm() * features.detach().norm()
+            reading = self.all_gather(reading).mean()
             self.sensitivity = reading if self.sensitivity is None else (self.sensitivity + reading) / 2
         if is_read or not has_turn:
             return loss
