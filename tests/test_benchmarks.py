@@ -115,7 +115,7 @@ def test_a_tasks_table_and_its_claims_come_from_the_kept_figures():
         ("matched", "0.901", ""),
         ("the authors' recipe", "0.801", "+0.100"),
     ]
-    assert [row[-1] for row in claims.rows][-2:] == ["holds (reduced)"] * 2
+    assert [row[-1] for row in claims.rows][-2:] == ["holds (reduced)", "not comparable"]
 
     authors.runs = [run for run in authors.runs if run.arm != "erm"]
     kept("cifar10_authors", authors)

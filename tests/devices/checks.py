@@ -101,6 +101,7 @@ def test_a_deep_resnet_is_accepted_at_the_devices_own_precision(precision):
     assert history["penalty"][0] > 0
 
 
+@pytest.mark.filterwarnings("ignore:The penalty has been exactly zero")
 def test_the_devices_dropout_is_replayed():
     found = fit(Net(nn.Dropout(0.3)), PMHCallback(Isotropic(0), fraction=1), **THERE)
     assert_same_training(found, fit(Net(nn.Dropout(0.3)), **THERE), 1e-5)
