@@ -46,8 +46,8 @@ class Answers:
     def row_scores(self) -> Iterator[Tensor]:
         """For each usual score, accuracy or RMSE first, a number for each sample. Their mean is the score."""
         if not self.labels.is_floating_point():
-            yield (is_right := (self.predicted == self.labels).double())
-            yield from (1 - is_right, 100 * is_right)
+            is_right = (self.predicted == self.labels).double()
+            yield from (is_right, 1 - is_right, 100 * is_right)
             return
         errors = self.predicted - self.labels
         # The RMSE is no mean over samples, so each sample gets its first-order effect on it.
@@ -57,14 +57,15 @@ class Answers:
 
     def for_uneven_classes(self) -> dict[str, float]:
         """Balanced accuracy and the mean of each class's AUC against the rest. Nothing if the classes are even."""
-        from sklearn.metrics import roc_auc_score  # slow to import
+        from sklearn.metrics import recall_score, roc_auc_score  # slow to import
 
         classes, counts = self.labels.unique(return_counts=True)
         if self.labels.is_floating_point() or classes.min() < 0 or counts.max() < _UNEVEN * counts.min():
             return {}
-        recalls = [(self.predicted[self.labels == c] == c).double().mean() for c in classes]
-        found = {"balanced_accuracy": float(torch.stack(recalls).mean())}
-        if (p := self.probabilities) is not None and p.isfinite().all() and classes.max() < p.shape[1]:
+        # This is balanced accuracy, whose own function warns of a predicted class that no label has.
+        found = {"balanced_accuracy": float(recall_score(self.labels, self.predicted, labels=classes, average="macro"))}
+        p = self.probabilities
+        if p is not None and p.isfinite().all() and classes.max() < p.shape[1]:
             found["auc"] = sum(float(roc_auc_score(self.labels == c, p[:, c])) for c in classes) / len(classes)
         return found
 

@@ -98,7 +98,8 @@ def format_of(path: str | Path, metadata: Mapping[str, str], what: str, kind: st
     """The format number of a safetensors file, which must be of this ``kind``."""
     if metadata.get("kind") != kind:
         raise PMHError(f"{path} holds tensors, but no {what}. {advice}")
-    if (found := int(metadata["format"])) > newest:
+    found = int(metadata["format"])
+    if found > newest:
         raise _too_new(path, found)
     return found
 

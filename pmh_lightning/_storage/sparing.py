@@ -20,7 +20,8 @@ def write_sparing(path: Path, content: bytes) -> None:
         digests |= json.loads(path.with_name(_RECORD).read_bytes())["sha256"]
     if path.is_file() and _digest(path.read_bytes()) not in (digests.get(path.name), _digest(content)):
         names = (path.with_stem(f"{path.stem}.old{number}") for number in itertools.count(1))
-        path.rename(kept := next(name for name in names if not name.exists()))
+        kept = next(name for name in names if not name.exists())
+        path.rename(kept)
         print(f"pmh: {path} was there already, and is kept as {kept.name}.", file=sys.stderr)
     write_whole(path, content)
     write_json(path.with_name(_RECORD), {"format": _FORMAT, "sha256": digests | {path.name: _digest(content)}})

@@ -35,7 +35,8 @@ class FeatureCache:
         if self._folder is None:
             return compute()
         path = self._folder / f"{key}.safetensors"
-        if (features := _read(path, witness)) is None:
+        features = _read(path, witness)
+        if features is None:
             features = compute()
             tensors = {"features": features.contiguous(), "witness": witness.contiguous()}
             write_whole(path, save(tensors, _metadata(path, features)))

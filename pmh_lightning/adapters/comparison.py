@@ -155,7 +155,8 @@ def _require_labelled(**parts: Features) -> None:
                 f"`{name}`: a comparison scores a linear classifier, which needs labels of two classes or more. Give "
                 "batches (x, y) with classes y, or fit one adapter, which needs none."
             )
-    if len(widths := {features.clean.shape[1] for features in parts.values()}) > 1:
+    widths = {features.clean.shape[1] for features in parts.values()}
+    if len(widths) > 1:
         raise PMHError(f"`train`, `val` and `test` have features of widths {sorted(widths)}. Use one encoder for all.")
 
 

@@ -168,7 +168,8 @@ class _CachedEncoder:
 
 def _batches(data: Rows, progress: bool | str) -> Iterator[Any]:
     total: int | None
-    if (columns := as_columns("data", data)) is not None:
+    columns = as_columns("data", data)
+    if columns is not None:
         data = columns
         total = -(-len(columns[0]) // _BATCH_SIZE)
     else:

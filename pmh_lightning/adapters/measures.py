@@ -69,7 +69,8 @@ def damage(adapter: nn.Module, features: Features, head: Head | None = None) -> 
         0.0
     """
     require_features("features", features)
-    if not (spread := _spread(features.clean)):
+    spread = _spread(features.clean)
+    if not spread:
         raise PMHError(
             "`features`: all samples are alike, so there is no geometry to measure. Give samples that differ."
         )

@@ -41,7 +41,8 @@ class Differences:
             warnings.warn(message, PMHWarning, stacklevel=3)
             return Differences(np.zeros((0, estimator.n_features_in_)), are_samples=False)
         argument = "pairs" if found.are_samples else "nuisance"
-        if (width := found.rows.shape[1]) != estimator.n_features_in_:
+        width = found.rows.shape[1]
+        if width != estimator.n_features_in_:
             raise PMHError(
                 f"`{argument}`: it has {width} columns, and `X` has {estimator.n_features_in_}. Give both the same "
                 "columns."
@@ -83,7 +84,8 @@ def _of_pairs(estimator: Any, pairs: Pairs) -> np.ndarray:
     names, sides = getattr(estimator, "feature_names_in_", None), []
     for side in pairs:
         if names is not None and (own := getattr(side, "columns", None)) is not None:
-            if missing := [name for name in names if name not in own]:
+            missing = [name for name in names if name not in own]
+            if missing:
                 raise PMHError(f"`pairs`: a side lacks the column {missing[0]!r}. Give both the columns of `X`.")
             side = side[names]  # type: ignore[index]
         sides.append(check_array(side, dtype=np.float64, input_name="pairs"))

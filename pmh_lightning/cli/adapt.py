@@ -198,7 +198,8 @@ def _chosen_nuisances(names: list[str], only: list[str]) -> list[str]:
 def _table(measured: Mapping[str, adapters.Damage]) -> Table:
     table = Table("measure", *measured, box=box.SIMPLE_HEAD, pad_edge=False)
     columns = [asdict(found) for found in measured.values()]
-    if worse := [method for method, found in measured.items() if found.drift > measured["none"].drift]:
+    worse = [method for method, found in measured.items() if found.drift > measured["none"].drift]
+    if worse:
         table.caption = f"The drift rose under {', '.join(worse)}. Give more samples, or raise `--draws`."
     for name, without in columns[0].items():
         if without is not None:

@@ -80,7 +80,8 @@ class Examination:
             self._keep("noise" if sigma else "clean", sigma, layer, measure, value)
 
     def _keep_probes(self, layer: str, geometries: Mapping[float, Geometry]) -> None:
-        if (labels := _labels(self._clean, layer)) is None:
+        labels = _labels(self._clean, layer)
+        if labels is None:
             return
         # A whole loader that shuffles gives each test its samples in another order.
         same = {sigma: g for sigma, g in geometries.items() if torch.equal(torch.cat(g.labels), labels)}
@@ -123,7 +124,8 @@ class Examination:
         if self._result.score is None:
             return None
         self._keep(test, level, None, "score", logged[self._result.score])
-        if (rows := behind(logged[self._result.score], answers.by_loader()[:1])) is not None:
+        rows = behind(logged[self._result.score], answers.by_loader()[:1])
+        if rows is not None:
             self._keep(test, level, None, "score_error", standard_error(rows))
             for measure, value in (
                 Answers.joined(list(filter(None, answers.by_loader()[:1]))).for_uneven_classes().items()

@@ -58,10 +58,12 @@ def _card(result: Diagnosis, model: str) -> Card:
         sentences += [
             f"{result.score} goes from {number(clean)} to {number(worst.value)} at {_level(result, worst)}."
         ] * is_harmed
-    if attacked := [m for m in scored if m.test in ATTACKS]:
+    attacked = [m for m in scored if m.test in ATTACKS]
+    if attacked:
         worst = pick(attacked, key=lambda m: m.value)
         sentences.append(f"{worst.test.upper()} takes it to {number(worst.value)} at {_level(result, worst)}.")
-    if drifts := result.find(model=model, measure="drift", level=_middle_noise(result)):
+    drifts = result.find(model=model, measure="drift", level=_middle_noise(result))
+    if drifts:
         drifts = drifts[: 1 + next((i for i, m in enumerate(drifts) if m.layer == result.features[model]), len(drifts))]
         rises = [b - a for a, b in pairwise([0.0, *(m.value for m in drifts)])]
         steepest = drifts[rises.index(max(rises))]
@@ -118,7 +120,8 @@ def _robustness(result: Diagnosis) -> Iterator[Section]:
         steps = [_radius(result, level) if test in ATTACKS else f"{level:g}" for level in levels]
         plots.append(Plot(test, f"{result.score} under {axis}", figures.curves(series, steps, axis, str(result.score))))
     corrupted = [plot for plot in plots if plot.name.startswith("corruption/")]
-    if others := [plot for plot in plots if plot not in corrupted]:
+    others = [plot for plot in plots if plot not in corrupted]
+    if others:
         yield Section("Noise and attacks", plots=others)
     if corrupted:
         limits = [limit for plot in corrupted for limit in plot.figure.axes[0].get_ylim()]
@@ -136,7 +139,8 @@ def _by_layer(result: Diagnosis) -> Iterator[Section]:
         "noisy_probe_by_layer": ("probe", sigma or None, f"linear probe at σ = {sigma:g}"),
     }
     for name, (measure, level, label) in shown.items():
-        if layers := list(dict.fromkeys(str(m.layer) for m in result.find(measure=measure, level=level))):
+        layers = list(dict.fromkeys(str(m.layer) for m in result.find(measure=measure, level=level)))
+        if layers:
             series = {
                 model: [
                     _point(result.value(model=model, layer=layer, level=level, measure=measure)) for layer in layers

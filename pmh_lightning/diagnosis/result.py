@@ -100,7 +100,8 @@ class Diagnosis:
         path = Path(folder, FILE_NAME).expanduser()
         write_json(path, {"format": _FORMAT, **asdict(self)})
         rows = [[_as_text(cell) for cell in astuple(measurement)] for measurement in self.measurements]
-        csv.writer(text := io.StringIO()).writerows([[column.name for column in fields(Measurement)], *rows])
+        text = io.StringIO()
+        csv.writer(text).writerows([[column.name for column in fields(Measurement)], *rows])
         write_whole(path.with_suffix(".csv"), text.getvalue().encode("utf-8-sig"))
 
     @classmethod

@@ -21,7 +21,8 @@ def rendered(figure: Figure, kind: str, **options: Any) -> bytes:
         options["metadata"] = {"Date": None}
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure.savefig(file := io.BytesIO(), format=kind, **options)
+        file = io.BytesIO()
+        figure.savefig(file, format=kind, **options)
     return file.getvalue()
 
 

@@ -54,7 +54,8 @@ def unpack(root: Path) -> None:
 
 def read_index(root: Path, partial: bool, split: bool) -> pd.DataFrame:
     """A row for each image, with its ``path``, its ``patient``, each finding and, if ``split``, ``is_test``."""
-    index = read_findings(table := _table(root))
+    table = _table(root)
+    index = read_findings(table)
     if split:
         index = _split(root, index, partial)
     index["path"] = index.index.map(_image_paths(root).get)
@@ -118,7 +119,8 @@ def _is_listed(index: pd.DataFrame, path: Path, partial: bool) -> pd.Series:
     is_listed = index.index.isin(listed)
     if not is_listed.any():
         raise PMHError(f"{path} names none of the images in the table. It needs one name a line, as the official file.")
-    if (absent := listed - set(index.index)) and not partial:  # old spreadsheets cut a table at 65,536 rows
+    absent = listed - set(index.index)
+    if absent and not partial:  # old spreadsheets cut a table at 65,536 rows
         raise PMHError(
             f"The table of findings has no row for {len(absent):,} of the images in {path}, such as "
             f"{min(absent)}.png. Download the table again, or pass `--data.partial true` to use the rest."

@@ -73,7 +73,8 @@ class ChestXrayClassifier(ScoredModule):
         metrics["findings"].update(rows, self(pixels), findings)
 
     def on_validation_epoch_end(self) -> None:
-        if shifted := [metrics.compute()["auroc"] for _, metrics in self._scores[1:]]:
+        shifted = [metrics.compute()["auroc"] for _, metrics in self._scores[1:]]
+        if shifted:
             self.log(f"{'test' if self.trainer.testing else 'val'}/worst_auroc", min(shifted), sync_dist=True)
         super().on_validation_epoch_end()
 

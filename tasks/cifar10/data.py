@@ -63,7 +63,8 @@ class CIFAR10Data(SplitDataModule):
     def setup(self, stage: str) -> None:
         if hasattr(self, "test_set"):
             return
-        if (source := files.find(self._root)) is None:
+        source = files.find(self._root)
+        if source is None:
             raise files.not_found(self._root)
         (images, labels), test = files.read(source)
         order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))

@@ -37,7 +37,8 @@ def read(source: Path) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
     """The training and the test set, each as ``uint8`` images ``(batch, 3, 32, 32)`` and labels."""
     files = _read_archive(source) if source.is_file() else _read_folder(source)
     batches = {PurePosixPath(name).stem: _decode(f"{source}: {name}", data) for name, data in sorted(files.items())}
-    if missing := [name for name in _BATCHES if name not in batches]:
+    missing = [name for name in _BATCHES if name not in batches]
+    if missing:
         raise PMHError(f"{source} lacks {', '.join(missing)}. Download or unpack CIFAR-10 again.")
     images, labels = zip(*(batches[name] for name in _BATCHES), strict=True)
     return (torch.cat(images[:-1]), torch.cat(labels[:-1])), (images[-1], labels[-1])

@@ -60,7 +60,8 @@ def prepare(root: Path, split: str, download: bool) -> None:
 
 def read(root: Path, split: str) -> People:
     path = LAYOUT.require(root, _annotations(split))
-    if (folder := _image_folder(root, split)) is None:
+    folder = _image_folder(root, split)
+    if folder is None:
         raise LAYOUT.missing(root, f"images in {split}/")
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"), object_hook=_compact)
@@ -80,7 +81,8 @@ def read(root: Path, split: str) -> People:
             f"{path} is not a whole file of COCO's annotations with {KEYPOINTS} keypoints "
             f"({type(error).__name__}: {str(error)[:200]}). Download or unpack it again."
         ) from error
-    if absent := {shown[row] for row in people.with_a_pose()}.difference(image_names(folder)):
+    absent = {shown[row] for row in people.with_a_pose()}.difference(image_names(folder))
+    if absent:
         raise PMHError(
             f"{folder} lacks {len(absent):,} of the images that {path.name} annotates, such as {min(absent)}. "
             f"Unpack {split}.zip again."

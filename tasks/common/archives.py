@@ -47,7 +47,8 @@ def unpacking(archive: Path, target: Path) -> Iterator[Path]:
     try:
         target.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".unpacking-", dir=target.parent) as scratch:
-            (folder := Path(scratch, target.name)).mkdir()
+            folder = Path(scratch, target.name)
+            folder.mkdir()
             yield folder
             if not target.exists():  # another machine may share the disk
                 folder.rename(target)

@@ -16,6 +16,7 @@ class OnOneFold:
         return {"fold": self._fold}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if (fold := state_dict["fold"]) != self._fold:
+        fold = state_dict["fold"]
+        if fold != self._fold:
             advice = "Leave it out, as in" if fold is None else f"Pass {fold}, which is the fold of"
             raise PMHError(f"`data.fold`: the checkpoint has seen some of these test samples. {advice} its training.")

@@ -46,7 +46,8 @@ class Layout:
 
     def require(self, root: Path, *patterns: str) -> Path:
         """The first path that ``find`` finds."""
-        if (path := next(find(root, *patterns), None)) is None:
+        path = next(find(root, *patterns), None)
+        if path is None:
             raise self.missing(root, patterns[0])
         return path
 

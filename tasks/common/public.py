@@ -55,7 +55,8 @@ class PublicData:
 
     def locate(self, root: Path) -> Path:
         """One of ``files`` or of ``archives``."""
-        if (path := self._find(root)) is None:
+        path = self._find(root)
+        if path is None:
             raise self.layout.missing(root)
         return path
 
@@ -67,7 +68,8 @@ class PublicData:
             return
         with tempfile.TemporaryDirectory() as folder:
             extract(path, Path(folder))
-            if (file := _first(Path(folder), self.files)) is None:
+            file = _first(Path(folder), self.files)
+            if file is None:
                 raise PMHError(f"{path} holds no {self.files[0]}. {self.layout.source}")
             yield file
 
@@ -82,7 +84,8 @@ def may_download(root: Path, default_root: str, download: bool | None) -> bool:
 
 def beside(file: Path, name: str, layout: Layout) -> Path:
     """The file called ``name``, in any letter case, in the folder of ``file``."""
-    if (path := next((path for path in file.parent.iterdir() if path.name.lower() == name.lower()), None)) is None:
+    path = next((path for path in file.parent.iterdir() if path.name.lower() == name.lower()), None)
+    if path is None:
         raise layout.missing(file.parent, name)
     return path
 

@@ -42,7 +42,8 @@ class View(NamedTuple):
 def unpack(root: Path) -> None:
     if any(find(root, TEST)):
         return
-    if (archive := next(find(root, "nyu_data.zip"), None)) is not None:
+    archive = next(find(root, "nyu_data.zip"), None)
+    if archive is not None:
         archives.unpack(archive)
     elif (labelled := next(find(root, "nyu_depth_v2_labeled.mat"), None)) is not None:
         _convert(labelled, LAYOUT.require(root, "splits.mat"))
@@ -53,7 +54,8 @@ def unpack(root: Path) -> None:
 def read(root: Path, part: str) -> list[View]:
     top = next(filter(Path.is_dir, find(LAYOUT.require(root, TEST).parent, part)), None)
     folders = [] if top is None else [top, *(Path(entry) for entry in visible_entries(top) if entry.is_dir())]
-    if not (views := [view for folder in folders for view in _views(folder)]):
+    views = [view for folder in folders for view in _views(folder)]
+    if not views:
         raise LAYOUT.missing(root, f"images in {part}/")
     return views
 
@@ -63,7 +65,8 @@ def _views(folder: Path) -> list[View]:
     room = re.sub(r"(?<=\d)\D+$", "", folder.name.lower())
     names, views = {name.lower(): name for name in image_names(folder)}, []
     for key, name in names.items():
-        if (depth := re.sub(r"_colors\.\w+$", "_depth.png", key) if "_colors." in key else _as_png(key)) == key:
+        depth = re.sub(r"_colors\.\w+$", "_depth.png", key) if "_colors." in key else _as_png(key)
+        if depth == key:
             continue
         if depth not in names:
             raise PMHError(f"{folder / name} has no depth map {depth} beside it. Unpack the data again.")

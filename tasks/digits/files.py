@@ -83,7 +83,8 @@ def _without_margin(pixels: NDArray[Any]) -> NDArray[Any]:
 
 
 def _file(root: Path, layout: Layout, *patterns: str) -> Path:
-    if (path := next((path for path in find(root, *patterns) if path.is_file()), None)) is None:
+    path = next((path for path in find(root, *patterns) if path.is_file()), None)
+    if path is None:
         raise layout.missing(root, patterns[0])
     return path
 

@@ -55,7 +55,8 @@ def read(root: Path) -> tuple[Windows, Windows]:
     """The official training and test windows."""
     with HAR.unpacked(HAR.locate(root)) as outer, HAR.unpacked(outer) as file:
         train, test = (_windows(file.parent.parent, part) for part in ("train", "test"))
-    if len(shared := np.intersect1d(train.subjects.numpy(), test.subjects.numpy())):
+    shared = np.intersect1d(train.subjects.numpy(), test.subjects.numpy())
+    if len(shared):
         raise PMHError(
             f"`data.root`: subject {shared[0]} is in both subject_train.txt and subject_test.txt under {root}, so the "
             f"test would not be of unseen people. {_LAYOUT.source}"
@@ -70,7 +71,8 @@ def _windows(folder: Path, part: str) -> Windows:
     for path, table in zip(paths, tables, strict=True):
         if len(table) != len(subjects):
             raise PMHError(f"{path} has {len(table)} rows, but {paths[0]} has {len(subjects)}. Unpack both again.")
-    if not (is_known := np.isin(activities[:, 0], range(1, len(ACTIVITIES) + 1))).all():
+    is_known = np.isin(activities[:, 0], range(1, len(ACTIVITIES) + 1))
+    if not is_known.all():
         row = is_known.argmin()
         raise PMHError(f"{paths[1]}, row {row + 1}: the activity is {activities[row, 0]:g}, but it must be 1 to 6.")
     whole_numbers = (torch.from_numpy(column[:, 0]).long() for column in (activities - 1, subjects))
@@ -86,6 +88,7 @@ def _numbers(path: Path, columns: int) -> NDArray[Any]:
         raise PMHError(f"{path} is not a table of numbers ({str(error)[:200]}). {expected}") from error
     if not len(table) or table.shape[1] != columns:
         raise PMHError(f"{path} has {table.shape[1] if len(table) else 'no'} numbers to a line. {expected}")
-    if not (is_finite := np.isfinite(table).all(axis=1)).all():
+    is_finite = np.isfinite(table).all(axis=1)
+    if not is_finite.all():
         raise PMHError(f"{path}, row {is_finite.argmin() + 1}: a value is not finite. Unpack the file again.")
     return table

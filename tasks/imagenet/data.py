@@ -79,7 +79,8 @@ class ImageNetData(ImageDataModule):
 
     def read_training_sets(self) -> tuple[LabelledImages, LabelledImages]:
         found = files.read(self.root, "train", self._tested)
-        if absent := self._tested.keys() - found.keys():
+        absent = self._tested.keys() - found.keys()
+        if absent:
             raise PMHError(
                 f"`data.root`: {self.root} has test images but no training images of {len(absent)} classes, such as "
                 f"{min(absent)}. Download or unpack the rest of the training set."

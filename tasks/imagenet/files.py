@@ -66,7 +66,8 @@ def read(root: Path, split: str, only: Collection[str] | None = None) -> dict[st
             paths[synset].append(entry.path)
     if not paths:
         raise LAYOUT.missing(root, f"{split} images" + ("" if only is None else " of the classes that are tested"))
-    if unknown := paths.keys() - labels.synsets():
+    unknown = paths.keys() - labels.synsets()
+    if unknown:
         raise PMHError(
             f"{paths[min(unknown)][0]} is of the class {min(unknown)}, which is not among the 1,000 of ILSVRC 2012 "
             "that the model knows. Move such classes out of the data."
@@ -87,4 +88,5 @@ def _images(
 
 
 def _synset_in(name: str) -> str | None:
-    return match[0].lower() if (match := _SYNSET.search(name)) else None
+    match = _SYNSET.search(name)
+    return match[0].lower() if match else None

@@ -24,8 +24,10 @@ def synsets() -> list[str]:
 
 def of_validation_images(root: Path, layout: Layout) -> dict[str, str]:
     """Each image's synset, by its name in lower case and without the suffix."""
-    if (path := next(find(root, _KAGGLES_TABLE, _DEVKITS_TABLE), None)) is None:
-        if (devkit := next(find(root, _DEVKIT), None)) is None:
+    path = next(find(root, _KAGGLES_TABLE, _DEVKITS_TABLE), None)
+    if path is None:
+        devkit = next(find(root, _DEVKIT), None)
+        if devkit is None:
             raise layout.missing(root, "labels for its validation images")
         archives.unpack(devkit)
         path = layout.require(archives.folder_for(devkit), _DEVKITS_TABLE)

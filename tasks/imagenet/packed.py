@@ -35,7 +35,8 @@ def unpack(root: Path, split: str, only: Collection[str] = ()) -> None:
 def _archives(root: Path, split: str) -> list[Path]:
     """None if the split was unpacked by hand under another name. If we began it, the rest is still to do."""
     patterns = [name + suffix for name in files.NAMES[split] for suffix in _SUFFIXES]
-    if folders := files.folders(root, split):
+    folders = files.folders(root, split)
+    if folders:
         beside = (folder.with_name(folder.name + suffix) for folder in folders for suffix in _SUFFIXES)
         nearest = next((path for path in beside if path.is_file()), None)
     else:
@@ -52,7 +53,8 @@ def _unpack_classes(archive: Path, only: Collection[str]) -> None:
     try:
         with tarfile.open(archive) as outer:
             for member in outer:
-                if (synset := PurePosixPath(member.name).stem) in wanted and member.isfile():
+                synset = PurePosixPath(member.name).stem
+                if synset in wanted and member.isfile():
                     with (
                         archives.unpacking(archive, target / synset) as folder,
                         tarfile.open(fileobj=outer.extractfile(member)) as inner,
@@ -64,7 +66,8 @@ def _unpack_classes(archive: Path, only: Collection[str]) -> None:
 
 def _unpack_shard(path: Path) -> None:
     """Hugging Face's rows hold an image's bytes, and its class as an index of the sorted synsets."""
-    if (target := archives.folder_for(path)).exists():
+    target = archives.folder_for(path)
+    if target.exists():
         return
     synsets = dict(enumerate(labels.synsets()))
     with archives.unpacking(path, target) as folder:

@@ -65,7 +65,8 @@ class LibriSpeechData(SplitDataModule):
 
     def shifted(self, dataset: Dataset[Any]) -> dict[str, Dataset[Any]]:
         split = "dev" if dataset is getattr(self, "val_set", None) else "test"
-        if not (conditions := files.conditions(self._root, split)):
+        conditions = files.conditions(self._root, split)
+        if not conditions:
             raise files.LAYOUT.missing(self._root, f"{split}-other")
         return {name: self._read([f"{split}-{name}"], self._test_rows) for name in conditions}
 

@@ -32,7 +32,8 @@ class Recording(NamedTuple):
 
 def subset_folder(root: Path, name: str) -> Path:
     """An archive that is unpacked into a folder of its own name gives ``NAME/LibriSpeech/NAME``."""
-    if not (found := [path for path in find(root, name) if path.is_dir()]):
+    found = [path for path in find(root, name) if path.is_dir()]
+    if not found:
         raise LAYOUT.missing(root, name)
     return [path for path in found if path.is_relative_to(found[0])][-1]
 

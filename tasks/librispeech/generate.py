@@ -60,7 +60,8 @@ def _phrases(sst2: Path, draw: random.Random) -> Iterator[str]:
     used: set[tuple[str, ...]] = set()
     for text in draw.sample(texts, len(texts)):
         words = text.split()
-        if used.isdisjoint(runs := set(zip(words, words[1:], words[2:], strict=False))):
+        runs = set(zip(words, words[1:], words[2:], strict=False))
+        if used.isdisjoint(runs):
             used |= runs
             yield text
     raise PMHError(f"{sst2} has too few short phrases. Ask for fewer recordings with `--per_speaker`.")

@@ -127,7 +127,8 @@ class _SpeechEncoder(nn.Module):
 
 def _load(pretrained: str, seconds: int) -> tuple[Any, Any]:
     with loading(pretrained, _KIND) as source:
-        if (kind := AutoConfig.from_pretrained(source).model_type) != "whisper":
+        kind = AutoConfig.from_pretrained(source).model_type
+        if kind != "whisper":
             raise ValueError(f"it is a {kind} model")
         whisper = WhisperForConditionalGeneration.from_pretrained(source, dtype=torch.get_default_dtype())
         processor = WhisperProcessor.from_pretrained(source)

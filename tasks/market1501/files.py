@@ -46,7 +46,8 @@ def read(root: Path, part: str) -> list[Sighting]:
         raise LAYOUT.missing(root, f"images in {part}/")
     sightings = []
     for name in names:
-        if (match := re.match(r"(?i)(-1|\d+)_c(\d+)", name)) is None:
+        match = re.match(r"(?i)(-1|\d+)_c(\d+)", name)
+        if match is None:
             raise PMHError(
                 f"{folder / name} is not named as PERSON_cCAMERA..., like 0002_c1s1_000451_03.jpg. "
                 "Rename it, or move it out of the folder."

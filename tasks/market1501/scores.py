@@ -42,7 +42,8 @@ def _rankings(queries: Sightings, gallery: Sightings) -> Iterator[tuple[NDArray[
         distances = -(chunk.embeddings @ directions.T).cpu().numpy()
         for row, person, camera in zip(distances, chunk.people.tolist(), chunk.cameras.tolist(), strict=True):
             counts = (people != person) | (cameras != camera)
-            if len(right := row[counts & (people == person)]):
+            right = row[counts & (people == person)]
+            if len(right):
                 yield right, row[counts]
 
 

@@ -96,7 +96,8 @@ def _surf_files(root: Path, domain: str) -> list[Path]:
 
 def _read(root: Path, domain: str) -> tuple[Tensor, Tensor]:
     """The root of each word's share of its image's words, and classes from 0."""
-    if not (files := _surf_files(root, domain)):
+    files = _surf_files(root, domain)
+    if not files:
         raise PMHError(
             f"`data.root`: {root} {'holds no' if root.exists() else 'does not exist, so there is no'} SURF features "
             f"of {domain}. Give a folder with amazon_SURF_L10.mat, webcam_SURF_L10.mat, dslr_SURF_L10.mat and "

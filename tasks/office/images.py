@@ -22,7 +22,8 @@ def read(folders: list[Path], network: str) -> list[tuple[Tensor, Tensor]]:
     """For each domain's folder, its images' features and their classes from 0."""
     first, *others = domains = [_by_class(folder) for folder in folders]
     for folder, classes in zip(folders[1:], others, strict=True):
-        if unshared := classes.keys() ^ first.keys():
+        unshared = classes.keys() ^ first.keys()
+        if unshared:
             raise PMHError(
                 f"`data.root`: only one of {folders[0]} and {folder} has images of {min(unshared)!r}. The domains "
                 "must have the same classes, so unpack the data again."
@@ -42,7 +43,8 @@ def _by_class(folder: Path) -> dict[str, list[Path]]:
     found = {
         e.name.lower(): [top / e.name / n for n in image_names(Path(e))] for e in visible_entries(top) if e.is_dir()
     }
-    if len(classes := {name: found[name] for name in sorted(found) if found[name]}) < 2:
+    classes = {name: found[name] for name in sorted(found) if found[name]}
+    if len(classes) < 2:
         raise PMHError(
             f"`data.root`: {top} must hold a folder of images for each class, such as back_pack/frame_0001.jpg."
         )

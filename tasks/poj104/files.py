@@ -28,7 +28,8 @@ def read_sources(root: Path) -> Sources:
     sources = {folder.name: _programs(folder) for folder in folders}
     if sum(map(bool, sources.values())) < 2:
         raise _LAYOUT.missing(root)
-    if empty := [name for name, programs in sources.items() if not programs]:
+    empty = [name for name, programs in sources.items() if not programs]
+    if empty:
         raise PMHError(f"{top / empty[0]} holds no {', '.join(_SYNTAXES)} file. Each folder is a class: move it away.")
     return sources
 

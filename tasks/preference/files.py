@@ -49,7 +49,8 @@ def read_pairs(root: Path, split: str) -> list[Pair]:
     """All shards of ``"train"`` or ``"test"``."""
     folder = ULTRAFEEDBACK.locate(root).parent
     found = ([path for path in find(folder, name) if path.parent == folder] for name in _named(split))
-    if (paths := next(filter(None, found), None)) is None:
+    paths = next(filter(None, found), None)
+    if paths is None:
         raise _LAYOUT.missing(folder, f"file of {split} pairs")
     return [pair for path in paths for pair in _pairs(path)]
 
@@ -64,7 +65,8 @@ def _pairs(path: Path) -> list[Pair]:
     kept = [pair for pair in pairs.values() if pair.chosen != pair.rejected]
     if not any(pair.chosen and pair.rejected for pair in kept):
         raise PMHError(f"{path} has no row with two different answers. Give a prompt, a chosen and a rejected one.")
-    if ties := [number for number, pair in pairs.items() if pair.chosen == pair.rejected]:
+    ties = [number for number, pair in pairs.items() if pair.chosen == pair.rejected]
+    if ties:
         problem = f"{len(ties)} rows have the same answer twice and are left out; the first is row {ties[0]}"
         warnings.warn(f"{path}: {problem}.", stacklevel=1)
     return kept
@@ -103,7 +105,8 @@ def _messages(row: Mapping[str, Any], column: str, role: str) -> tuple[Message, 
     value = row.get(column)
     try:
         listed = [{"role": role, "content": value}] if isinstance(value, str) else value or []
-        if messages := tuple(Message(message["role"], message["content"].strip()) for message in listed):
+        messages = tuple(Message(message["role"], message["content"].strip()) for message in listed)
+        if messages:
             return messages
     except (TypeError, KeyError, AttributeError):
         pass

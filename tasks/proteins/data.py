@@ -48,7 +48,8 @@ class ProteinsData(OnOneFold, GraphDataModule):
             return
         items: Any = files.read(self._root)
         labels = [int(label) for _, label in items]
-        if (fewest := min(map(labels.count, (0, 1)))) < _FOLDS:
+        fewest = min(map(labels.count, (0, 1)))
+        if fewest < _FOLDS:
             raise PMHError(
                 f"`data.root`: a class has {fewest} graphs in {self._root}, and {_FOLDS} folds need {_FOLDS}."
             )

@@ -51,7 +51,8 @@ class QM9Data(GraphDataModule):
         if hasattr(self, "test_set"):
             return
         molecules = files.read(self._root)
-        if (count := len(molecules)) < 3:
+        count = len(molecules)
+        if count < 3:
             raise PMHError(f"`data.root`: {self._root} holds {count} molecules, which is too few to split in three.")
         # A place in the order follows from the molecule's number, so a lost molecule does not deal all others anew.
         order = np.random.default_rng(0).random(molecules.numbers.max() + 1)[molecules.numbers].argsort()

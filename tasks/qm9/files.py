@@ -88,20 +88,23 @@ def _check(molecule: Molecule) -> None:
 
 
 def _uncharacterized(root: Path) -> set[int]:
-    if (path := next(find(root if root.is_dir() else root.parent, _UNCHARACTERIZED), None)) is None:
+    path = next(find(root if root.is_dir() else root.parent, _UNCHARACTERIZED), None)
+    if path is None:
         warnings.warn(
             f"{root} has no {_UNCHARACTERIZED}, so the molecules whose geometry failed its makers' check are kept, "
             f"unlike in published results. Get it from {datasets.QM9.raw_url2}.",
             stacklevel=1,
         )
         return set()
-    if not (numbers := re.findall(r"^[ \t]*(\d+)\s", read_text(path), re.MULTILINE)):
+    numbers = re.findall(r"^[ \t]*(\d+)\s", read_text(path), re.MULTILINE)
+    if not numbers:
         raise PMHError(f"{path} lists no molecules. Get it again from {datasets.QM9.raw_url2}.")
     return set(map(int, numbers))
 
 
 def _number(name: str) -> int:
-    if (match := re.match(r"\s*gdb[_ ](\d+)", name, re.IGNORECASE)) is None:
+    match = re.match(r"\s*gdb[_ ](\d+)", name, re.IGNORECASE)
+    if match is None:
         raise ValueError
     return int(match[1])
 
@@ -119,7 +122,8 @@ def _sdf_records(file: Path) -> Iterator[Record]:
     unseen = set(properties)
     for lines in _sdf_blocks(file):
         name = lines[0].strip()[:20]
-        if digits := re.search(r"\d+", name):
+        digits = re.search(r"\d+", name)
+        if digits:
             unseen.discard(int(digits[0]))
         yield name, partial(parse, lines)
     yield from ((f"gdb_{number}", partial(parse, [])) for number in sorted(unseen))

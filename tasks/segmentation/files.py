@@ -89,6 +89,7 @@ def _by_city(root: Path, kind: str, split: str, ending: str) -> dict[str, str]:
 
 
 def _paired(images: dict[str, str], labels: dict[str, str], advice: str) -> list[Scene]:
-    if absent := images.keys() - labels.keys():
+    absent = images.keys() - labels.keys()
+    if absent:
         raise PMHError(f"`data.root`: {len(absent)} images have no labels, such as {images[min(absent)]}. {advice}")
     return [Scene(images[name], labels[name]) for name in sorted(images)]

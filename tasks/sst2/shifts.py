@@ -26,7 +26,8 @@ SHIFTS: dict[str, Callable[[Sentence], Sentence]] = {
 
 
 def _with_synonym(match: re.Match[str]) -> str:
-    if (others := synonyms().get(match["word"].lower())) is None:
+    others = synonyms().get(match["word"].lower())
+    if others is None:
         return match[0]
     word = random.choice(others)
     if match["article"] is None:

@@ -51,11 +51,13 @@ def find_stl10(root: Path) -> Path | None:
 
 def read(root: Path, side: int) -> tuple[Images, Images]:
     """The training and the test set. ``side`` is what the images of a folder are cut to."""
-    if (folder := find_stl10(root)) is not None:
+    folder = find_stl10(root)
+    if folder is not None:
         return _read_stl10(folder, "train"), _read_stl10(folder, "test")
     if root.is_file() and not root.name.lower().startswith("cifar"):
         raise LAYOUT.missing(root)
-    if (source := cifar10.find(root)) is not None:
+    source = cifar10.find(root)
+    if source is not None:
         train, test = (Images(images.__getitem__, labels) for images, labels in cifar10.read(source))
         return train, test
     return _read_folders(root, side)
@@ -93,7 +95,8 @@ def _stl10_image(path: Path, row: int) -> Tensor:
 def _read_folders(root: Path, side: int) -> tuple[Images, Images]:
     train_folder = _split_folder(root, "train")
     test_folder = train_folder and _split_folder(train_folder.parent, "test", "val", "valid", "validation")
-    if not (train := _classified(train_folder or root)):
+    train = _classified(train_folder or root)
+    if not train:
         raise LAYOUT.missing(root)
     if test_folder is None:
         is_held = held_out([f"{name}/{path.name}" for path, name in train.items()], _TEST_SHARE, "test")
@@ -101,7 +104,8 @@ def _read_folders(root: Path, side: int) -> tuple[Images, Images]:
     elif not (test := _classified(test_folder)):
         raise LAYOUT.missing(test_folder, "images")
     labels = {name: label for label, name in enumerate(sorted(set(train.values()) - {""}))} | {"": NO_LABEL}
-    if unknown := sorted(set(test.values()) - set(labels)):
+    unknown = sorted(set(test.values()) - set(labels))
+    if unknown:
         raise PMHError(f"{test_folder} has the class {unknown[0]!r}, which {train_folder} lacks. Rename or remove it.")
     first, second = (
         Images(partial(_file_image, list(part), side), torch.tensor([labels[name] for name in part.values()]))

@@ -53,7 +53,7 @@ def test_a_subspace_is_also_projected_out_and_a_baseline_is_an_arm_like_the_othe
     assert projection["drift"] < 1e-5
     assert projection["drift/into head"] < 1e-5 < jacobian["drift/into head"]
     assert jacobian["tdi"] != result.runs[0].metrics["tdi"]
-    assert "the baseline JacobianRegularization" in Path("out/report.html").read_text()
+    assert "your baseline JacobianRegularization" in Path("out/report.html").read_text()
 
 
 def test_a_baseline_may_be_added_to_a_study_but_not_changed():
