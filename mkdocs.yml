@@ -23,6 +23,9 @@ markdown_extensions:
       permalink: true
       slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}  # as GitHub makes anchors
 
+hooks: [docs/notebook_pages.py]
+watch: [notebooks]
+
 plugins:
   - search
   - mkdocstrings:
@@ -44,9 +47,12 @@ plugins:
 nav:
   - Home: index.md
   - Tutorials:
+      - tutorials/own_module.md
+      - tutorials/diagnosis.md
       - tutorials/second_instrument.md
       - tutorials/images.md
       - tutorials/text.md
+      - tutorials/hugging_face.md
       - tutorials/several_gpus.md
   - How-to guides:
       - nuisances.md

@@ -20,10 +20,10 @@ from pmh_lightning.nuisance import Transform
 from pmh_lightning.study import study
 from tests.docs import my_project
 from tests.docs.commands import check, commands_in
-from tests.docs.pages import PAGES, ROOT, TUTORIALS, Block, blocks_of
+from tests.docs.pages import PAGES, ROOT, Block, blocks_of
 from tests.support import Net, assert_same_training, fit, loader, weights, wobble
 
-_WITH_BLOCKS = [page for page in PAGES if blocks_of(page) and page.parent != TUTORIALS]  # those have their own tests
+_WITH_BLOCKS = [page for page in PAGES if blocks_of(page)]
 
 
 @pytest.fixture(scope="module", autouse=True)
