@@ -17,7 +17,6 @@ from benchmarks.breadth.architectures import Architecture, Setup
 from benchmarks.breadth.gpu_rounding import GpuRounding
 from pmh_lightning import PMHCallback
 from pmh_lightning.errors import PMHError, PMHWarning
-from pmh_lightning.nuisance import Isotropic
 
 PRECISIONS = ("float32", "bf16", "TF32")
 RIGHT = "right"
@@ -48,7 +47,7 @@ def _trainer(precision: str) -> L.Trainer:
         accelerator="cpu",
         precision="bf16-mixed" if precision == "bf16" else "32-true",
         max_steps=1,
-        callbacks=[PMHCallback(Isotropic(0.1))],
+        callbacks=[PMHCallback()],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
