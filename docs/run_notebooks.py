@@ -1,6 +1,7 @@
 """Runs notebooks in an empty folder, and stores their outputs in them. Progress messages are left out."""
 
 import argparse
+import re
 import tempfile
 from pathlib import Path
 
@@ -26,6 +27,9 @@ def _tidied(output: nbformat.NotebookNode) -> nbformat.NotebookNode | None:
     if output.get("name") == "stderr":
         lines = dict.fromkeys(line for line in output.text.splitlines(keepends=True) if line.startswith("PMH ("))
         return nbformat.v4.new_output("stream", text="".join(lines)) if lines else None
+    if "text" in output:
+        lines = re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", output.text).splitlines()  # a terminal's colours
+        output.text = "".join(f"{line.rstrip()}\n" for line in lines if "━━━" not in line)
     if "data" in output:
         if "application/vnd.jupyter.widget-view+json" in output.data:
             return None
