@@ -28,13 +28,20 @@ def _tidied(output: nbformat.NotebookNode) -> nbformat.NotebookNode | None:
         lines = dict.fromkeys(line for line in output.text.splitlines(keepends=True) if line.startswith("PMH ("))
         return nbformat.v4.new_output("stream", text="".join(lines)) if lines else None
     if "text" in output:
-        lines = re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", output.text).splitlines()  # a terminal's colours
-        output.text = "".join(f"{line.rstrip()}\n" for line in lines if "━━━" not in line)
-    if "data" in output:
-        if "application/vnd.jupyter.widget-view+json" in output.data:
-            return None
-        output.data = {kind: value for kind, value in output.data.items() if kind in ("text/plain", "image/png")}
-    return output
+        output.text = _plain(output.text)
+        return output
+    if "image/png" in output.data:
+        output.data = {"image/png": output.data["image/png"], "text/plain": "A plot"}
+        return output
+    is_widget = "application/vnd.jupyter.widget-view+json" in output.data
+    output.data = {"text/plain": _plain(output.data["text/plain"])}
+    return None if is_widget or not output.data["text/plain"].strip() else output
+
+
+def _plain(text: str) -> str:
+    """Without a terminal's colours and progress bars."""
+    lines = re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", text).splitlines()
+    return "".join(f"{line.rstrip()}\n" for line in lines if "━━━" not in line)
 
 
 if __name__ == "__main__":

@@ -113,7 +113,9 @@ def diagnose(
     result = Diagnosis(None, True, {"checkpoints": {name: str(path) for name, (_, path) in subjects.items() if path}})
     data = as_dataset(data, next(iter(subjects.values()))[0])
     sample, tests, console = Sample(rows, seed), None, Console(markup=False, highlight=False, emoji=False)
-    with lightning_hushed(), console.status("") as status:
+    # In a notebook, rich's spinner would ask for ipywidgets at every test.
+    spinning = Console(quiet=True, force_jupyter=False) if console.is_jupyter else console
+    with lightning_hushed(), spinning.status("") as status:
         for name, (network, path) in subjects.items():
             has_own_step = _has_test_step(network) and not callable(score) and score is not False and loss is None
             if isinstance(score, str) and not has_own_step:

@@ -91,7 +91,9 @@ def test_the_readers_own_module_withstands_the_light_that_it_was_told_of():
 def test_a_diagnosis_shows_what_training_against_a_corruption_has_won():
     pytest.importorskip("torchvision")
     both = run("diagnosis")["both"]
-    before, after = (both.value(model=name, test="corruption/occlusion", level=3, measure="score") for name in both.models)
+    before, after = (
+        both.value(model=name, test="corruption/occlusion", level=3, measure="score") for name in both.models
+    )
     assert after > before
     assert Path("runs/diagnosis/report.html").exists()
 
