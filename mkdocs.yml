@@ -103,6 +103,7 @@ nav:
       - metrics.md
       - tables.md
       - support.md
+      - models.md
       - API:
           - reference/callbacks.md
           - reference/training.md

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import adapter_limits, clean_cost, ratios, second_view
+from benchmarks.breadth import table as breadth
 from benchmarks.shifts import tables as shifts
 from benchmarks.tasks import records
 from pmh_lightning.report.tables import Table
@@ -26,6 +27,7 @@ def tables() -> Iterator[tuple[str, Table]]:
     yield from ((f"tasks/{table.name}", table) for table in records.tables())
     yield from ((f"shifts/{table.name}", table) for table in shifts.all_of(_results("shifts/results")))
     yield from ((f"adapters/{table.name}", table) for table in adapter_limits.tables(_results("adapter_limits")))
+    yield "breadth", breadth.table(_results("breadth/results"))
     yield "clean_cost", clean_cost.table(_results("clean_cost"))
     yield "second_view", second_view.table(_results("second_view"))
 
