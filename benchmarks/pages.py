@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import adapter_limits, clean_cost, ratios, second_view
+from benchmarks import adapter_limits, clean_cost, corruptions, ratios, second_view
 from benchmarks.breadth import table as breadth
 from benchmarks.shifts import tables as shifts
 from benchmarks.tasks import records
@@ -22,13 +22,14 @@ _MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- /table -->)", re.S)
 
 
 def tables() -> Iterator[tuple[str, Table]]:
-    for name in ("speed", "speed_compiled"):
+    for name in ("speed", "speed_compiled", "speed_defaults"):
         yield from ((f"{name}/{table.name}", table) for table in ratios.tables(_results(name)["models"]))
     yield from ((f"tasks/{table.name}", table) for table in records.tables())
     yield from ((f"shifts/{table.name}", table) for table in shifts.all_of(_results("shifts/results")))
     yield from ((f"adapters/{table.name}", table) for table in adapter_limits.tables(_results("adapter_limits")))
     yield "breadth", breadth.table(_results("breadth/results"))
     yield "clean_cost", clean_cost.table(_results("clean_cost"))
+    yield "corruptions", corruptions.table(_results("corruptions")["reduced"])
     yield "second_view", second_view.table(_results("second_view"))
 
 

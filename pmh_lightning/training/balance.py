@@ -3,7 +3,7 @@
 Let g be the task's gradient at the features φ, and S = ‖g‖·‖φ‖ the loss's sensitivity to a relative change of them. A
 penalty P on features of unit length has a gradient of 2·√P / ‖φ‖ there, so the term ``RATIO · S · √P`` has one of
 ``RATIO · ‖g‖``, whatever the units of the loss, of the features and of δ. While the loss hardly depends on the
-features, as before a model has begun to learn, S is small and the penalty holds back.
+features, S is small and the penalty holds back.
 
 S is read in the ordinary backward pass of a few steps that add no penalty, so it costs no further pass.
 """
