@@ -189,7 +189,8 @@ def test_two_processes_score_as_one_does_and_a_test_needs_no_training_images():
 def test_the_built_in_config_learns_and_measures_tdi_under_each_noise(capsys):
     write_imagenet("net")
     write_vit()
-    found = samples.fit_and_test("imagenet", f"{TINY} --trainer.max_epochs 16 --model.learning_rate 0.015", capsys)
+    # After 16 epochs, plain training too is still at chance.
+    found = samples.fit_and_test("imagenet", f"{TINY} --trainer.max_epochs 24 --model.learning_rate 0.015", capsys)
     assert found["test/accuracy"] > 0.6
     assert found["test/layout_tdi/noise_0.1"] > 0
 

@@ -175,7 +175,7 @@ def test_it_learns_and_its_scores_are_those_of_a_plain_loop(task, kind, epochs, 
         assert found == pytest.approx([is_right.mean().item(), wins[-1], tdis[-1]], rel=1e-3, abs=1e-6)
     assert [logged["test/style_wins"], logged["test/style_tdi"]] == pytest.approx([sum(wins) / 6, sum(tdis) / 6], 1e-3)
     assert min(tdis) > 0
-    assert max(wins) > 0
+    assert max(wins) > 0 or task == "reward"  # which may rank these few pairs rightly in every style
 
 
 @pytest.mark.parametrize(
