@@ -82,7 +82,7 @@ class Transform(Nuisance):
         return self._delta(x, seed)
 
     def check(self, x: Tensor) -> None:
-        self._form = ((1, *x.shape[1:]), x.dtype, str(x.device))
+        self._form = (tuple(x.shape), x.dtype, str(x.device))
         vars(self).pop("_own_generators", None)
         changed, again = (x + self.sample(x, generator_for(x.device)) for _ in range(2))
         if not torch.allclose(changed, again, rtol=1e-3, atol=1e-5, equal_nan=True):
