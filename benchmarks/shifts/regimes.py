@@ -13,6 +13,8 @@ from benchmarks.shifts.data import Domain
 _SKEW = 19
 #: A class with fewer rows is in no skewed deployment, since it could not be both given and scored.
 _FEWEST_ROWS = 4
+#: A study takes no smaller deployment, so one of very few rows keeps more than a third of its classes.
+_FEWEST_GIVEN = 8
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class NewRows:
         (x, y), scored = _halves(deployment, random)
         weights = np.ones(len(scored[1]))
         if self.shares != "own":
-            shares = self._shares(deployment[1], random)
+            shares = self._shares(deployment[1], y, random)
             total = min((y == label).sum() / share for label, share in shares.items())
             ranks = pd.Series(y).groupby(y).cumcount().to_numpy()
             is_kept = ranks < [round(total * shares.get(label, 0)) for label in y]
@@ -77,11 +79,15 @@ class NewRows:
             source, given, scored = ((np.delete(x, column, 1), x[:, column]) for x, _ in (source, given, scored))
         return Case(source, given, np.zeros(len(given[1]), dtype=bool), scored, weights)
 
-    def _shares(self, y: np.ndarray, random: np.random.Generator) -> dict[int, float]:
+    def _shares(self, y: np.ndarray, given: np.ndarray, random: np.random.Generator) -> dict[int, float]:
         classes, counts = np.unique(y, return_counts=True)
         classes = random.permutation(classes[counts >= max(_FEWEST_ROWS, counts.max() / _SKEW)])
         if self.shares == "missing":
             kept = classes[: max(len(classes) // 3, min(len(classes) - 1, 2))]
+            while len(kept) * min((given == label).sum() for label in kept) < _FEWEST_GIVEN and len(kept) < len(
+                classes
+            ):
+                kept = classes[: len(kept) + 1]
             return dict.fromkeys(kept, 1 / len(kept))
         sizes = np.geomspace(_SKEW, 1, len(classes))
         return dict(zip(classes, sizes / sizes.sum(), strict=True))

@@ -65,6 +65,7 @@ class Discrepancy(ShapeTest):
     _ROWS = 240
     #: The kernel's squared widths, where two unrelated rows lie 2 apart.
     _WIDTHS = (0.25, 1.0)
+    _LONE_CLASS = 0.8
 
     def __init__(self, x: Tensor, y: Tensor, there: Tensor, classes: int) -> None:
         super().__init__(x, y, there, classes)
@@ -83,6 +84,8 @@ class Discrepancy(ShapeTest):
             return None
         best = self._best_shares(nearest)
         # Classes that the shift has blurred into one cloud look like a single class, too.
+        if len(best) > 2 and best.max() > self._LONE_CLASS:
+            return None
         blurred = min(float(self._blurred(kept)._gap(self._prior)) for kept in (0.6, 0.3, 0.0))
         return best if self._explains(best, gap) and self._gap(best) < 0.75 * blurred else None
 
