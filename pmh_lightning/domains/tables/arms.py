@@ -78,7 +78,7 @@ TABLE_ARMS = [
         needs="a label that holds classes",
         applies=_where(_has_classes),
         trusted_because=_trusted(_has_classes, "This one has the best record on our benchmark of real shifts."),
-        gain_a_change=(0.0, 0.3, 0.7),
+        gain_a_change=(-0.14, 0.19, 0.87),
         fit=adapted,
     ),
     DirectArm(
