@@ -1,12 +1,13 @@
 """Learning-rate schedules that span the whole run, and move at every step."""
 
 import math
+from functools import partial
 
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
 
 from pmh_lightning.errors import PMHError
 
@@ -32,7 +33,7 @@ def one_cycle(module: LightningModule, optimizer: Optimizer) -> OptimizerLRSched
 
 
 def adamw_on_a_cosine(module: LightningModule, learning_rate: float, weight_decay: float) -> OptimizerLRScheduler:
-    """Make AdamW with a short warm-up, and then a cosine down to zero. It needs transformers.
+    """Make AdamW with a short warm-up, and then a cosine down to zero.
 
     Args:
         module: The module that is trained, whose Trainer gives the number of steps.
@@ -47,11 +48,10 @@ def adamw_on_a_cosine(module: LightningModule, learning_rate: float, weight_deca
         ...     def configure_optimizers(self):
         ...         return adamw_on_a_cosine(self, 1e-3, 0.01)
     """
-    from transformers import get_cosine_schedule_with_warmup  # the core of the package does without it
-
+    # The cosine of transformers gives the first step no learning rate, and torch's chain of two schedules cannot load
+    # the checkpoints that users have stored.
     optimizer = _adamw(module, learning_rate, weight_decay)
-    steps = _steps(module)
-    return _at_every_step(get_cosine_schedule_with_warmup(optimizer, int(_COSINE_WARMUP * steps), steps))
+    return _at_every_step(LambdaLR(optimizer, partial(_cosine, _steps(module))))
 
 
 def adamw_on_a_line(module: LightningModule, learning_rate: float, weight_decay: float) -> OptimizerLRScheduler:
@@ -75,6 +75,10 @@ def adamw_on_a_line(module: LightningModule, learning_rate: float, weight_decay:
     optimizer = _adamw(module, learning_rate, weight_decay)
     steps = _steps(module)
     return _at_every_step(get_linear_schedule_with_warmup(optimizer, int(_LINE_WARMUP * steps), steps))
+
+
+def _cosine(steps: int, step: int) -> float:
+    return min(1, (step + 1) / (_COSINE_WARMUP * steps)) * (1 + math.cos(math.pi * step / steps)) / 2
 
 
 def _steps(module: LightningModule) -> int:
