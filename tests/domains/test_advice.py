@@ -49,6 +49,18 @@ def test_the_model_is_right_for_other_shares_for_a_shift_and_for_both(shares, sh
     np.testing.assert_allclose(fit.shares, shares, atol=0.08)
 
 
+@pytest.mark.parametrize("source_rows", [120, 280])
+def test_the_luck_of_a_small_source_is_not_taken_for_a_shift(source_rows):
+    x, y = drawn(2000, (0.95, 0.05), 0)
+    for seed in range(1, 13):
+        source, there = drawn(source_rows, (0.5, 0.5), seed), torch.tensor(drawn(400, (0.95, 0.05), 100 + seed)[0])
+        fit = adapted.adapted(Samples(tuple(map(torch.tensor, source)), (there[:0], torch.zeros(0).long()), there, 2))
+        assert "corrects no input" in fit.finding
+        assert (
+            np.mean(fit.model(torch.tensor(x)).argmax(dim=1).numpy() == y) > best_possible(x, y, (0.95, 0.05)) - 0.035
+        )
+
+
 def test_a_noisier_instrument_is_not_taken_for_a_change_of_shares():
     source, (x, y) = drawn(500, (0.5, 0.5), 0), drawn(2000, (0.5, 0.5), 1)
     there = torch.tensor(x + 2 * np.random.default_rng(2).normal(size=x.shape).astype(np.float32) + 3)

@@ -132,7 +132,7 @@ class GaussianLikelihood(ShapeTest):
 
     def __init__(self, x: Tensor, y: Tensor, there: Tensor, classes: int) -> None:
         super().__init__(x, y, there[: self._ROWS], classes)
-        within = x - self._means[y]
+        self._y, within = y, x - self._means[y]
         variances, self._axes = torch.linalg.eigh(within.T @ within / len(x))
         self._variances = variances.clamp_min(0) + 1e-3
         # New rows lie further from the means than those that the means and the covariance were fitted to.
@@ -144,8 +144,9 @@ class GaussianLikelihood(ShapeTest):
         return [*super()._starts(nearest), *leaning[nearest.argsort(descending=True)[:6]]]
 
     def speaks_for_a_shift(self, nearest: Tensor) -> bool:
-        """A shift has an offset and a scale for each column, which also fit by chance."""
-        best, freedom = self._best_shares(nearest), 2 * self._there.shape[1] / len(self._there)
+        """A shift has an offset and a scale for each column, which also fit the luck of both samples."""
+        luck = 1 / len(self._there) + float(row_weights(self._y, nearest).square().sum())
+        best, freedom = self._best_shares(nearest), 2 * self._there.shape[1] * luck
         unshifted = self._gap(nearest.lerp(self._prior, 0.01), is_shifted=False)
         return self._explains(best, float(unshifted - self._gap(best)) - freedom)
 
