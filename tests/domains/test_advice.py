@@ -61,6 +61,14 @@ def test_the_luck_of_a_small_source_is_not_taken_for_a_shift(source_rows):
         )
 
 
+@pytest.mark.parametrize("side", [0, 1], ids=["source", "deployment"])
+def test_one_wild_value_is_not_taken_for_a_shift(side):
+    sides = drawn(500, (0.5, 0.5), 0), drawn(400, (0.5, 0.5), 1)
+    sides[side][0][0, 5] = 25
+    source, there = tuple(map(torch.tensor, sides[0])), torch.tensor(sides[1][0])
+    assert "corrects no input" in adapted.adapted(Samples(source, (there[:0], source[1][:0]), there, 2)).finding
+
+
 def test_a_noisier_instrument_is_not_taken_for_a_change_of_shares():
     source, (x, y) = drawn(500, (0.5, 0.5), 0), drawn(2000, (0.5, 0.5), 1)
     there = torch.tensor(x + 2 * np.random.default_rng(2).normal(size=x.shape).astype(np.float32) + 3)

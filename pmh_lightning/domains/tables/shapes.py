@@ -132,7 +132,7 @@ class GaussianLikelihood(ShapeTest):
 
     def __init__(self, x: Tensor, y: Tensor, there: Tensor, classes: int) -> None:
         super().__init__(x, y, there[: self._ROWS], classes)
-        self._y, within = y, x - self._means[y]
+        self._x, self._y, within = x, y, x - self._means[y]
         variances, self._axes = torch.linalg.eigh(within.T @ within / len(x))
         self._variances = variances.clamp_min(0) + 1e-3
         # New rows lie further from the means than those that the means and the covariance were fitted to.
@@ -144,6 +144,13 @@ class GaussianLikelihood(ShapeTest):
         return [*super()._starts(nearest), *leaning[nearest.argsort(descending=True)[:6]]]
 
     def speaks_for_a_shift(self, nearest: Tensor) -> bool:
+        """One wild row would pass for a change of its column's scale, so far values are drawn in first."""
+        x, there = self._x.clamp(-FARTHEST, FARTHEST), self._there.clamp(-FARTHEST, FARTHEST)
+        if (there.var(dim=0) == 0).any():  # a whole column lies far out
+            return True
+        return GaussianLikelihood(x, self._y, there, len(nearest))._fits_better_shifted(nearest)
+
+    def _fits_better_shifted(self, nearest: Tensor) -> bool:
         """A shift has an offset and a scale for each column, which also fit the luck of both samples."""
         luck = 1 / len(self._there) + float(row_weights(self._y, nearest).square().sum())
         best, freedom = self._best_shares(nearest), 2 * self._there.shape[1] * luck
