@@ -43,7 +43,8 @@ def adapted(samples: Samples, pmh: float = 1.0) -> Fit:
     assert samples.classes is not None
     some = samples.at_most(_MOST_ROWS_COMPARED)
     root = unskewing(some.source[0], some.deployment)
-    front = Chain(root, standardising(root(some.source[0])))
+    unskewed_source, unskewed_deployment = root(some.source[0]), root(some.deployment)
+    front = Chain(root, standardising(unskewed_source))
     x, y, there = front(some.source[0]), some.source[1], front(some.deployment)
     nearest, is_explained = nearest_mixture(x, y, there, samples.classes)
     tests = shape_tests(x, y, there, samples.classes)
@@ -58,7 +59,7 @@ def adapted(samples: Samples, pmh: float = 1.0) -> Fit:
         """The deployment gets the mean and the spread that the source would have with the shares ``centred_on``."""
         centred_on = centred_on if doubted is None else centred_on.lerp(doubted, _DOUBT)
         weights = row_weights(y, centred_on.lerp(prior, _FLOOR))
-        scales = own_scales(root(some.source[0]), root(some.deployment), weights)
+        scales = own_scales(unskewed_source, unskewed_deployment, weights)
         fronts = Chain(root, scales[0]), Chain(root, scales[1])
         return ensemble(samples, *fronts, expected.lerp(prior, _FLOOR), balance, pmh)
 

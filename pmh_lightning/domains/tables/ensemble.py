@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from pmh_lightning._storage.stages import Affine, Chain, Ensemble, Stage
 from pmh_lightning.arms.samples import Samples
-from pmh_lightning.domains.tables.shares import row_weights
+from pmh_lightning.domains.tables.shares import row_weights, shares_of
 from pmh_lightning.domains.tables.stages import Similarities, UnitLength
 
 _LINEAR_ROWS, _LINEAR_ROUNDS, _LINEAR_PMH = 10_000, 4, 0.05
@@ -46,7 +46,7 @@ class _Rows:
 
     @property
     def prior(self) -> Tensor:
-        return (self.known.sum(dim=0) + 0.5) / (len(self.known) + 0.5 * self.known.shape[1])
+        return shares_of(self.known.argmax(dim=1), len(self.shares))
 
     def by_kind(self, source: float, labelled: float, unlabelled: float) -> Tensor:
         """One of the three values for each row."""
