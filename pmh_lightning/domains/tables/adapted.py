@@ -35,7 +35,6 @@ _SURE = 0.8
 _DOUBT = 0.35
 #: No class is ruled out. It keeps this much of its share in the source, in the ensemble and in the linear model.
 _FLOOR, _LINEAR_FLOOR = 0.02, 0.2
-_FEWEST_ROWS_TO_BE_ALIKE = 100
 
 
 def adapted(samples: Samples, pmh: float = 1.0) -> Fit:
@@ -106,7 +105,7 @@ def _for_unshifted_inputs(samples: Samples, front: Stage, pmh: float) -> Fit:
     if shares is not None:
         finding = "The class shares differ from the source's, and they explain how the inputs differ"
         model = Chain(model, Rescale(torch.ones_like(prior), (shares.lerp(prior, _LINEAR_FLOOR) / prior).log()))
-    is_like_source = shares is None and len(samples.deployment) >= _FEWEST_ROWS_TO_BE_ALIKE
+    is_like_source = shares is None and len(samples.deployment) >= rivals.FEWEST_ROWS_TO_BE_ALIKE
     shares = prior if shares is None else shares
     if len(samples.labelled[1]):
         model = without_rows(ensemble(samples, front, front, shares.lerp(prior, _FLOOR), _LOOSE, pmh))

@@ -22,7 +22,8 @@ from pmh_lightning.estimate import from_domains
 _MOST_BOOSTED_TREES, _MOST_ROUNDS, _COLUMNS_A_SPLIT, _BINS = 400, 100, 30, 32
 _ROWS_A_LEAF, _MOST_BOOSTED_ROWS = 200, 200_000
 _MOST_ROWS_COMPARED = 4096
-_FEWEST_ROWS_TO_BE_ALIKE = 100
+#: With fewer, a deployment that shows no shift may still have one.
+FEWEST_ROWS_TO_BE_ALIKE = 100
 
 
 def linear(samples: Samples) -> Fit:
@@ -33,7 +34,7 @@ def linear(samples: Samples) -> Fit:
     x = some.source[0]
     if nearest_mixture(x, torch.zeros(len(x), dtype=torch.long), some.deployment, 1)[1]:
         finding = "The deployment's inputs do not differ from the source's by more than chance."
-        return Fit(model, finding, is_like_source=len(some.deployment) >= _FEWEST_ROWS_TO_BE_ALIKE)
+        return Fit(model, finding, is_like_source=len(some.deployment) >= FEWEST_ROWS_TO_BE_ALIKE)
     change = float(model(some.deployment).mean() - model(x).mean())
     finding = (
         f"The deployment's inputs have shifted, and with them the mean prediction, by {change:+.3g}. That is right if "
