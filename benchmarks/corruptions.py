@@ -19,6 +19,7 @@ from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 from pmh_tasks.cifar10.data import CIFAR10Data
 from pmh_tasks.cifar10.model import ResNet18
+from timm.data.auto_augment import AugMixAugment, augmix_ops
 from timm.loss import JsdCrossEntropy
 from torch import Tensor, nn
 from torch.utils.data import Dataset
@@ -53,7 +54,8 @@ class Size:
     train_images: int | None
 
 
-SIZES = {"reduced": Size(five_layers, 20, 10_000), "full": Size(ResNet18, 200, None)}
+#: AugMix's loss needs a network that can fit its images, so the reduced run has few of them, for many epochs.
+SIZES = {"reduced": Size(five_layers, 40, 5000), "full": Size(ResNet18, 200, None)}
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,12 @@ def _through_pillow(augmentation: Any) -> Callable[[Tensor], Tensor]:
     return v2.Compose([v2.ToPILImage(), augmentation, v2.PILToTensor()])
 
 
-# Without ``all_ops``, AugMix leaves out the operations that are among the corruptions, as its authors do.
-_AUGMIX = _through_pillow(v2.AugMix(all_ops=False))
+# As its authors do, this leaves out the operations that are among the corruptions, and draws each one's severity.
+_AUGMIX_OPERATIONS = [
+    *("AutoContrast", "Equalize", "PosterizeIncreasing", "SolarizeIncreasing"),
+    *("Rotate", "ShearX", "ShearY", "TranslateXRel", "TranslateYRel"),
+]
+_AUGMIX = _through_pillow(AugMixAugment(augmix_ops(3, {"magnitude_std": float("inf")}, _AUGMIX_OPERATIONS)))
 METHODS = {
     "plain": Method("plain training"),
     "pmh": Method("PMHCallback()", {}),
