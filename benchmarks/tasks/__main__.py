@@ -20,7 +20,7 @@ RECIPES = ("default", "authors")
 
 
 def options_of(task: str, recipe: str) -> list[str]:
-    """The task's size, and last what its file in ``sizes/RECIPE`` changes for that recipe alone."""
+    """The task's size, and last what a file in ``sizes/RECIPE`` changes for that recipe alone."""
     options = ["--recipe", recipe, "--config", str(SIZES[task])]
     if recipe == "authors":
         claimed = published().tasks[task]

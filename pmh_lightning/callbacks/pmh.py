@@ -43,7 +43,7 @@ class PMHCallback(StepCallback):
             module's pass clean, and runs the perturbed samples in a second pass with gradient.
         fraction: The share of samples that are perturbed, on average.
         weight: The factor that the penalty is multiplied by once the ramp is over. By default it sets itself, so that
-            the penalty's gradient at the features is 1/32 of the task's. With ``distance`` the default is 1.
+            the penalty's gradient at the features is at most 1/16 of the task's. With ``distance`` the default is 1.
         warmup: The time at the start during which nothing is perturbed. A float is a share of training, and an int is a
             number of training steps.
         ramp: The time after the warm-up over which the weight rises along a cosine, as a share of training (float) or

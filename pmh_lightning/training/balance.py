@@ -1,9 +1,10 @@
 """The weight that sets itself: it keeps the penalty's gradient at the features in proportion to the task's.
 
-Let g be the task's gradient at the features φ, and S = ‖g‖·‖φ‖ the loss's sensitivity to a relative change of them. A
-penalty P on features of unit length has a gradient of 2·√P / ‖φ‖ there, so the term ``RATIO · S · √P`` has one of
-``RATIO · ‖g‖``, whatever the units of the loss, of the features and of δ. While the loss hardly depends on the
-features, S is small and the penalty holds back.
+Let g be the task's gradient at the features φ, and S = ‖g‖·‖φ − φ̄‖ the loss's sensitivity to a relative change of what
+sets the samples apart. A penalty P on features of unit length has a gradient of 2·√P / ‖φ‖ there, so the term
+``RATIO · S · √P`` has one of ``RATIO · ‖g‖`` times the spread ‖φ − φ̄‖ / ‖φ‖, whatever the units of the loss, of the
+features and of δ. A model that has not begun to learn gives all samples much the same features, or has a loss that
+hardly depends on them. Either way S is small, and the penalty holds back.
 
 S is read in the ordinary backward pass of a few steps that add no penalty, so it costs no further pass.
 """
@@ -16,8 +17,9 @@ from torch import Tensor
 
 from pmh_lightning._engine import Loop
 
-#: On CIFAR-10's validation images, 0.02 and 0.05 did equally well, and 0.125 cost over three points of accuracy.
-RATIO = 1 / 32
+#: A convolutional network's spread is about 0.7. On CIFAR-10's validation images, gradients of 0.02 and 0.05 of the
+#: task's did equally well, and one of 0.125 cost over three points of accuracy.
+RATIO = 1 / 16
 #: The batches from one reading to the next. It is a prime, so that it takes its share of any rhythm of penalties.
 _PERIOD = 13
 _NEW_READINGS_SHARE = 0.5
@@ -46,8 +48,11 @@ class GradientReading:
         """Of several layers or calls, the last one counts."""
         if not features.requires_grad:
             return
-        # Features that are not scaled to unit length are compared as they are, which is as if each had that length.
-        self._size = size = _norm(features.detach()) if self._normalize else torch.tensor(len(features) ** 0.5)
+        values = features.detach()
+        size = _norm(values - values.mean(dim=0) if len(values) > 1 else values)
+        if not self._normalize:  # they are compared as they are, which is as if each had unit length
+            size = size / _norm(values).clamp_min(torch.finfo(size.dtype).tiny) * len(values) ** 0.5
+        self._size = size
         features.register_hook(partial(self._note_gradient, size))
 
     def watch_loss(self, loss: Tensor) -> None:

@@ -112,6 +112,7 @@ def test_a_study_learns_and_takes_a_lower_error_as_better():
     options = "--data.shifts [gamma_2] --data.batch_size 5 --trainer.max_epochs 8 --trainer.check_val_every_n_epoch 4"
     runs = studied("depth", f"{TINY} {options} --model.learning_rate 0.02 --pmh.nuisance.rank 2")
     assert runs["erm"]["clean"] < 0.25  # the model starts at about 0.5
+    # So short a run is mostly luck: over four seeds, plain training ends at 0.15 to 0.33, and PMH at 0.21 to 0.27.
     assert runs["matched"]["clean"] < 0.3
     assert len({metrics["drift"] for metrics in runs.values()}) == 3
     assert not StudyResult.load("out").higher_is_better

@@ -68,6 +68,6 @@ def test_a_missing_domain_class_or_network_is_named(network):
 def test_a_study_fits_the_model_to_the_photographs_and_its_checkpoint_loads(network):
     write_office("office")
     options = f"--data.root=office --data.network={NETWORK} --trainer.max_epochs=5 --pmh.nuisance.rank=2"
-    assert studied("office", options, ("erm", "matched"))["erm"]["clean"] == 1
+    assert [run["clean"] for run in studied("office", options, ("erm", "matched")).values()] == [1, 1]
     model = OfficeMLP.load_from_checkpoint(next(Path("out").rglob("*.ckpt")))
     assert model(torch.zeros(1, network.num_features)).shape == (1, 3)

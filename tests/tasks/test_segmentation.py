@@ -111,6 +111,7 @@ def test_a_study_learns_and_runs_the_control_arms_at_three_layers():
     options = "--trainer.max_epochs 6 --trainer.limit_val_batches 0 --model.learning_rate 0.03"
     options += " --pmh.nuisance.rank 2 --pmh.nuisance.rows 8"
     runs = studied("segmentation", f"{TINY} {options} --pmh.nuisance.refresh 9", ("erm", "matched", "signal"))
-    assert min(runs[arm]["clean"] for arm in ("erm", "matched")) > 0.2  # one class everywhere scores about 0.06
+    assert runs["matched"]["clean"] > 0.4
+    assert runs["erm"]["clean"] > 0.2  # it ends at 0.37 or less on four seeds, and one class everywhere scores 0.06
     assert runs["erm"]["shifted"] == runs["erm"]["shifted/cityscapes"]
     assert len({metrics["drift"] for metrics in runs.values()}) == 3

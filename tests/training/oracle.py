@@ -29,12 +29,13 @@ class DefaultsByHand(Net):
             clean = self.backbone(x)
         loss = F.cross_entropy(self.head(features), y)
         if is_read:
-            reading = torch.autograd.grad(loss, features, retain_graph=True)[0].norm() * features.detach().norm()
+            spread = (len(x) * features.detach().var(dim=0, correction=0).sum()).sqrt()
+            reading = torch.autograd.grad(loss, features, retain_graph=True)[0].norm() * spread
             reading = self.all_gather(reading).mean()
             self.sensitivity = reading if self.sensitivity is None else (self.sensitivity + reading) / 2
         if is_read or not has_turn:
             return loss
         penalty = (F.normalize(features[rows]) - F.normalize(clean[rows])).square().sum(1).mean()
         ramp = min(1, self.global_step / (self.trainer.estimated_stepping_batches // 2))
-        weight = (1 - math.cos(math.pi * ramp)) / 2 * self.sensitivity / (64 * penalty.detach().sqrt())
+        weight = (1 - math.cos(math.pi * ramp)) / 2 * self.sensitivity / (32 * penalty.detach().sqrt())
         return loss + 4 * weight * penalty

@@ -72,7 +72,7 @@ def test_a_grad_scaler_and_its_overflows_leave_the_weight_alone():
 
 @pytest.mark.parametrize("normalize", [True, False])
 @pytest.mark.parametrize("sigma", [1e-3, 0.1])
-def test_the_penaltys_gradient_at_the_features_is_a_fixed_share_of_the_tasks(sigma, normalize):
+def test_the_penaltys_gradient_at_the_features_is_a_share_of_the_tasks_that_follows_their_spread(sigma, normalize):
     model, (x, y) = Net(nn.LayerNorm(8)), rows(256)
     pmh = PMH(model, Isotropic(sigma), steps=None, ramp=0, fraction=1, normalize=normalize)
     pmh.loss(lambda x: F.cross_entropy(model(x), y), x).backward()
@@ -80,13 +80,24 @@ def test_the_penaltys_gradient_at_the_features_is_a_fixed_share_of_the_tasks(sig
     model.head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     (both,) = torch.autograd.grad(pmh.loss(lambda x: F.cross_entropy(model(x), y), x), seen[0])
     (task,) = torch.autograd.grad(F.cross_entropy(model.head(seen[0]), y), seen[0])
-    assert float((both - task).norm() / task.norm()) == pytest.approx(1 / 32, rel=0.05)
+    spread = float(seen[0].detach().var(dim=0).sum() / seen[0].detach().square().mean(dim=0).sum()) ** 0.5
+    assert float((both - task).norm() / task.norm()) == pytest.approx(spread / 16, rel=0.05)
 
 
 def test_the_penalty_holds_back_while_the_loss_ignores_the_features():
     module = Net()
     nn.init.zeros_(module.head.weight.requires_grad_(False))
     assert_same_training(long_fit(module, defaults()).backbone, Net().backbone, atol=0)
+
+
+@pytest.mark.parametrize("size", [1, 8])
+def test_the_penalty_holds_back_while_all_samples_have_the_same_features_unless_there_is_only_one(size):
+    x, y = rows(size)
+    model, alike = Net(lr=0), x[:1].expand_as(x)
+    pmh = PMH(model, Isotropic(0.1), steps=None, ramp=0, fraction=1, scheme="paired")
+    for _ in range(2):
+        pmh.loss(lambda x: F.cross_entropy(model(x), y), alike.clone()).backward()
+    assert (float(pmh.metrics["pmh/share"]) > 1e-5) == (size == 1)
 
 
 class ReadsTheLastState(Net):

@@ -1,8 +1,8 @@
-# A quarter of the width at half the resolution, for a quarter of the epochs.
+# A quarter of the width at half the resolution, for a twentieth of the epochs.
 seeds: 3
-arms: [erm, augment, matched]
+arms: [erm, augment, augment_full, matched]
 model:
   init_args: {width: 16, stem_stride: 2, learning_rate: 0.2}
 trainer:
-  max_epochs: 25
-  check_val_every_n_epoch: 25
+  max_epochs: 5
+  check_val_every_n_epoch: 5

@@ -1,5 +1,5 @@
 # Half of the width for half of the epochs, with one seed on each of the ten folds.
-arms: [erm, augment, matched]
+arms: [erm, augment, augment_full, matched]
 model:
   init_args: {width: 64}
 study:

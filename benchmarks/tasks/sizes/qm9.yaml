@@ -1,6 +1,6 @@
 # A SchNet of a quarter of the width and half the depth, scored on all of the test molecules.
 seeds: 3
-arms: [erm, augment, matched]
+arms: [erm, augment, augment_full, matched]
 model:
   init_args: {width: 32, depth: 3, learning_rate: 5.0e-3}
 data:

@@ -1,6 +1,6 @@
 # A six-layer MiniLM on a twentieth of the phrases, scored on all of the test sentences.
 seeds: 3
-arms: [erm, augment, matched]
+arms: [erm, augment, augment_full, matched]
 model:
   init_args: {pretrained: sentence-transformers/all-MiniLM-L6-v2, learning_rate: 1.0e-4}
 data:
