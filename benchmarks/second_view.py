@@ -30,6 +30,7 @@ RESULTS = Path(__file__).with_suffix(".json")
 ARMS = [
     ("none", "erm"),
     ("typos", "augment"),
+    ("typos", "augment_full"),
     ("typos", "matched"),
     ("typos", "isotropic"),
     ("paws", "matched"),
@@ -69,7 +70,8 @@ def run(folder: Path, view: str, arm: Any, seed: int) -> dict[str, float]:
     loader = DataLoader(pairs, 16, collate_fn=lambda items: tuple(map(list, zip(*items, strict=True))))
     nuisance = SecondView(pairs=loader) if view == "paws" else SecondView(fn=with_typos)
     options: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "limit_val_batches": 0, **QUIET}
-    Trainer(max_steps=STEPS, callbacks=[PMHCallback(nuisance, arm=arm)], **options).fit(model, data)
+    settings: dict[str, Any] = {"arm": "augment", "fraction": 1} if arm == "augment_full" else {"arm": arm}
+    Trainer(max_steps=STEPS, callbacks=[PMHCallback(nuisance, **settings)], **options).fit(model, data)
 
     @torch.no_grad()
     def features(sentences: list[Sentence]) -> Tensor:

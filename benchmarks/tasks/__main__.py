@@ -8,6 +8,7 @@ import json
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.tasks import records
@@ -17,6 +18,7 @@ from pmh_lightning.study import StudyResult
 
 SIZES = {path.stem: path for path in sorted(Path(__file__).with_name("sizes").glob("*.yaml"))}
 RECIPES = ("default", "authors")
+_ARMS_OF_THE_CALLBACK = ("augment", "augment_full", "matched")
 
 
 def options_of(task: str, recipe: str) -> list[str]:
@@ -40,7 +42,14 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--results", type=Path, default=records.FOLDER, help="by default, the published results")
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES, help="by default, both")
     parser.add_argument("--study", default="", help="further options of pmh study, as in --study='--seeds 1'")
+    parser.add_argument(
+        "--keep-plain",
+        action="store_true",
+        help="keep the figures of plain training, which the callback's defaults cannot change, and run the other arms",
+    )
     options = parser.parse_args(argv)
+    if options.keep_plain and "authors" in options.recipes:
+        parser.error("--keep-plain is for our defaults alone. Add --recipes default.")
     for_study = shlex.split(options.study)
     claimed = published().tasks
     for task in options.tasks:
@@ -48,9 +57,13 @@ def main(argv: list[str] | None = None) -> None:
         for recipe in (name for name in options.recipes if name == "default" or task in authors_configs()):
             name = task if recipe == "default" else f"{task}_{recipe}"
             study = ["study", task, *options_of(task, recipe), "--data.root", root]
+            file = options.results / f"{name}.json"
+            plain = [run for run in records.read(file).runs if run.arm == "erm"] if options.keep_plain else []
+            study += ["--arms", *_ARMS_OF_THE_CALLBACK] if plain else []
             command = [sys.executable, "-m", "pmh_lightning", *study, "--out", options.work / name, *for_study]
             subprocess.run(list(map(str, command)), check=True)
-            records.write(StudyResult.load(options.work / name), options.results / f"{name}.json")
+            result = StudyResult.load(options.work / name)
+            records.write(replace(result, runs=[*plain, *result.runs]), file)
 
 
 if __name__ == "__main__":

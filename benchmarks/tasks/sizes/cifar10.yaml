@@ -5,4 +5,4 @@ model:
   init_args: {width: 16, stem_stride: 2, learning_rate: 0.2}
 trainer:
   max_epochs: 5
-  check_val_every_n_epoch: 5
+  limit_val_batches: 0

@@ -7,4 +7,5 @@ data:
   init_args: {height: 96, width: 48, batch_size: 64, num_workers: 0}
 trainer:
   max_epochs: 3
-  check_val_every_n_epoch: 3
+  limit_val_batches: 0
+  callbacks: []
