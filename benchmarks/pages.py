@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import adapter_limits, clean_cost, corruptions, ratios, second_view
+from benchmarks import adapter_limits, corruptions, ratios, second_view
 from benchmarks.breadth import table as breadth
 from benchmarks.shifts import tables as shifts
 from benchmarks.tasks import records
@@ -28,7 +28,6 @@ def tables() -> Iterator[tuple[str, Table]]:
     yield from ((f"shifts/{table.name}", table) for table in shifts.all_of(_results("shifts/results")))
     yield from ((f"adapters/{table.name}", table) for table in adapter_limits.tables(_results("adapter_limits")))
     yield "breadth", breadth.table(_results("breadth/results"))
-    yield "clean_cost", clean_cost.table(_results("clean_cost"))
     yield "corruptions", corruptions.table(_results("corruptions")["reduced"])
     yield "second_view", second_view.table(_results("second_view"))
 

@@ -7,8 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch import nn
-from torch.utils.data import TensorDataset
 
 from benchmarks import gpu, subspace
 from benchmarks.__main__ import main
@@ -124,6 +122,18 @@ def test_a_tasks_table_and_its_claims_come_from_the_kept_figures():
     assert "layout TDI" not in marks, "but not its geometry, which is read at other layers"
 
 
+def test_a_rerun_of_a_task_can_keep_plain_training(monkeypatch):
+    command = pytest.importorskip("benchmarks.tasks.__main__")
+    kept("cifar10", study_of_cifar({"erm": (0.4, 1.1), "matched": (0.5, 0.9)}, name=None))
+    started, rerun = [], study_of_cifar({"matched": (0.9, 0.9)}, name=None)
+    monkeypatch.setattr(command.subprocess, "run", lambda words, check: started.append(" ".join(words)))
+    monkeypatch.setattr(command.StudyResult, "load", lambda folder: rerun)
+    command.main(["cifar10", "--data=data", "--results=kept", "--recipes", "default", "--keep-plain"])
+    assert "--arms augment augment_full matched --out" in started[0]
+    means = records.read(Path("kept/cifar10.json")).means("shifted/noise_0.1")
+    assert {arm: found.mean for arm, found in means.items()} == pytest.approx({"erm": 0.4, "matched": 0.9}, abs=0.01)
+
+
 def test_the_authors_recipe_at_another_size_is_not_compared_with_our_arms():
     kept("cifar10", study_of_cifar({"erm": (0.4, 1.1), "matched": (0.9, 0.9)}, name=None))
     shorter = study_of_cifar()
@@ -138,19 +148,6 @@ def test_an_adapters_share_and_ceiling_are_of_the_accuracy_that_the_nuisance_cos
     limits = pytest.importorskip("benchmarks.adapter_limits")
     (table,) = limits.tables({"noise": {"trial": {"none": [0.9, 0.5], "adapter": [0.88, 0.7], "ceiling": 0.8}}})
     assert table.rows == [["trial", "90.0", "50.0", "88.0", "70.0", "50.0", "75.0"]]
-
-
-def test_the_trials_of_the_clean_cost_tell_stale_statistics_from_a_poor_model():
-    clean_cost = pytest.importorskip("benchmarks.clean_cost")
-    labels = torch.arange(128) % 2
-    rows = TensorDataset((64 + 128 * labels).byte().view(-1, 1, 1, 1).expand(-1, 3, 32, 32), labels)
-    data = clean_cost.CIFAR10Data()
-    data.train_set = data.val_set = rows
-    head, norm = nn.Linear(3, 2, bias=False), nn.BatchNorm2d(3)
-    head.weight.data = torch.tensor([[-1.0] * 3, [1.0] * 3])  # the brighter images are of class 1
-    norm.running_mean += 10
-    model = nn.Sequential(norm, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
-    assert clean_cost.measure(model, data) == [50, 50, 50, 100, 100]
 
 
 def test_the_benchmark_of_corruptions_runs_each_kind_of_method_and_resumes(monkeypatch, capsys):

@@ -13,12 +13,12 @@ from pmh_lightning.nuisance.batched import filtered, normal, positions, uniform
 from pmh_lightning.nuisance.frames import as_frames, channel_dim, delta_of_frames, require_images
 from pmh_lightning.randomness import generator_for
 
-#: The largest standard deviation of each change: of a warp in half sides of the image, of a filter's taps, and of a
-#: colour curve and a wave in the range of the pixels.
-_WARP, _FILTER, _CURVE, _WAVE = 0.06, 0.5, 0.15, 0.16
+#: The largest standard deviation of each change: of a warp in half sides of the image, of a filter's taps, and of the
+#: curve that all channels share, each channel's own curve and a wave in the range of the pixels.
+_WARP, _FILTER, _SHARED_CURVE, _OWN_CURVE, _WAVE = 0.06, 0.5, 0.35, 0.1, 0.16
 #: The chance that a sample gets each of the changes.
 _CHANCE = 0.6
-_WARP_KNOTS, _CURVE_KNOTS, _CURVE_LEVELS = 5, 6, 256
+_WARP_KNOTS, _SHARED_KNOTS, _OWN_KNOTS, _CURVE_LEVELS = 5, 3, 6, 256
 #: A map that is smaller on either side is not taken for an image.
 _SMALLEST_SIDE = 8
 
@@ -68,7 +68,7 @@ class ImageMixture(Nuisance):
         if self.warp:
             changed = _warped(changed, _WARP * warp, generator)
         changed = _sharpened_or_smeared(changed, _FILTER * taps, generator).clamp(0, 1)
-        changed = _with_wave(_recoloured(changed, _CURVE * curve, generator), _WAVE * wave, generator)
+        changed = _with_wave(_recoloured(changed, curve, generator), _WAVE * wave, generator)
         return (changed.clamp(0, 1) - pixels) * span
 
     def __repr__(self) -> str:
@@ -130,6 +130,11 @@ class Generic(Nuisance):
         return "Generic()"
 
 
+def is_image_mixture(nuisance: Nuisance) -> bool:
+    """Whether it is an ``ImageMixture``, or has chosen one."""
+    return isinstance(nuisance._chosen if isinstance(nuisance, Generic) else nuisance, ImageMixture)
+
+
 def grid_of_samples(nuisance: Nuisance, images: Tensor, draws: int = 4) -> Tensor:
     """One picture ``(3, height, width)`` from 0 to 1: a row of ``images``, above a row for each draw of δ."""
     generator = generator_for(images.device, "preview")
@@ -158,16 +163,25 @@ def _warped(frames: Tensor, amount: Tensor, generator: Generator | None) -> Tens
 
 
 def _sharpened_or_smeared(frames: Tensor, amount: Tensor, generator: Generator | None) -> Tensor:
-    """The random taps sum to zero, so an even area keeps its colour."""
-    taps = amount * normal(frames, generator, len(frames), 3, 3)
+    """The random taps sum to zero, so an even area keeps its colour.
+
+    They are the same on opposite sides, since any other part would move edges, and could only strengthen detail.
+    """
+    taps = normal(frames, generator, len(frames), 3, 3)
+    taps = amount * taps.lerp(taps.flip(1, 2), 0.5)
     return frames + filtered(frames, taps - taps.mean(dim=(1, 2), keepdim=True))
 
 
 def _recoloured(frames: Tensor, amount: Tensor, generator: Generator | None) -> Tensor:
-    """Each channel's values go through a random curve of its own."""
+    """All channels go through one smooth random curve, and each through a weaker one of its own."""
     batch, count, channels = frames.shape[:3]
-    knots = amount * normal(frames, generator, batch, channels, _CURVE_KNOTS)
-    curves = F.interpolate(knots, _CURVE_LEVELS, mode="linear", align_corners=True)
+
+    def curve(lines: int, knots: int) -> Tensor:
+        heights = normal(frames, generator, batch, lines, knots)
+        return F.interpolate(heights, _CURVE_LEVELS, mode="linear", align_corners=True)
+
+    own, shared = curve(channels, _OWN_KNOTS), curve(1, _SHARED_KNOTS)
+    curves = amount * torch.add(_OWN_CURVE * own, shared, alpha=_SHARED_CURVE)
     levels = (frames * (_CURVE_LEVELS - 1)).nan_to_num().long().flatten(3)
     return frames + curves[:, None].expand(-1, count, -1, -1).gather(3, levels).view(frames.shape)
 

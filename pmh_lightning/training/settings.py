@@ -18,6 +18,8 @@ Penalty = Literal["difference", "jvp", "exact"]
 #: From each layer's clean features, its perturbed ones, and the encoder's input tensors by name, to the penalty.
 Distance = Callable[[list[Tensor], list[Tensor], dict[str, Tensor]], Tensor]
 
+_FRACTION = 0.25
+
 
 @dataclass(frozen=True)
 class Arguments:
@@ -29,7 +31,7 @@ class Arguments:
     inject: str | None = None
     arm: Arm = "matched"
     scheme: Scheme = "mixed"
-    fraction: float = 0.25
+    fraction: float | None = None
     weight: float | None = None
     warmup: int | float = 0
     ramp: int | float | None = None
@@ -55,7 +57,8 @@ class Arguments:
         given = {field.name: getattr(self, field.name) for field in fields(StepSettings)}
         # Nothing says how a distance of the user's own grows with the features' movement.
         weight = 1.0 if self.weight is None and self.distance is not None else self.weight
-        given.update(weight=weight, unit=self.unit or "staggered")
+        fraction = _FRACTION if self.fraction is None else self.fraction
+        given.update(weight=weight, fraction=fraction, unit=self.unit or "staggered")
         return StepSettings(**given)
 
 

@@ -13,7 +13,8 @@ from torch.nn import functional as F
 
 from pmh_lightning import PMHCallback
 from pmh_lightning.nuisance import Generic, ImageMixture, Nuisance, ScaledNoise
-from tests.support import Net, assert_same_training, batches, fit
+from pmh_lightning.nuisance.generic import _sharpened_or_smeared
+from tests.support import History, Net, assert_same_training, batches, fit
 
 
 def seeded():
@@ -89,6 +90,29 @@ def test_images_get_the_mixture_which_warps_unless_the_targets_are_masks(is_dens
     callback, mixture = PMHCallback(seed=0), ImageMixture(warp=not is_dense)
     assert_same_training(fit_pictures(callback, is_dense), fit_pictures(PMHCallback(mixture, seed=0), is_dense), atol=0)
     assert f"No nuisance was named, so δ is {mixture!r}." in callback._announced
+
+
+@pytest.mark.parametrize(
+    ("options", "rows", "penalties"),
+    [({}, 4, 3), ({"arm": "isotropic"}, 4, 3), ({"fraction": 0.25}, 2, 3), ({"fraction": 0.5}, 4, 5)],
+)
+def test_by_default_the_mixture_perturbs_half_of_each_batch_and_has_the_penalty_on_a_quarter_of_them(
+    options, rows, penalties, monkeypatch
+):
+    drawn, sample = [], ImageMixture.sample
+    monkeypatch.setattr(ImageMixture, "sample", lambda self, x, *rest: drawn.append(len(x)) or sample(self, x, *rest))
+    data = batches(*[(IMAGES, torch.arange(8) % 2)] * 9)
+    fit(Pictures(), PMHCallback(**options), history := History(), data=data, max_epochs=1)
+    assert drawn[-9:] == [rows] * 9
+    assert len(set(history["penalty"])) == penalties
+
+
+def test_the_mixtures_filter_weakens_detail_about_as_often_as_it_strengthens_it():
+    stripes = (0.5 + 0.1 * torch.sin(torch.arange(16) * torch.pi / 2)).expand(2000, 1, 1, 16, 16)
+    changed = _sharpened_or_smeared(stripes, torch.full((2000, 1, 1), 0.3), seeded())[..., 4:12, 4:12]
+    assert float((changed.flatten(1).std(1) < stripes[0, ..., 4:12, 4:12].std()).float().mean()) == pytest.approx(
+        0.5, abs=0.05
+    )
 
 
 def test_a_table_and_a_hidden_layer_get_scaled_noise():

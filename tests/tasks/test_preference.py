@@ -150,6 +150,19 @@ def test_it_learns_and_its_scores_are_those_of_a_plain_loop(task, kind, epochs, 
     write(), write_language_model()
     assert logged_by("fit", task, f"{SMALL} --trainer.max_epochs={epochs} {where}")["pmh/penalty"] > 0
     assert all(re.search("lora_|^head", name) for name in torch.load(checkpoint(), weights_only=True)["state_dict"])
+    logged = scores_that_a_plain_loop_confirms(task, kind, where)
+    assert logged["test/accuracy"] > 0.8
+    if task == "dpo":  # a trained reward model ranks these few pairs rightly in every style
+        assert logged["test/style_wins"] > 0
+
+
+def test_a_style_overturns_rankings_of_a_reward_model_that_has_taken_one_step():
+    write(), write_language_model()
+    logged_by("fit", "reward", f"{SMALL} --trainer.max_steps=1")
+    assert scores_that_a_plain_loop_confirms("reward", RewardModel)["test/style_wins"] > 0
+
+
+def scores_that_a_plain_loop_confirms(task, kind, where=""):
     logged = logged_by("test", task, f"{SMALL} --ckpt_path={checkpoint()} {where}")
     model, data = kind.load_from_checkpoint(checkpoint()).eval(), PreferenceData("sample")
     data.setup("test")
@@ -162,7 +175,7 @@ def test_it_learns_and_its_scores_are_those_of_a_plain_loop(task, kind, epochs, 
         return *rewards, torch.cat(features)
 
     chosen, rejected, features = read(data.test_set)
-    assert logged["test/accuracy"] == (chosen > rejected).float().mean() > 0.8
+    assert logged["test/accuracy"] == (chosen > rejected).float().mean()
     predicted = model.predict_step(data.collate(data.test_set))
     torch.testing.assert_close(predicted, torch.stack([chosen, rejected], dim=1), atol=1e-4, rtol=1e-4)
     wins, tdis = [], []
@@ -175,7 +188,7 @@ def test_it_learns_and_its_scores_are_those_of_a_plain_loop(task, kind, epochs, 
         assert found == pytest.approx([is_right.mean().item(), wins[-1], tdis[-1]], rel=1e-3, abs=1e-6)
     assert [logged["test/style_wins"], logged["test/style_tdi"]] == pytest.approx([sum(wins) / 6, sum(tdis) / 6], 1e-3)
     assert min(tdis) > 0
-    assert max(wins) > 0 or task == "reward"  # which may rank these few pairs rightly in every style
+    return logged
 
 
 @pytest.mark.parametrize(
