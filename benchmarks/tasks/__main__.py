@@ -11,6 +11,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import yaml
+
 from benchmarks.tasks import records
 from pmh_lightning.audit.claims import published
 from pmh_lightning.cli.configs import authors_configs
@@ -18,7 +20,6 @@ from pmh_lightning.study import StudyResult
 
 SIZES = {path.stem: path for path in sorted(Path(__file__).with_name("sizes").glob("*.yaml"))}
 RECIPES = ("default", "authors")
-_ARMS_OF_THE_CALLBACK = ("augment", "augment_full", "matched")
 
 
 def options_of(task: str, recipe: str) -> list[str]:
@@ -59,7 +60,8 @@ def main(argv: list[str] | None = None) -> None:
             study = ["study", task, *options_of(task, recipe), "--data.root", root]
             file = options.results / f"{name}.json"
             plain = [run for run in records.read(file).runs if run.arm == "erm"] if options.keep_plain else []
-            study += ["--arms", *_ARMS_OF_THE_CALLBACK] if plain else []
+            if plain:
+                study += ["--arms", *(arm for arm in yaml.safe_load(SIZES[task].read_bytes())["arms"] if arm != "erm")]
             command = [sys.executable, "-m", "pmh_lightning", *study, "--out", options.work / name, *for_study]
             subprocess.run(list(map(str, command)), check=True)
             result = StudyResult.load(options.work / name)

@@ -6,6 +6,10 @@ sets the samples apart. A penalty P on features of unit length has a gradient of
 features and of δ. A model that has not begun to learn gives all samples much the same features, or has a loss that
 hardly depends on them. Either way S is small, and the penalty holds back.
 
+Features move mostly in the directions in which they differ between samples, and the weights answer most to a push in
+those. Where g points elsewhere, as under a wide head that is still learning, the penalty would outweigh the task at the
+weights. So S is also multiplied by g's ``alignment`` with those directions.
+
 S is read in the ordinary backward pass of a few steps that add no penalty, so it costs no further pass.
 """
 
@@ -23,6 +27,10 @@ RATIO = 1 / 16
 #: The batches from one reading to the next. It is a prime, so that it takes its share of any rhythm of penalties.
 _PERIOD = 13
 _NEW_READINGS_SHARE = 0.5
+#: Networks that had learnt CIFAR-10 or HAR had 0.4 to 0.55 of the energy that ``alignment`` compares, and one that was
+#: learning Market-1501's 751 people had 0.05. The floor keeps the penalty from ever being switched off.
+_ALIGNED, _LEAST_ALIGNMENT = 0.4, 1 / 8
+_MOST_DIRECTIONS = 128
 #: Below this, a penalty is rounding, and its root has no gradient worth following.
 _LEAST_PENALTY = 1e-12
 
@@ -53,7 +61,7 @@ class GradientReading:
         if not self._normalize:  # they are compared as they are, which is as if each had unit length
             size = size / _norm(values).clamp_min(torch.finfo(size.dtype).tiny) * len(values) ** 0.5
         self._size = size
-        features.register_hook(partial(self._note_gradient, size))
+        features.register_hook(partial(self._note_gradient, size, _directions(values)))
 
     def watch_loss(self, loss: Tensor) -> None:
         """Accumulation and a GradScaler multiply the loss later on, and the gradient that reaches it says by what."""
@@ -64,10 +72,11 @@ class GradientReading:
     def _note_loss_scale(self, gradient: Tensor) -> None:
         self._loss_scale = gradient.detach().reshape(()).abs()
 
-    def _note_gradient(self, size: Tensor, gradient: Tensor | None) -> None:
+    def _note_gradient(self, size: Tensor, directions: Tensor, gradient: Tensor | None) -> None:
         # A gradient that the step takes for its own ends, such as a force, comes before that of the loss.
         if self._loss_scale is not None and self._sensitivity is None and gradient is not None and size is self._size:
-            self._sensitivity = _norm(gradient.detach()) / self._loss_scale * size
+            gradient = gradient.detach()
+            self._sensitivity = _norm(gradient) / self._loss_scale * size * alignment(gradient, directions)
 
 
 class Balance:
@@ -120,6 +129,31 @@ def balanced(penalty: Tensor, sensitivity: Tensor) -> tuple[Tensor, Tensor]:
     root = penalty.clamp_min(_LEAST_PENALTY).sqrt()
     strength = RATIO * sensitivity
     return strength * root, strength / (2 * root.detach())
+
+
+def alignment(gradient: Tensor, directions: Tensor) -> Tensor:
+    """The gradient's energy along ``directions``, over that of a typical one of them, scaled and limited to 1."""
+    with torch.autocast(gradient.device.type, enabled=False):
+        along, typical = ((_of_unit_norm(x) @ directions.T).square().sum() for x in (_vectors(gradient), directions))
+    return (along / (_ALIGNED * typical)).nan_to_num(1, 1).clamp(_LEAST_ALIGNMENT, 1)
+
+
+def _directions(features: Tensor) -> Tensor:
+    """How some of the feature vectors differ from their mean, as a copy that an in-place layer cannot change."""
+    vectors = _vectors(features)
+    # An odd stride does not keep to one column of a map.
+    some = vectors[:: len(vectors) // _MOST_DIRECTIONS | 1].float()
+    return _of_unit_norm(some - some.mean(dim=0))
+
+
+def _vectors(x: Tensor) -> Tensor:
+    """One for each sample, token or position of a map."""
+    x = x.movedim(1, -1) if x.ndim > 3 else x
+    return x.flatten(0, -2) if x.ndim > 1 else x[:, None]
+
+
+def _of_unit_norm(x: Tensor) -> Tensor:
+    return x.float() / _norm(x).float()
 
 
 def _norm(x: Tensor) -> Tensor:

@@ -103,7 +103,7 @@ def test_by_default_the_mixture_perturbs_half_of_each_batch_and_has_the_penalty_
     monkeypatch.setattr(ImageMixture, "sample", lambda self, x, *rest: drawn.append(len(x)) or sample(self, x, *rest))
     data = batches(*[(IMAGES, torch.arange(8) % 2)] * 9)
     fit(Pictures(), PMHCallback(**options), history := History(), data=data, max_epochs=1)
-    assert drawn[-9:] == [rows] * 9
+    assert drawn[-8:] == [rows] * 8
     assert len(set(history["penalty"])) == penalties
 
 

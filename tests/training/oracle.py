@@ -10,6 +10,12 @@ from tests.callbacks.oracle import shared_batch_norm
 from tests.support import Net, wobble
 
 
+def alignment(gradient, features):
+    covariance = features.T.cov()
+    along = (gradient @ covariance * gradient).sum() / gradient.square().sum()
+    return (along / (covariance.square().sum() / covariance.trace()) / 0.4).clamp(1 / 8, 1)
+
+
 class DefaultsByHand(Net):
     """``Net`` under ``PMHCallback(Transform(wobble), seed=0)``, for one epoch. Only the rows' seed is borrowed."""
 
@@ -30,7 +36,8 @@ class DefaultsByHand(Net):
         loss = F.cross_entropy(self.head(features), y)
         if is_read:
             spread = (len(x) * features.detach().var(dim=0, correction=0).sum()).sqrt()
-            reading = torch.autograd.grad(loss, features, retain_graph=True)[0].norm() * spread
+            (gradient,) = torch.autograd.grad(loss, features, retain_graph=True)
+            reading = gradient.norm() * spread * alignment(gradient, features.detach())
             reading = self.all_gather(reading).mean()
             self.sensitivity = reading if self.sensitivity is None else (self.sensitivity + reading) / 2
         if is_read or not has_turn:

@@ -10,9 +10,10 @@ from torch.nn import functional as F
 
 from pmh_lightning import PMH, PMHCallback
 from pmh_lightning.nuisance import Isotropic, Transform
+from pmh_lightning.training.balance import GradientReading
 from pmh_lightning.training.settings import Arguments
 from tests.support import History, Net, Recorded, assert_same_training, batches, fit, loader, rows, weights, wobble
-from tests.training.oracle import DefaultsByHand
+from tests.training.oracle import DefaultsByHand, alignment
 
 LAYERS = {"plain": [], "dropout": [nn.Dropout(0.3)], "batch norm": [nn.BatchNorm1d(8)]}
 
@@ -81,7 +82,8 @@ def test_the_penaltys_gradient_at_the_features_is_a_share_of_the_tasks_that_foll
     (both,) = torch.autograd.grad(pmh.loss(lambda x: F.cross_entropy(model(x), y), x), seen[0])
     (task,) = torch.autograd.grad(F.cross_entropy(model.head(seen[0]), y), seen[0])
     spread = float(seen[0].detach().var(dim=0).sum() / seen[0].detach().square().mean(dim=0).sum()) ** 0.5
-    assert float((both - task).norm() / task.norm()) == pytest.approx(spread / 16, rel=0.05)
+    expected = spread * float(alignment(task, seen[0].detach())) / 16
+    assert float((both - task).norm() / task.norm()) == pytest.approx(expected, rel=0.05)
 
 
 def test_the_penalty_holds_back_while_the_loss_ignores_the_features():
@@ -98,6 +100,18 @@ def test_the_penalty_holds_back_while_all_samples_have_the_same_features_unless_
     for _ in range(2):
         pmh.loss(lambda x: F.cross_entropy(model(x), y), alike.clone()).backward()
     assert (float(pmh.metrics["pmh/share"]) > 1e-5) == (size == 1)
+
+
+@pytest.mark.parametrize(("shape", "channels"), [((64, 2), 1), ((8, 50, 2), 2), ((8, 2, 16, 16), 1)])
+@pytest.mark.parametrize(("read", "expected"), [(0, 1), (1, 1 / 8)])
+def test_the_penalty_is_weaker_where_the_loss_reads_what_the_features_hardly_vary_in(shape, channels, read, expected):
+    features = (torch.randn(shape).movedim(channels, -1) * torch.tensor([1, 0.01])).movedim(-1, channels)
+    reading = GradientReading(normalize=True)
+    reading.watch_features(features.requires_grad_())
+    reading.watch_loss(loss := features.select(channels, read).square().sum())
+    loss.backward()
+    unweakened = features.grad.norm() * (features - features.mean(dim=0)).detach().norm()
+    assert float(reading.sensitivity / unweakened) == pytest.approx(expected, rel=1e-3)
 
 
 class ReadsTheLastState(Net):

@@ -1,6 +1,6 @@
 # A pretrained MobileNetV3 on images of 96 × 48 pixels, with all of the data and by the official protocol.
 seeds: 3
-arms: [erm, augment, augment_full, matched]
+arms: [erm, augment, matched]
 model:
   init_args: {network: mobilenetv3_small_100.lamb_in1k, learning_rate: 1.2e-3}
 data:
