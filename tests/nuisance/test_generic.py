@@ -49,6 +49,12 @@ def test_without_its_warp_the_mixture_moves_no_pixel(warp):
     assert bool(effect.max() > 1e-4) == warp == ImageMixture(warp=warp).moves_pixels
 
 
+@pytest.mark.parametrize("warp", [True, False])
+def test_the_mixture_leaves_few_samples_as_they_were(warp):
+    delta = ImageMixture(warp=warp).sample(IMAGES.repeat(250, 1, 1, 1), seeded())
+    assert (delta.flatten(1).abs().amax(dim=1) < 1e-4).float().mean() < 0.04
+
+
 def test_scaled_noise_follows_each_columns_spread_and_leaves_gaps_alone():
     x = torch.randn(4000, 3) * torch.tensor([1e-3, 1e3, 1]) + 50
     x[0, 2] = torch.nan
