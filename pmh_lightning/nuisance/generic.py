@@ -67,8 +67,8 @@ class ImageMixture(Nuisance):
         warp, taps, curve, wave = (self.strength * amounts.relu()).unbind()
         if self.warp:
             changed = _warped(changed, _WARP * warp, generator)
-        else:  # or one sample in 16 would get no change at all
-            curve = torch.maximum(curve, warp)
+        else:  # every sample gets a curve, or one in 16 would get no change at all
+            curve = self.strength * amounts[2].abs()
         changed = _sharpened_or_smeared(changed, _FILTER * taps, generator).clamp(0, 1)
         changed = _with_wave(_recoloured(changed, curve, generator), _WAVE * wave, generator)
         return (changed.clamp(0, 1) - pixels) * span

@@ -49,10 +49,10 @@ def test_without_its_warp_the_mixture_moves_no_pixel(warp):
     assert bool(effect.max() > 1e-4) == warp == ImageMixture(warp=warp).moves_pixels
 
 
-@pytest.mark.parametrize("warp", [True, False])
-def test_the_mixture_leaves_few_samples_as_they_were(warp):
+@pytest.mark.parametrize(("warp", "most"), [(True, 0.04), (False, 0.002)])
+def test_the_mixture_leaves_few_samples_as_they_were(warp, most):
     delta = ImageMixture(warp=warp).sample(IMAGES.repeat(250, 1, 1, 1), seeded())
-    assert (delta.flatten(1).abs().amax(dim=1) < 1e-4).float().mean() < 0.04
+    assert (delta.flatten(1).abs().amax(dim=1) < 1e-4).float().mean() < most
 
 
 def test_scaled_noise_follows_each_columns_spread_and_leaves_gaps_alone():
