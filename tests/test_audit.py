@@ -125,8 +125,8 @@ def test_only_what_changes_the_result_counts_as_a_departure_from_the_recipe():
         "8",
         "--trainer.log_every_n_steps",
         "3",
-        "--pmh.scheme",
-        "mixed",  # the default
+        "--pmh.fraction",
+        "0.25",  # the default
     ]
     main(["study", "digits", "--out", "out", "--seeds", "1", "--arms", "erm", *options])
     result = StudyResult.load("out")

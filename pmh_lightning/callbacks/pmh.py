@@ -41,8 +41,7 @@ class PMHCallback(StepCallback):
         scheme: The way the two passes are arranged. ``"mixed"`` perturbs samples inside the module's own pass, so the
             task loss sees them, and gets their clean features from a pass without gradient. ``"paired"`` leaves the
             module's pass clean, and runs the perturbed samples in a second pass with gradient.
-        fraction: The share of samples that are perturbed, on average. By default it is a quarter. The image mixture
-            then perturbs half of each batch, and still has the penalty on a quarter of the batches.
+        fraction: The share of samples that are perturbed, on average.
         weight: The factor that the penalty is multiplied by once the ramp is over. By default it sets itself, so that
             the penalty's gradient at the features is at most 1/16 of the task's. With ``distance`` the default is 1.
         warmup: The time at the start during which nothing is perturbed. A float is a share of training, and an int is a
@@ -116,7 +115,7 @@ class PMHCallback(StepCallback):
         inject: str | None = None,
         arm: Arm = "matched",
         scheme: Scheme = "mixed",
-        fraction: float | None = None,
+        fraction: float = 0.25,
         weight: float | None = None,
         warmup: int | float = 0,
         ramp: int | float | None = None,

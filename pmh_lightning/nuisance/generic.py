@@ -132,11 +132,6 @@ class Generic(Nuisance):
         return "Generic()"
 
 
-def is_image_mixture(nuisance: Nuisance) -> bool:
-    """Whether it is an ``ImageMixture``, or has chosen one."""
-    return isinstance(nuisance._chosen if isinstance(nuisance, Generic) else nuisance, ImageMixture)
-
-
 def grid_of_samples(nuisance: Nuisance, images: Tensor, draws: int = 4) -> Tensor:
     """One picture ``(3, height, width)`` from 0 to 1: a row of ``images``, above a row for each draw of δ."""
     generator = generator_for(images.device, "preview")

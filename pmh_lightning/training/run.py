@@ -14,9 +14,9 @@ from pmh_lightning._engine import DryRun, Interceptor, Loop, Observations, Plan,
 from pmh_lightning._probing.perturbation import interceptor_for
 from pmh_lightning._probing.views import ViewBatches
 from pmh_lightning._storage.migrations.training import STATE_FORMAT, upgraded_state
-from pmh_lightning.nuisance import Generic, Nuisance, SecondView
+from pmh_lightning.nuisance import Generic, ImageMixture, Nuisance, SecondView
 from pmh_lightning.nuisance.base import require_nuisance
-from pmh_lightning.nuisance.generic import grid_of_samples, is_image_mixture
+from pmh_lightning.nuisance.generic import grid_of_samples
 from pmh_lightning.randomness import derive_seed
 from pmh_lightning.training import checks
 from pmh_lightning.training.arms import ArmNuisance
@@ -33,8 +33,6 @@ from pmh_lightning.training.zero_delta import ZeroDeltaCheck
 StepWrapper = Callable[..., Any]
 
 _IMAGES_SHOWN = 8
-#: Its changes are many and often slight. On CIFAR-10's validation images, half gained a point on a quarter at no cost.
-_ROWS_OF_THE_IMAGE_MIXTURE = 0.5
 
 
 class Training:
@@ -189,11 +187,6 @@ class Training:
         takes_rows = plan is None or plan.row_inputs or (self.settings.unit == "staggered" and plan.sample_input)
         return bool(takes_rows) or progress.rounded(self.settings.fraction) > 0
 
-    def _row_share(self) -> float:
-        """The share of a staggered batch that is perturbed. It is known once the nuisance has seen the input."""
-        takes_more = self.arguments.fraction is None and is_image_mixture(self.arguments.nuisance)
-        return _ROWS_OF_THE_IMAGE_MIXTURE if takes_more else self.settings.fraction
-
     def _weighting(self, progress: Progress) -> Weighting:
         assert self._factor is not None
         if self.settings.weight is not None or not self.settings.penalises:
@@ -232,7 +225,6 @@ class Training:
             weighting=weighting,
             progress=progress,
             seed=seed,
-            row_share=self._row_share,
             unlabelled_penalty=unlabelled,
         )
         self._outcome = perturbed.outcome
@@ -259,7 +251,7 @@ class Training:
         checks.check_plan(plan, observations, self.settings, self.arm.current)
         self._check_gradient_path_once(loop, plan)
         nuisance = self.arguments.nuisance
-        if isinstance(nuisance, Generic) and is_image_mixture(nuisance):
+        if isinstance(nuisance, Generic) and isinstance(nuisance._chosen, ImageMixture):
             self._unseen_images = observations.at_sites[None][:_IMAGES_SHOWN].clone()
         if self.settings.unit == "batches":
             return "`unit` is 'batches'"

@@ -18,8 +18,6 @@ Penalty = Literal["difference", "jvp", "exact"]
 #: From each layer's clean features, its perturbed ones, and the encoder's input tensors by name, to the penalty.
 Distance = Callable[[list[Tensor], list[Tensor], dict[str, Tensor]], Tensor]
 
-_FRACTION = 0.25
-
 
 @dataclass(frozen=True)
 class Arguments:
@@ -31,7 +29,7 @@ class Arguments:
     inject: str | None = None
     arm: Arm = "matched"
     scheme: Scheme = "mixed"
-    fraction: float | None = None
+    fraction: float = 0.25
     weight: float | None = None
     warmup: int | float = 0
     ramp: int | float | None = None
@@ -57,8 +55,7 @@ class Arguments:
         given = {field.name: getattr(self, field.name) for field in fields(StepSettings)}
         # Nothing says how a distance of the user's own grows with the features' movement.
         weight = 1.0 if self.weight is None and self.distance is not None else self.weight
-        fraction = _FRACTION if self.fraction is None else self.fraction
-        given.update(weight=weight, fraction=fraction, unit=self.unit or "staggered")
+        given.update(weight=weight, unit=self.unit or "staggered")
         return StepSettings(**given)
 
 

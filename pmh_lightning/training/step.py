@@ -80,12 +80,10 @@ class PerturbedStep:
         weighting: Weighting,
         progress: Progress,
         seed: int,
-        row_share: Callable[[], float] | None = None,
         unlabelled_penalty: Callable[[], Tensor] | None = None,
     ) -> None:
         self._loop, self._interceptor, self._settings, self._nuisance = loop, interceptor, settings, nuisance
         self._weighting, self._progress = weighting, progress
-        self._row_share = row_share or (lambda: settings.fraction)
         self._unlabelled_penalty = None
         has_turn = settings.unit == "rows" or self._is_turn
         if unlabelled_penalty is not None and weighting.has_penalty and has_turn:
@@ -170,7 +168,7 @@ class PerturbedStep:
         path = plan.sample_input if is_staggered or plan.row_inputs else None
         samples = None if path is None else call.tensors().get(path)
         count = 1 if samples is None else len(samples)
-        expected = (self._row_share() if is_staggered else fraction) * count
+        expected = fraction * count
         chosen = self._progress.rounded(expected)
         if chosen == 0:
             return None

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from pmh_lightning import PMHCallback
 from pmh_lightning.nuisance import Generic, ImageMixture, Nuisance, ScaledNoise
 from pmh_lightning.nuisance.generic import _sharpened_or_smeared
-from tests.support import History, Net, assert_same_training, batches, fit
+from tests.support import Net, assert_same_training, batches, fit
 
 
 def seeded():
@@ -96,21 +96,6 @@ def test_images_get_the_mixture_which_warps_unless_the_targets_are_masks(is_dens
     callback, mixture = PMHCallback(seed=0), ImageMixture(warp=not is_dense)
     assert_same_training(fit_pictures(callback, is_dense), fit_pictures(PMHCallback(mixture, seed=0), is_dense), atol=0)
     assert f"No nuisance was named, so δ is {mixture!r}." in callback._announced
-
-
-@pytest.mark.parametrize(
-    ("options", "rows", "penalties"),
-    [({}, 4, 3), ({"arm": "isotropic"}, 4, 3), ({"fraction": 0.25}, 2, 3), ({"fraction": 0.5}, 4, 5)],
-)
-def test_by_default_the_mixture_perturbs_half_of_each_batch_and_has_the_penalty_on_a_quarter_of_them(
-    options, rows, penalties, monkeypatch
-):
-    drawn, sample = [], ImageMixture.sample
-    monkeypatch.setattr(ImageMixture, "sample", lambda self, x, *rest: drawn.append(len(x)) or sample(self, x, *rest))
-    data = batches(*[(IMAGES, torch.arange(8) % 2)] * 9)
-    fit(Pictures(), PMHCallback(**options), history := History(), data=data, max_epochs=1)
-    assert drawn[-8:] == [rows] * 8
-    assert len(set(history["penalty"])) == penalties
 
 
 def test_the_mixtures_filter_weakens_detail_about_as_often_as_it_strengthens_it():
