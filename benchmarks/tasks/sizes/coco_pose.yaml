@@ -1,6 +1,6 @@
 # A pretrained ResNet-18 on crops of 160 × 128 pixels, from two small copies of the data.
 seeds: 3
-arms: [erm, augment, matched]
+arms: [erm, augment, augment_full, matched]
 model:
   init_args: {network: resnet18.a1_in1k, upsampling_width: 64, learning_rate: 2.0e-3}
 data:
