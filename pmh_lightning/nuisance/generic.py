@@ -170,7 +170,7 @@ def _sharpened_or_smeared(frames: Tensor, amount: Tensor, generator: Generator |
 
 
 def _recoloured(frames: Tensor, amount: Tensor, generator: Generator | None) -> Tensor:
-    """All channels go through one smooth random curve, and each through a weaker one of its own."""
+    """All channels go through one broad random curve, and each through a weaker one of its own."""
     batch, count, channels = frames.shape[:3]
 
     def curve(lines: int, knots: int) -> Tensor:

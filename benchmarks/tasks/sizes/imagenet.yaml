@@ -1,6 +1,6 @@
 # The pretrained ViT-B/16 at 80 pixels, on ten classes of Tiny ImageNet with all of their test images.
 seeds: 3
-arms: [erm, augment, matched]
+arms: [erm, augment, augment_full, matched]
 model:
   init_args: {learning_rate: 2.0e-4}
 data:
