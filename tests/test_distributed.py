@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 from pmh_lightning import PMH, GeometryMonitor, PMHCallback
 from pmh_lightning.callbacks import VAT, AdversarialTraining, DeepCORAL, GroupDRO
@@ -21,6 +21,7 @@ from pmh_lightning.metrics import TDI, Drift, LayoutTDI, functional
 from pmh_lightning.nuisance import Isotropic, Subspace, Transform
 from pmh_lightning.study import study
 from tests.callbacks.oracle import shared_batch_norm
+from tests.callbacks.test_adapting import accuracy, blobs, normalised
 from tests.callbacks.test_baselines import InParts, with_sites
 from tests.callbacks.test_schemes import schemes
 from tests.callbacks.test_steps import Adversarial
@@ -305,3 +306,9 @@ def test_a_study_with_an_estimate_and_baselines_runs_in_two_processes():
     )
     assert found.preflight["coverage"].value == pytest.approx(1)
     assert [run.metrics["drift"] < 1e-5 for run in found.runs] == [True, False, False]
+
+
+def test_two_processes_adapt_to_a_deployment():
+    data, field = DataLoader(TensorDataset(*blobs(1280)), 32), blobs(200, offset=4, seed=1)[0]
+    adapted = fit(normalised(), PMHCallback(unlabelled=field), data=data, max_epochs=5, **two_processes())
+    assert accuracy(adapted, *blobs(1000, offset=4, seed=2)) > 0.92

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor, nn
+from torch import Tensor, autograd, nn
 
 from pmh_lightning._batches.calling import call_with
 from pmh_lightning._batches.pooling import first_features
@@ -16,6 +16,7 @@ from pmh_lightning._engine.discovery.trace import own_parameters
 from pmh_lightning._engine.dry_run import DryRun
 from pmh_lightning._engine.edits import Edit
 from pmh_lightning._engine.patching import Patch, StopPass
+from pmh_lightning._engine.step_callback import loss_of
 from pmh_lightning.errors import PMHError, require_choice
 
 
@@ -42,32 +43,51 @@ class Predictions:
         self._name = name
 
     @contextmanager
-    def caught(self, dry_run: DryRun) -> Iterator[Callable[[], Tensor]]:
-        """Catch the predictions in the user's own pass. Yields a function that gives them afterwards."""
-        name, own_pass, found = self.name_in(dry_run), running.now, []
+    def shown_to(self, watch: Callable[[Tensor], None], dry_run: DryRun) -> Iterator[None]:
+        """Inside the block, ``watch`` is given the predictions of each pass that learns, as soon as they are made."""
+        name = self.name_in(dry_run)
 
-        def keep(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            output = forward(*args, **kwargs)
-            if running.now is own_pass and _is_learning(output):
-                found.append(first_features(output, f"the output of {name!r}")[1].clone())
+        def show(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if _is_learning(output := forward(*args, **kwargs)):
+                watch(first_features(output, f"the output of {name!r}")[1])
             return output
 
-        with Patch(self._modules[name], "forward", keep):
+        with Patch(self._modules[name], "forward", show):
+            yield
+
+    @contextmanager
+    def caught(self, dry_run: DryRun) -> Iterator[Callable[[], Tensor]]:
+        """Catch the predictions in the user's own pass. Yields a function that gives them afterwards."""
+        own_pass, found = running.now, []
+
+        def keep(predictions: Tensor) -> None:
+            if running.now is own_pass:
+                found.append(predictions.clone())
+
+        with self.shown_to(keep, dry_run):
             yield partial(self._first, found)
 
     def from_dry_run(self, dry_run: DryRun, edits: Iterable[Edit] = ()) -> Tensor:
         """The predictions from a pass of their own, with ``edits`` applied, which ends as soon as they are made."""
-        name, found = self.name_in(dry_run), []
+        found = []
 
-        def keep(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if not _is_learning(output := forward(*args, **kwargs)):
-                return output
-            found.append(first_features(output, f"the output of {name!r}")[1])
+        def keep(predictions: Tensor) -> None:
+            found.append(predictions)
             raise StopPass
 
-        with Patch(self._modules[name], "forward", keep):
+        with self.shown_to(keep, dry_run):
             dry_run.run_edited(dry_run.batch, edits)
         return self._first(found)
+
+    def with_gradient(self, dry_run: DryRun) -> tuple[Tensor, Tensor] | None:
+        """The predictions on the batch at hand, and the loss's gradient at them, or None if there is none."""
+        found: list[Tensor] = []
+        with self.shown_to(found.append, dry_run):
+            loss = loss_of(dry_run.run(dry_run.batch))
+        if loss is None or not loss.requires_grad or not found:
+            return None
+        (gradient,) = autograd.grad(loss, found[0], allow_unused=True)
+        return None if gradient is None else (found[0], gradient)
 
     def _first(self, found: list[Tensor]) -> Tensor:
         if not found:

@@ -59,8 +59,9 @@ class PMHCallback(StepCallback):
         signal: The directions that carry the label, for ``arm="signal"``, as a tensor of shape ``(rank, *input shape)``
             or a subspace. By default they are the differences between the class means, or the regression weights, at
             the place where δ is added.
-        unlabelled: Samples without labels, such as a DataLoader or the name under which the DataModule holds one. Each
-            penalised step also perturbs a batch of them, and the penalty is the mean over the two batches.
+        unlabelled: Samples of the deployment, which need no labels: a tensor, a Dataset, a DataLoader, or the name
+            under which the DataModule holds one. The penalty is then the mean over a training batch and a batch of
+            these, and the model is adapted to them as ``adapt`` says.
         seed: The seed of the callback's own random numbers. By default it is derived from the global seed.
         unit: The thing that ``fraction`` is a share of. ``"staggered"`` perturbs that share of the samples in every
             batch, and computes the penalty on that share of the batches. ``"rows"`` computes it on every batch, which
@@ -71,6 +72,10 @@ class PMHCallback(StepCallback):
             returns the penalty as a scalar tensor.
         hard_cap: Whether a penalty that exceeds ``cap`` loses its gradient, as in most of the PMH authors' recipes. By
             default it is scaled down, and keeps its direction.
+        adapt: Whether the model is suited to the ``unlabelled`` samples, which doubles the cost of a step. A classifier
+            then takes their BatchNorm statistics and learns to confuse their classes less, so it may do worse on the
+            source. If no nuisance is named, perturbed samples also get their means and spreads. By default it is true
+            if there are such samples and no nuisance is named.
 
     Raises:
         PMHError: If an argument is out of range or conflicts with another. A model or Trainer on which the penalty
@@ -130,6 +135,7 @@ class PMHCallback(StepCallback):
         unit: Unit | None = None,
         distance: Distance | None = None,
         hard_cap: bool = False,
+        adapt: bool | None = None,
     ) -> None:
         super().__init__()
         self.nuisance = Generic() if nuisance is None else nuisance
@@ -138,7 +144,7 @@ class PMHCallback(StepCallback):
         self.warmup, self.ramp, self.cap, self.normalize = warmup, ramp, cap, normalize
         self.stop_gradient, self.task_mix, self.penalty = stop_gradient, task_mix, penalty
         self.signal, self.unlabelled, self.seed, self.unit = signal, unlabelled, seed, unit
-        self.distance, self.hard_cap = distance, hard_cap
+        self.distance, self.hard_cap, self.adapt = distance, hard_cap, adapt
         # Lightning wants distinct keys before it tells a callback its place among the others.
         self._name = f"pmh_{id(self)}"
         self._training = self._new_training()

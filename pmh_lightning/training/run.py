@@ -19,6 +19,8 @@ from pmh_lightning.nuisance.base import require_nuisance
 from pmh_lightning.nuisance.generic import grid_of_samples
 from pmh_lightning.randomness import derive_seed
 from pmh_lightning.training import checks
+from pmh_lightning.training.adapting.restyling import Restyling
+from pmh_lightning.training.adapting.run import Adaptation
 from pmh_lightning.training.arms import ArmNuisance
 from pmh_lightning.training.balance import Balance
 from pmh_lightning.training.health import Health
@@ -43,7 +45,10 @@ class Training:
         require_rereadable("unlabelled", arguments.unlabelled)
         self.arguments, self.settings = arguments, arguments.step_settings()
         self._schedule = Schedule(arguments.warmup, arguments.ramp)
-        self.arm = ArmNuisance(arguments.arm, arguments.nuisance, arguments.signal)
+        adapts = arguments.adapts and arguments.arm != "erm"
+        restyling = Restyling(arguments.nuisance) if adapts and not arguments.names_nuisance else None
+        self._adaptation = Adaptation(arguments.unlabelled, restyling) if adapts else None
+        self.arm = ArmNuisance(arguments.arm, restyling or arguments.nuisance, arguments.signal)
         self._seed, self.batches = arguments.seed, 0
         self._balance = Balance(arguments.normalize)
         #: What was found in the model, as the user was told it.
@@ -60,6 +65,7 @@ class Training:
     def state_dict(self) -> dict[str, Any]:
         own: dict[str, Any] = {"format": STATE_FORMAT, "seed": self._seed, "batches": self.batches}
         own |= {"total_steps": self._schedule.total_steps, "unit": self.settings.unit, "weight": self.settings.weight}
+        own["adaptation"] = self._adaptation and self._adaptation.state_dict()
         return own | self._balance.state_dict() | self.arm.state_dict()
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
@@ -73,6 +79,8 @@ class Training:
         self.settings = replace(self.settings, unit=given.unit or state["unit"], weight=weight)
         self._balance.load_state_dict(state)
         self.arm.load_state_dict(state)
+        if self._adaptation is not None and state["adaptation"] is not None:
+            self._adaptation.load_state_dict(state["adaptation"])
 
     def check_loop(self, loop: Loop, position: int = 0, count: int = 1) -> None:
         """Refuse a loop that these settings do not suit. This is the one at ``position`` of ``count`` PMH callbacks."""
@@ -90,7 +98,7 @@ class Training:
         self.health = Health(self.settings.normalize)
         self._has_gradient_path, self._zero_delta = False, ZeroDeltaCheck(*self._live, self.settings)
         self._factor: float | None = None
-        self._lacks_reading = True
+        self._lacks_reading, self._has_said_how_it_adapts = True, False
         self._outcome, self.announced = Outcome(), None
 
     def start(self, *, is_trial: bool = False) -> None:
@@ -102,7 +110,9 @@ class Training:
             self._schedule.start(loop.total_steps(), is_trial=is_trial)
             if self.batches and self._schedule.factor(loop.steps_taken(self.batches) - 1) is not None:
                 self.health.note_earlier_training()
-        if given.unlabelled is not None and self.settings.penalises:
+        if self._adaptation is not None:
+            self._adaptation.start(loop, self._schedule.total_steps)
+        elif given.unlabelled is not None and self.settings.penalises:
             self._unlabelled = UnlabelledRows(loop, given.unlabelled, self.settings)
         if isinstance(given.nuisance, SecondView) and self.settings.arm in ("matched", "augment"):
             self._views = ViewBatches(loop, given.nuisance)
@@ -127,9 +137,10 @@ class Training:
         if self._factor is None:
             return partial(self._discovering_step, make_dry_run() if loop.takes_batches else None)
         weighting = self._weighting(progress)
-        if weighting.reading is None and not self._takes_batch(progress):
+        if weighting.reading is None and self._adaptation is None and not self._takes_batch(progress):
             return None
-        needs_dry_run = self._unlabelled or self._views or (not self._zero_delta.is_done and loop.takes_batches)
+        has_own_batches = self._adaptation or self._unlabelled or self._views
+        needs_dry_run = has_own_batches or (not self._zero_delta.is_done and loop.takes_batches)
         return partial(self._perturbed_step, progress, weighting, make_dry_run() if needs_dry_run else None)
 
     def end_batch(self, output: Any, *, may_wait: bool) -> None:
@@ -155,6 +166,7 @@ class Training:
         elif not factor or self._lacks_reading:
             weight = _as_tensor(0.0)
         values = {"weight": weight, "penalty": outcome.penalty, "share": outcome.share}
+        values["confusion"] = self._adaptation and self._adaptation.confusion
         return {name: value for name, value in values.items() if value is not None}
 
     def preview(self) -> Tensor | None:
@@ -165,6 +177,8 @@ class Training:
     def finish(self, *, is_trial: bool = False) -> None:
         """Let go of the model and the data, and warn if the penalty has not done its job."""
         self._live = self._unlabelled = self._views = None
+        if self._adaptation is not None:
+            self._adaptation.finish()
         if not is_trial:
             self.health.review_at_end()
 
@@ -213,9 +227,16 @@ class Training:
         self._check_gradient_path_once(loop, interceptor.plan)
         self._zero_delta.run(dry_run, nuisance)
         seed = derive_seed(self._seed, loop.rank, progress.batches)
-        unlabelled = (
-            partial(self._unlabelled.penalty, dry_run, nuisance, seed) if self._unlabelled and dry_run else None
-        )
+        unlabelled, deployment = None, None
+        has_turn = self.settings.unit == "rows" or progress.rounded(self.settings.fraction) > 0
+        has_penalty = self.settings.penalises and weighting.has_penalty and has_turn
+        if self._adaptation and dry_run:
+            deployment = self._adaptation.pass_over_deployment(
+                dry_run, self.settings, nuisance, progress.batches, seed, has_penalty=has_penalty
+            )
+            unlabelled = deployment.penalty
+        elif self._unlabelled and dry_run and has_penalty:
+            unlabelled = self._unlabelled.penalty(dry_run, nuisance, seed)
         make_step = partial(ViewStep, self._views, dry_run) if self._views and dry_run else PerturbedStep
         perturbed = make_step(
             loop,
@@ -228,7 +249,10 @@ class Training:
             unlabelled_penalty=unlabelled,
         )
         self._outcome = perturbed.outcome
-        return self._concluded(perturbed.run(step, *args))
+        run = partial(perturbed.run, step, *args)
+        if self._adaptation and dry_run and deployment:
+            return self._concluded(self._adaptation.completed(run, dry_run, deployment, self._factor or 0.0))
+        return self._concluded(run())
 
     def _concluded(self, output: Any) -> Any:
         """A step that gave a loss must have shown its encoder, and what was chosen is announced once."""
@@ -245,6 +269,9 @@ class Training:
                 reason = "" if settings.unit == "batches" else f", since {plan.why_whole}"
                 self.announced += f" It takes {settings.fraction:.0%} of the batches whole{reason}."
             rank_zero_info(f"PMH ({settings.arm}, {settings.scheme}): {self.announced}")
+        if self._adaptation and self._factor is not None and not self._has_said_how_it_adapts:
+            rank_zero_info(f"PMH: {self._adaptation}")
+            self._has_said_how_it_adapts = True
         return output
 
     def _approve(self, loop: Loop, plan: Plan, observations: Observations) -> str | None:

@@ -9,6 +9,7 @@ from pmh_lightning._batches.reading import Rows
 from pmh_lightning._engine import Passes
 from pmh_lightning.errors import PMHError, require_choice, require_number
 from pmh_lightning.nuisance import Generic, Nuisance, PerPosition, Subspace
+from pmh_lightning.nuisance.base import innermost
 from pmh_lightning.nuisance.controls import ARMS, Arm
 from pmh_lightning.penalty import drift_penalty
 
@@ -44,12 +45,23 @@ class Arguments:
     unit: Unit | None = None
     distance: Distance | None = None
     hard_cap: bool = False
+    adapt: bool | None = None
 
     @staticmethod
     def of(nuisance: Nuisance | None, settings: dict[str, Any]) -> "Arguments":
         for name in settings:
             require_choice("settings", name, [field.name for field in fields(Arguments)])
         return Arguments(Generic() if nuisance is None else nuisance, **settings)
+
+    @property
+    def names_nuisance(self) -> bool:
+        return not all(isinstance(part, Generic) for part in innermost(self.nuisance))
+
+    @property
+    def adapts(self) -> bool:
+        if self.adapt and self.unlabelled is None:
+            raise PMHError("`adapt`: there is nothing to adapt to. Pass the deployment's samples as `unlabelled`.")
+        return self.unlabelled is not None and (not self.names_nuisance if self.adapt is None else self.adapt)
 
     def step_settings(self) -> "StepSettings":
         given = {field.name: getattr(self, field.name) for field in fields(StepSettings)}

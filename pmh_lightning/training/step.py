@@ -80,14 +80,10 @@ class PerturbedStep:
         weighting: Weighting,
         progress: Progress,
         seed: int,
-        unlabelled_penalty: Callable[[], Tensor] | None = None,
+        unlabelled_penalty: Tensor | None = None,
     ) -> None:
         self._loop, self._interceptor, self._settings, self._nuisance = loop, interceptor, settings, nuisance
-        self._weighting, self._progress = weighting, progress
-        self._unlabelled_penalty = None
-        has_turn = settings.unit == "rows" or self._is_turn
-        if unlabelled_penalty is not None and weighting.has_penalty and has_turn:
-            self._unlabelled_penalty = unlabelled_penalty()
+        self._weighting, self._progress, self._unlabelled_penalty = weighting, progress, unlabelled_penalty
         self._generator = generator_for(loop.device, seed)
         self._terms: list[_Term] = []
         self._awaiting_second_step: list[tuple[Passes, list[Tensor], float]] = []
@@ -127,7 +123,7 @@ class PerturbedStep:
             return
 
         self.outcome.was_due = True
-        rows = choice.rows if _can_be_cut(plan, call, choice.count) else None
+        rows = choice.rows if can_be_cut(plan, call, choice.count) else None
         passes = Passes(plan, call, rows, differentiable=settings.second_pass_has_gradient)
         with passes.first(edits, self._watch) as hooked:
             yield hooked
@@ -245,7 +241,7 @@ class PerturbedStep:
             self._keep(CallPenalty(penalty, clean, clean[-1]), scale)
 
 
-def _can_be_cut(plan: Plan, call: Call, count: int) -> bool:
+def can_be_cut(plan: Plan, call: Call, count: int) -> bool:
     """A later batch may bring an input that the first lacked, such as a mask, and which has not been tried in parts."""
     found = tuple(path for path, x in call.tensors().items() if x.shape[:1] == (count,))
     return bool(found) and found == plan.row_inputs

@@ -23,28 +23,43 @@ class UnlabelledRows:
     """Made when training starts."""
 
     def __init__(self, loop: Loop, given: Rows, settings: StepSettings) -> None:
-        if not loop.returns_loss:
-            raise PMHError(
-                "`unlabelled`: the penalty on these samples joins the loss that `training_step` returns, and under "
-                "manual optimisation there is none. Use automatic optimisation, or leave `unlabelled` out."
-            )
+        require_returned_loss(loop)
         self._batches, self._settings = RandomBatches(loop, "unlabelled", given, own_size=True), settings
 
     def penalty(self, dry_run: DryRun, nuisance: Nuisance, seed: int) -> Tensor:
         device, batch = dry_run.device, self._batches.batch(dry_run, derive_seed(seed, "rows"))
-        try:
+        with failures_explained(dry_run, batch):
             found = _penalty(dry_run, batch, self._settings, nuisance, generator_for(device, seed, "unlabelled"))
-        except RuntimeError as error:
-            ours, theirs = _kind(batch), _kind(dry_run.batch)
-            if ours == theirs or isinstance(error, torch.OutOfMemoryError):
-                raise
-            raise PMHError(
-                f"`unlabelled`: the model failed on samples of {ours}, where the training samples have {theirs} "
-                f"({error}). Prepare both in the same way."
-            ) from error
-        if not found.isfinite() and not all(x.isfinite().all() for _, x in tensors_in(batch)):
-            raise PMHError("`unlabelled`: a sample holds NaN or infinity. Drop such samples, or fill their gaps.")
+        require_finite(found, batch)
         return found
+
+
+def require_returned_loss(loop: Loop) -> None:
+    if not loop.returns_loss:
+        raise PMHError(
+            "`unlabelled`: the penalty on these samples joins the loss that `training_step` returns, and under "
+            "manual optimisation there is none. Use automatic optimisation, or leave `unlabelled` out."
+        )
+
+
+def require_finite(found: Tensor, batch: Any) -> None:
+    """``found`` was computed from ``batch``. A model that fills gaps itself may be given them."""
+    if not found.isfinite().all() and not all(x.isfinite().all() for _, x in tensors_in(batch)):
+        raise PMHError("`unlabelled`: a sample holds NaN or infinity. Drop such samples, or fill their gaps.")
+
+
+@contextmanager
+def failures_explained(dry_run: DryRun, batch: Any) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        ours, theirs = _kind(batch), _kind(dry_run.batch)
+        if ours == theirs or isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise PMHError(
+            f"`unlabelled`: the model failed on samples of {ours}, where the training samples have {theirs} "
+            f"({error}). Prepare both in the same way."
+        ) from error
 
 
 def _kind(batch: Any) -> str:

@@ -21,7 +21,7 @@ def upgraded_state(stored: dict[str, Any]) -> dict[str, Any]:
     if state["format"] < 3:
         state["unit"] = "rows"
     if state["format"] < 4:  # a weight that was given is given again, and the default was 1
-        state |= {"weight": 1.0, "sensitivity": None}
+        state |= {"weight": 1.0, "sensitivity": None, "adaptation": None}
     return state | {"format": STATE_FORMAT}
 
 

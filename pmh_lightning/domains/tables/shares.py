@@ -6,7 +6,8 @@ Each function takes the source's standardised rows ``x`` with their classes ``y`
 import torch
 from scipy import optimize, stats
 from torch import Tensor
-from torch.nn import functional as F
+
+from pmh_lightning.estimate.shares import likeliest_shares
 
 #: How often a deployment that is like the source is taken to differ.
 _FALSE_ALARMS = 1e-4
@@ -60,11 +61,8 @@ def shares_along_the_line(x: Tensor, y: Tensor, there: Tensor) -> Tensor | None:
 
 
 def shares_by_likelihood(logits: Tensor, prior: Tensor) -> Tensor | None:
-    """Saerens, Latinne and Decaestecker's estimate (2002), or None if the ``prior`` explains the rows about as well."""
-    ratios, shares = logits.double().softmax(dim=1) / prior, prior.double()
-    for _ in range(100):
-        counts = F.normalize(ratios * shares, p=1, dim=1).sum(dim=0)
-        shares = (counts + prior) / (len(logits) + 1)
+    """The likeliest shares, or None if the ``prior`` explains the rows about as well."""
+    ratios, shares = logits.double().softmax(dim=1) / prior, likeliest_shares(logits, prior)
     evidence = 2 * float((ratios @ shares).log().sum())
     return shares.float() if evidence > stats.chi2.isf(100 * _FALSE_ALARMS, len(prior) - 1) else None
 
