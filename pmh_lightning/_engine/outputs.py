@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, autograd, nn
 
@@ -18,6 +19,10 @@ from pmh_lightning._engine.edits import Edit
 from pmh_lightning._engine.patching import Patch, StopPass
 from pmh_lightning._engine.step_callback import loss_of
 from pmh_lightning.errors import PMHError, require_choice
+from pmh_lightning.randomness import generator_for
+
+_FEWEST_PROBES = 16
+_NAME_THE_HEAD = "Pass the name of the model's head as `output`."
 
 
 def layer_output(model: nn.Module, name: str, inputs: Any) -> Tensor | None:
@@ -36,7 +41,8 @@ def layer_output(model: nn.Module, name: str, inputs: Any) -> Tensor | None:
 class Predictions:
     """The first output of the submodule ``name``; by default, of the last that learns a weight matrix in a step."""
 
-    def __init__(self, model: nn.Module, name: str | None) -> None:
+    def __init__(self, model: nn.Module, name: str | None, advice: str = _NAME_THE_HEAD) -> None:
+        self._advice = advice
         self._modules = dict(model.named_modules(remove_duplicate=False))
         if name is not None:
             require_choice("output", name, self._modules)
@@ -79,22 +85,35 @@ class Predictions:
             dry_run.run_edited(dry_run.batch, edits)
         return self._first(found)
 
-    def with_gradient(self, dry_run: DryRun) -> tuple[Tensor, Tensor] | None:
-        """The predictions on the batch at hand, and the loss's gradient at them, or None if there is none."""
+    def probed(self, dry_run: DryRun) -> tuple[Tensor, Tensor] | None:
+        """Predictions that are scattered at random, and the loss's gradient at them times the batch's size.
+
+        They show the shape of the loss, which a new head's nearly equal ones would not. None means that it has none.
+        """
+        generator, gradients = generator_for(dry_run.device, "probe"), []
+        outputs: list[Tensor] = []
         found: list[Tensor] = []
-        with self.shown_to(found.append, dry_run):
-            loss = loss_of(dry_run.run(dry_run.batch))
-        if loss is None or not loss.requires_grad or not found:
-            return None
-        (gradient,) = autograd.grad(loss, found[0], allow_unused=True)
-        return None if gradient is None else (found[0], gradient)
+
+        def scatter(x: Tensor) -> None:
+            x.data.normal_(generator=generator)
+            found.append(x)
+
+        while sum(map(len, outputs)) < _FEWEST_PROBES:
+            found.clear()
+            with self.shown_to(scatter, dry_run):
+                loss = loss_of(dry_run.run(dry_run.batch))
+            if loss is None or not loss.requires_grad or not found or found[0].ndim < 2 or not len(found[0]):
+                return None
+            (gradient,) = autograd.grad(loss, found[0], allow_unused=True)
+            if gradient is None:
+                return None
+            outputs.append(found[0].detach())
+            gradients.append(len(gradient) * gradient)
+        return torch.cat(outputs), torch.cat(gradients)
 
     def _first(self, found: list[Tensor]) -> Tensor:
         if not found:
-            raise PMHError(
-                f"`output`: `training_step` does not call {self._name!r} with gradient. Pass the name of the model's "
-                "head as `output`."
-            )
+            raise PMHError(f"`training_step` does not call {self._name!r} with gradient. {self._advice}")
         return found[0] if found[0].element_size() > 2 else found[0].float()
 
     def name_in(self, dry_run: DryRun) -> str:
@@ -114,10 +133,7 @@ class Predictions:
                     hooks.enter_context(Patch(module, "forward", partial(note, name)))
             dry_run.run(dry_run.batch)
         if not called:
-            raise PMHError(
-                "`output`: no layer with a weight matrix runs in `training_step`. Pass the name of the model's head "
-                "as `output`."
-            )
+            raise PMHError(f"The step runs no layer with a weight matrix. {self._advice}")
         self._name = called[-1]
         rank_zero_info(f"The predictions are taken to be the output of {self._name!r}.")
         return self._name

@@ -166,7 +166,7 @@ class Training:
         elif not factor or self._lacks_reading:
             weight = _as_tensor(0.0)
         values = {"weight": weight, "penalty": outcome.penalty, "share": outcome.share}
-        values["confusion"] = self._adaptation and self._adaptation.confusion
+        values["confusion"] = None if self._adaptation is None else self._adaptation.confusion
         return {name: value for name, value in values.items() if value is not None}
 
     def preview(self) -> Tensor | None:

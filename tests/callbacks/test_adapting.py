@@ -120,6 +120,18 @@ def test_a_regression_does_not_lose_a_deployments_other_mean(caplog):
     assert "not a classifier's" in caplog.text
 
 
+@pytest.mark.parametrize("batch_size", [2, 16])
+def test_an_absolute_error_behind_a_new_head_of_zeros_is_not_taken_for_a_classifiers(batch_size):
+    class Absolute(Regressor):
+        def training_step(self, batch, batch_idx):
+            return F.l1_loss(self(batch[0])[:, 0], batch[0][:, 0])
+
+    nn.init.zeros_((module := Absolute()).head.weight)
+    (run := trainer(PMHCallback(unlabelled=FIELD), max_epochs=1)).fit(module, loader(32, batch_size))
+    assert "pmh/penalty" in run.callback_metrics
+    assert "pmh/confusion" not in run.callback_metrics
+
+
 def test_a_regression_on_signals_learns_to_ignore_the_deployments_gain_and_offset():
     def waves(count, gain=1.0, offset=0.0):
         frequency = 1 + 2 * torch.rand(count, 1, 1)
@@ -161,7 +173,7 @@ LOSSES = {
 @pytest.mark.parametrize(("width", "loss", "expected"), LOSSES.values(), ids=LOSSES)
 def test_the_gradient_says_whether_outputs_are_classes(width, loss, expected):
     outputs = (0.5 * torch.randn(16, width)).requires_grad_()
-    found = Head.of(outputs, *torch.autograd.grad(loss(outputs), outputs))
+    found = Head.of(outputs, *torch.autograd.grad(16 * loss(outputs), outputs))
     assert (found.classes, found.is_dense) == (expected.classes, expected.is_dense)
     assert found.scale == pytest.approx(expected.scale, rel=0.05)
 
@@ -178,13 +190,15 @@ def test_the_weights_give_a_deployment_the_sources_shares():
     torch.testing.assert_close(y.bincount(found).float() / found.sum(), torch.full((3,), 1 / 3), atol=0.04, rtol=0)
 
 
-def test_a_restyled_sample_has_a_deployment_samples_mean_and_spread_in_each_channel():
-    field, x = torch.randn(1, 3, 8, 8) * torch.tensor([1, 2, 3]).view(3, 1, 1) + 5, torch.randn(4, 3, 8, 8)
+def test_half_of_the_samples_get_a_deployment_samples_mean_and_spread_in_each_channel():
+    field, x = torch.randn(1, 3, 8, 8) * torch.tensor([1, 2, 3]).view(3, 1, 1) + 5, torch.randn(400, 3, 8, 8)
     restyling = Restyling(STILL)
     restyling.styles = Styles(1, statistics_along(field, 1))
-    changed = x + restyling.sample(x)
+    delta = restyling.sample(x)
+    changed = (x + delta)[delta.flatten(1).any(dim=1)]
+    assert 170 < len(changed) < 230
     for measure in (torch.mean, torch.std):
-        torch.testing.assert_close(measure(changed, (2, 3)), measure(field, (2, 3)).expand(4, 3))
+        torch.testing.assert_close(measure(changed, (2, 3)), measure(field, (2, 3)).expand(len(changed), 3))
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ class Head:
 
     @staticmethod
     def of(outputs: Tensor, gradient: Tensor) -> "Head":
+        """``gradient`` is that of the loss times the batch's size, as ``Predictions.probed`` gives it."""
         outputs, gradient = (x.detach().double() for x in (outputs, gradient))
         if outputs.ndim < 2 or not gradient.isfinite().all() or not gradient.any():
             return Head()
@@ -41,7 +42,7 @@ class Head:
             )
         if not is_classifier:
             return Head()
-        scale = len(outputs) * gradient.abs().sum() / errors.abs().sum().clamp_min(1e-12)
+        scale = gradient.abs().sum() / errors.abs().sum().clamp_min(1e-12)
         return Head(max(outputs.shape[1], 2), outputs.ndim > 2, float(scale))
 
 

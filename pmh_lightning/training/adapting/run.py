@@ -31,6 +31,7 @@ _NEW_BATCHS_SHARE = 0.05
 #: Under a clear shift, and beside a class confusion of weight 1.
 _INFORMATION_WEIGHT = 0.5
 _SAMPLES_FOR_THE_STYLE = 64
+_WITHOUT_A_HEAD = "Adapting needs one head that every step runs, so pass `adapt=False`."
 
 
 class Adaptation:
@@ -59,7 +60,7 @@ class Adaptation:
             raise PMHError(f"`unlabelled`: it needs 2 or more samples, and it has {len(samples.dataset)}. Give more.")
         if is_sharded(loop.module):
             raise PMHError("`unlabelled`: a sharded model cannot be adapted. Use DDP, or pass `adapt=False`.")
-        self._samples, self._predictions = samples, Predictions(loop.module, None)
+        self._samples, self._predictions = samples, Predictions(loop.module, None, _WITHOUT_A_HEAD)
         self._period = _within(_PERIODS, _PERIODS[1] if total_steps is None else total_steps // _SURVEYS)
         self._batch_size: int | None = getattr(loop.train_loader, "batch_size", None)
         if self._source_shares is not None:  # a checkpoint may have been loaded onto another device
@@ -175,7 +176,7 @@ class Adaptation:
 
     def _examine(self, dry_run: DryRun, deployment: Any) -> None:
         """Every rank takes the first one's findings, or they might run different passes."""
-        found = self._predictions.with_gradient(dry_run)
+        found = self._predictions.probed(dry_run)
         head, dim = Head() if found is None else Head.of(*found), None
         if self._restyling is not None and not dry_run.discover().has_hidden_site:
             dim = dim_of_style(dry_run.read(dry_run.batch)[0], dry_run.read(deployment)[0])
