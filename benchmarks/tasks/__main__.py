@@ -14,11 +14,11 @@ from pathlib import Path
 import yaml
 
 from benchmarks.tasks import records
+from benchmarks.tasks.records import SIZES
 from pmh_lightning.audit.claims import published
 from pmh_lightning.cli.configs import authors_configs
 from pmh_lightning.study import StudyResult
 
-SIZES = {path.stem: path for path in sorted(Path(__file__).with_name("sizes").glob("*.yaml"))}
 RECIPES = ("default", "authors")
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import ast
-import gzip
 import json
 import shutil
 import wave
@@ -11,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from pmh_tasks.common.subsets import held_out
 
 
 def qm9(sources: list[Path], out: Path) -> None:
@@ -34,13 +32,13 @@ def imagenet(sources: list[Path], out: Path) -> None:
         shutil.copy(tiny / "val/images" / name, out / "val" / synset)
 
 
-def chestxray(sources: list[Path], out: Path) -> None:
-    """From a folder with images at any depth, and the table ``Data_Entry_2017_v2020.csv.gz`` of torchxrayvision."""
-    images, table = sources
-    (out / "images").mkdir()
-    for image in images.rglob("*.png"):
-        shutil.copy(image, out / "images")
-    (out / table.stem).write_bytes(gzip.decompress(table.read_bytes()))
+def pneumonia(sources: list[Path], out: Path) -> None:
+    """From a folder with the images at any depth, and a file that lists the publisher's path of each."""
+    images, listing = sources
+    by_name = {image.name: image for image in images.rglob("*.jpeg")}
+    for path in (out / line for line in listing.read_text().split()):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(by_name[path.name], path)
 
 
 def coco_pose(sources: list[Path], out: Path) -> None:
@@ -89,24 +87,6 @@ def librispeech(sources: list[Path], out: Path) -> None:
             print(path.stem, words[int(digit)], file=transcript)
 
 
-def reward(sources: list[Path], out: Path) -> None:
-    """From PandaLM's ``testset-v1.json``, by the votes of two annotators or more. No instruction is in both splits."""
-    table = pd.read_json(sources[0])
-    votes = table[["annotator1", "annotator2", "annotator3"]]
-    first_wins, second_wins = (votes.eq(answer).sum(axis=1) >= 2 for answer in (1, 2))
-    first, second = table["response1"].astype(str).str.strip(), table["response2"].astype(str).str.strip()
-    pairs = pd.DataFrame(
-        {
-            "prompt": (table["input"] + "\n" + table["instruction"]).str.strip(),
-            "chosen": first.where(first_wins, second),
-            "rejected": second.where(first_wins, first),
-        }
-    )[(first_wins | second_wins) & (first != second)]
-    is_test = np.array(held_out(table["instruction"][pairs.index], 0.25))
-    for split, rows in (("train", pairs[~is_test]), ("test", pairs[is_test])):
-        rows.to_json(out / f"{split}.jsonl", orient="records", lines=True)
-
-
 def as_recorded(windows: np.ndarray) -> np.ndarray:
     """An order in which each window is followed by the one that overlaps its second half, if there is one."""
     first_halves, second_halves = np.split(windows, 2, axis=2)
@@ -122,7 +102,7 @@ def as_recorded(windows: np.ndarray) -> np.ndarray:
 
 
 COPIES: dict[str, Callable[[list[Path], Path], None]] = {
-    function.__name__: function for function in (qm9, imagenet, chestxray, coco_pose, har, librispeech, reward)
+    function.__name__: function for function in (qm9, imagenet, pneumonia, coco_pose, har, librispeech)
 }
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from pmh_lightning.study import Run, StudyResult
 from pmh_lightning.study.judging.statistics import paired_difference
 
 FOLDER = Path(__file__).with_name("results")
+SIZES = {path.stem: path for path in sorted(Path(__file__).with_name("sizes").glob("*.yaml"))}
 TRIVIAL = Path(__file__).with_name("trivial.json")
 _KEPT = ("score", "higher_is_better", "margin", "drift_margin", "versions", "train_rows", "recipe", "row_errors")
 _SHOWN = ("clean", "shifted", "drift")

@@ -8,18 +8,20 @@ from typing import Any
 
 import numpy as np
 import torch
+import yaml
+from pmh_tasks.chestxray.pneumonia import PneumoniaData
 from pmh_tasks.coco_pose.crops import PersonCrops
 from pmh_tasks.coco_pose.data import CocoPoseData
 from pmh_tasks.coco_pose.scores import PoseScores
 from pmh_tasks.market1501.data import Market1501Data
 from pmh_tasks.market1501.scores import Sightings, search_scores
-from pmh_tasks.preference.data import PreferenceData
+from pmh_tasks.preference.rmb import RMBData
 from pmh_tasks.qm9.data import QM9Data
 from pmh_tasks.qm9.molecules import UNITS
 from sklearn.linear_model import LinearRegression
 from torch.utils.data import default_collate
 
-from benchmarks.tasks.records import TRIVIAL
+from benchmarks.tasks.records import SIZES, TRIVIAL
 
 
 def market1501(data: Path) -> tuple[str, float]:
@@ -50,8 +52,14 @@ def coco_pose(data: Path) -> tuple[str, float]:
     )
 
 
-def reward(data: Path) -> tuple[str, float]:
-    pairs = _loaded(PreferenceData(str(data / "reward"))).test_set
+def chestxray_pneumonia(data: Path) -> tuple[str, float]:
+    classes = _loaded(PneumoniaData(str(data / "pneumonia"))).test_set.columns[0]
+    return "always pneumonia", float(classes.double().mean())
+
+
+def reward_rmb(data: Path) -> tuple[str, float]:
+    rows = yaml.safe_load(SIZES["reward_rmb"].read_bytes())["data"]["init_args"]["test_rows"]
+    pairs = _loaded(RMBData(str(data / "reward_rmb"), test_rows=rows)).test_set
     return "the longer answer", float(np.mean([np.sign(len(p.chosen) - len(p.rejected)) + 1 for p in pairs]) / 2)
 
 
@@ -60,7 +68,7 @@ def _loaded(datamodule: Any) -> Any:
     return datamodule
 
 
-PREDICTORS: list[Callable[[Path], tuple[str, float]]] = [market1501, qm9, coco_pose, reward]
+PREDICTORS: list[Callable[[Path], tuple[str, float]]] = [market1501, qm9, coco_pose, chestxray_pneumonia, reward_rmb]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.tasks.trivial", description=__doc__)

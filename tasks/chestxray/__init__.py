@@ -1,1 +1,1 @@
-"""NIH ChestX-ray14 under changes of acquisition."""
+"""Chest X-rays under changes of acquisition."""

@@ -47,12 +47,10 @@ class ChestXrayData(OnOneFold, ImageDataModule):
         fold: int | None = None,
     ) -> None:
         super().__init__(root, batch_size, num_workers, _VAL_SHARE, shifts)
-        require_number("size", size, positive=True)
+        self._resize, self._augment = resized_and_augmented(size)
         self._choose_fold(fold, _FOLDS)
         self.save_hyperparameters(ignore=["root", "num_workers"])
         self._partial = partial
-        self._resize = v2.Resize((size, size))
-        self._augment = v2.Compose([v2.RandomResizedCrop(size, (0.8, 1), (0.9, 1.1)), v2.RandomHorizontalFlip()])
 
     def prepare_data(self) -> None:
         files.unpack(self.root)
@@ -69,6 +67,13 @@ class ChestXrayData(OnOneFold, ImageDataModule):
     def _index(self) -> pd.DataFrame:
         index = files.read_index(self.root, self._partial, split=self._fold is None)
         return index if self._fold is None else index.assign(is_test=in_fold(index["patient"], self._fold, _FOLDS))
+
+
+def resized_and_augmented(size: int) -> tuple[v2.Transform, v2.Transform]:
+    """The transforms for scoring and for training."""
+    require_number("size", size, positive=True)
+    crop = v2.RandomResizedCrop(size, (0.8, 1), (0.9, 1.1))
+    return v2.Resize((size, size)), v2.Compose([crop, v2.RandomHorizontalFlip()])
 
 
 def _images(rows: pd.DataFrame, transform: Callable[[Any], Any]) -> LabelledImages:

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torchmetrics import MetricCollection
 from torchmetrics.functional.classification import binary_auroc
 
-from pmh_lightning.bases import ScoredModule, adamw_on_a_cosine
+from pmh_lightning.bases import Classifier, ScoredModule, adamw_on_a_cosine
 from pmh_lightning.domains.images.backbones import on_pixels, timm_network
 
 
@@ -83,6 +83,32 @@ class ChestXrayClassifier(ScoredModule):
     def predict_step(self, batch: Any) -> Tensor:
         """The chance of each finding."""
         return self(batch[0]).sigmoid()
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        return adamw_on_a_cosine(self, self.learning_rate, self.weight_decay)
+
+
+class PneumoniaClassifier(Classifier):
+    """A timm network that tells X-rays with pneumonia from normal ones, scored by ``accuracy``.
+
+    Args:
+        network: The name of a timm model, or ``local-dir:FOLDER`` for a folder that holds one.
+        pretrained: Whether to start from the network's ImageNet weights.
+        learning_rate: The learning rate at the peak of its schedule.
+        weight_decay: The weight decay of the AdamW optimiser.
+    """
+
+    def __init__(
+        self,
+        network: str = "resnet50.a1_in1k",
+        pretrained: bool = True,
+        learning_rate: float = 3e-4,
+        weight_decay: float = 0.05,
+    ) -> None:
+        encoder = timm_network(network, pretrained, num_classes=0)
+        super().__init__(on_pixels(encoder), encoder.head_hidden_size, 2)
+        self.save_hyperparameters()
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         return adamw_on_a_cosine(self, self.learning_rate, self.weight_decay)

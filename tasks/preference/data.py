@@ -53,17 +53,21 @@ class PreferenceData(SplitDataModule):
         """The training and the test pairs."""
         return files.read_pairs(self._root, "train"), files.read_pairs(self._root, "test")
 
+    def split(self, pairs: list[Pair]) -> tuple[list[Pair], list[Pair]]:
+        """The shuffled training pairs that are trained on, and those that are set aside for validation."""
+        held_out = max(1, round(_VAL_SHARE * len(pairs)))
+        return pairs[held_out:], pairs[:held_out]
+
     def setup(self, stage: str) -> None:
         if hasattr(self, "test_set"):
             return
         pairs, test = (random.Random(0).sample(rows, len(rows)) for rows in self.read())
-        held_out = max(1, round(_VAL_SHARE * len(pairs)))
-        if held_out == len(pairs):
+        trained, self.val_set = self.split(pairs)  # type: ignore[assignment]
+        if not trained:
             raise PMHError(
                 f"`data.root`: no training pairs are left in {self._root} beside those for validation. Give more pairs."
             )
-        self.val_set = pairs[:held_out]  # type: ignore[assignment]
-        self.train_set = first_rows("train_rows", self._train_rows, pairs[held_out:])
+        self.train_set = first_rows("train_rows", self._train_rows, trained)
         self.test_set = first_rows("test_rows", self._test_rows, test)
 
     def shifted(self, dataset: Dataset[Any]) -> dict[str, Dataset[Any]]:

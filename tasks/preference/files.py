@@ -59,7 +59,7 @@ def _pairs(path: Path) -> list[Pair]:
     pairs = {}
     for number, row in _rows(path):
         try:
-            pairs[number] = _pair(row)
+            pairs[number] = pair_of(row)
         except PMHError as error:
             raise PMHError(f"{path}, row {number}: {error}") from None
     kept = [pair for pair in pairs.values() if pair.chosen != pair.rejected]
@@ -89,7 +89,7 @@ def _rows(path: Path) -> Iterator[tuple[int, Any]]:
         yield from read_table(path, ["prompt", *_SIDES], _REWRITES).to_dict("index").items()
 
 
-def _pair(given: Any) -> Pair:
+def pair_of(given: Any) -> Pair:
     row = {name.strip().lower(): value for name, value in given.items()} if isinstance(given, Mapping) else {}
     chosen, rejected = (_messages(row, side, "assistant") for side in _SIDES)
     if chosen[:-1] != rejected[:-1] or {chosen[-1].role, rejected[-1].role} != {"assistant"}:

@@ -1,1 +1,1 @@
-"""Street scenes: trained on the game GTA5, and deployed on Cityscapes."""
+"""Street scenes from the game GTA5 to Cityscapes, and blood cells from one laboratory to another."""

@@ -14,7 +14,7 @@ from pmh_lightning.errors import require_choice
 
 
 class Segmenter(ScoredModule):
-    """A feature pyramid over a pretrained network that gives each pixel one of Cityscapes' 19 classes.
+    """A feature pyramid over a pretrained network that gives each pixel a class.
 
     Args:
         network: The name of one of timm's convolutional networks, or ``local-dir:FOLDER`` for a folder that holds one.
@@ -23,6 +23,7 @@ class Segmenter(ScoredModule):
         rare_classes: The classes that the score ``rare_miou`` is the mean over.
         learning_rate: The learning rate at the peak of its schedule.
         weight_decay: The weight decay of the AdamW optimiser.
+        classes: The names of the classes. By default they are Cityscapes' 19.
     """
 
     def __init__(
@@ -33,14 +34,16 @@ class Segmenter(ScoredModule):
         rare_classes: tuple[str, ...] = ("rider", "bus", "train", "motorcycle", "bicycle"),
         learning_rate: float = 2e-4,
         weight_decay: float = 0.01,
+        classes: tuple[str, ...] = CLASSES,
     ) -> None:
         super().__init__()
         for name in rare_classes:
-            require_choice("rare_classes", name, CLASSES)
+            require_choice("rare_classes", name, classes)
         self.save_hyperparameters()
         self.rare_classes, self.learning_rate, self.weight_decay = rare_classes, learning_rate, weight_decay
+        self.classes = classes
         self.backbone = pyramid_backbone(network, pretrained, pyramid_width)
-        self.head = nn.Conv2d(pyramid_width, len(CLASSES), 1)
+        self.head = nn.Conv2d(pyramid_width, len(classes), 1)
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Logits, at a quarter of the resolution."""
@@ -56,7 +59,7 @@ class Segmenter(ScoredModule):
         return loss
 
     def make_metrics(self) -> MetricCollection:
-        return MetricCollection({"overlaps": Overlaps(self.rare_classes)})
+        return MetricCollection({"overlaps": Overlaps(self.rare_classes, self.classes)})
 
     def update_metrics(self, metrics: MetricCollection, batch: Any) -> None:
         """An image at a time: at Cityscapes' resolution, the logits of one are 160 MB."""

@@ -11,18 +11,19 @@ class Overlaps(Gathered):
     none, and is left out of the means, as in Cityscapes' own scripts.
     """
 
-    def __init__(self, rare_classes: Sequence[str]) -> None:
+    def __init__(self, rare_classes: Sequence[str], classes: Sequence[str] = CLASSES) -> None:
         super().__init__("intersections", "unions")
-        self._rare_classes = rare_classes
+        self._rare, self._classes = list(map(classes.index, rare_classes)), classes
 
     def add_image(self, row: Tensor, predicted: Tensor, classes: Tensor) -> None:
         counts = multiclass_confusion_matrix(
-            predicted[None], classes[None].long(), len(CLASSES), ignore_index=VOID, validate_args=False
+            predicted[None], classes[None].long(), len(self._classes), ignore_index=VOID, validate_args=False
         )
         self.update(row[None], counts.diag()[None], (counts.sum(dim=0) + counts.sum(dim=1) - counts.diag())[None])
 
     def compute(self) -> dict[str, Tensor]:
         intersections, unions = (column.sum(dim=0) for column in self.gathered()[1:])
         iou = intersections / unions
-        scores = {"miou": iou.nanmean(), "rare_miou": iou[list(map(CLASSES.index, self._rare_classes))].nanmean()}
-        return scores | {f"iou_{name}": value for name, value in zip(CLASSES, iou, strict=True) if not value.isnan()}
+        scores = {"miou": iou.nanmean(), "rare_miou": iou[self._rare].nanmean()}
+        each = zip(self._classes, iou, strict=True)
+        return scores | {f"iou_{name}": value for name, value in each if not value.isnan()}

@@ -18,6 +18,7 @@ from tests.tasks import (
     test_coco_pose,
     test_imagenet,
     test_market1501,
+    test_pneumonia,
     test_proteins,
     test_qm9,
     test_sst2,
@@ -64,6 +65,10 @@ def test_the_terms_on_graphs_and_their_gradients_are_those_of_a_loop():
 
 TASKS = {
     "chestxray": (lambda _: image_samples.write_chestxray("nih"), f"{test_chestxray.TINY} --data.num_workers=0"),
+    "chestxray_pneumonia": (
+        lambda _: test_pneumonia.write(),
+        f"{image_samples.TINY_RESNET} --data.root=xrays --data.size=32 --data.num_workers=0",
+    ),
     "cifar10": (lambda _: test_cifar10.write("."), "--data.root=. --data.batch_size=8 --model.width=8"),
     "cifar10_vit": (lambda _: test_cifar10.write("."), f"{test_cifar10.SMALL_VIT} --model.depth=6"),
     "coco_pose": (lambda _: image_samples.write_coco("coco"), f"{test_coco_pose.TINY} --data.num_workers=0"),
