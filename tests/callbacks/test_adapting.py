@@ -190,13 +190,11 @@ def test_the_weights_give_a_deployment_the_sources_shares():
     torch.testing.assert_close(y.bincount(found).float() / found.sum(), torch.full((3,), 1 / 3), atol=0.04, rtol=0)
 
 
-def test_half_of_the_samples_get_a_deployment_samples_mean_and_spread_in_each_channel():
-    field, x = torch.randn(1, 3, 8, 8) * torch.tensor([1, 2, 3]).view(3, 1, 1) + 5, torch.randn(400, 3, 8, 8)
+def test_a_restyled_sample_has_a_deployment_samples_mean_and_spread_in_each_channel():
+    field, x = torch.randn(1, 3, 8, 8) * torch.tensor([1, 2, 3]).view(3, 1, 1) + 5, torch.randn(4, 3, 8, 8)
     restyling = Restyling(STILL)
     restyling.styles = Styles(1, statistics_along(field, 1))
-    delta = restyling.sample(x)
-    changed = (x + delta)[delta.flatten(1).any(dim=1)]
-    assert 170 < len(changed) < 230
+    changed = x + restyling.sample(x)
     for measure in (torch.mean, torch.std):
         torch.testing.assert_close(measure(changed, (2, 3)), measure(field, (2, 3)).expand(len(changed), 3))
 

@@ -25,26 +25,26 @@ class Styles:
 
 
 class Restyling(Nuisance):
-    """Gives half of the samples the statistics of a random deployment sample, and the others the δ of ``other``.
+    """Gives each sample the statistics of a random deployment sample, and then adds ``further``.
 
     It does not own up to being a wrapper, so that a control arm turns the whole of its δ.
     """
 
-    def __init__(self, other: Nuisance) -> None:
-        self._other = other
+    def __init__(self, further: Nuisance) -> None:
+        self._further = further
         self.styles: Styles | None = None
 
     @property
     def moves_pixels(self) -> bool:
-        return self._other.moves_pixels
+        return self._further.moves_pixels
 
     def check(self, x: Tensor) -> None:
-        self._other.check(x)
+        self._further.check(x)
 
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
         styles = self.styles
         if styles is None or x.ndim <= styles.dim or x.shape[styles.dim] != styles.statistics.shape[2]:
-            return self._other.sample(x, generator)
+            return self._further.sample(x, generator)
         drawn = torch.randint(len(styles.statistics), (len(x),), generator=generator, device=x.device)
         shape = [size if dim in (0, styles.dim) else 1 for dim, size in enumerate(x.shape)]
         (mean, spread), (new_mean, new_spread) = (
@@ -53,8 +53,7 @@ class Restyling(Nuisance):
         )
         stretch = new_spread / spread.maximum(_LEAST_SPREAD * new_spread).clamp_min(1e-12)
         delta = ((x - mean) * stretch + new_mean - x).nan_to_num().to(x.dtype)
-        is_restyled = torch.rand(len(x), *[1] * (x.ndim - 1), generator=generator, device=x.device) < 0.5
-        return torch.where(is_restyled, delta, self._other.sample(x, generator))
+        return delta + self._further.sample(x + delta, generator)
 
 
 def statistics_along(x: Tensor, dim: int) -> Tensor:
