@@ -14,7 +14,6 @@ from pmh_tasks.preference.files import pair_of
 from pmh_tasks.preference.pairs import Pair
 from torch.utils.data import Dataset
 
-from pmh_lightning.domains.listing import files_in
 from pmh_lightning.errors import PMHError
 
 LAYOUT = Layout(
@@ -43,7 +42,7 @@ class RMBData(PreferenceData):
         self._rm_bench_files()
 
     def read(self) -> tuple[list[Pair], list[Pair]]:
-        files = [path for path in files_in(LAYOUT.require(self._root, "Pairwise_set")) if path.suffix == ".json"]
+        files = find(LAYOUT.require(self._root, "Pairwise_set"), "*.json")
         pairs = [pair for pair in _read(sorted(files), _of_rmb) if pair.chosen != pair.rejected]
         if not pairs:
             raise LAYOUT.missing(self._root, "pairs in Pairwise_set")
