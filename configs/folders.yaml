@@ -6,9 +6,7 @@ model:
 data:
   class_path: pmh_lightning.domains.images.data.FolderData
 pmh:
-  nuisance:
-    class_path: pmh_lightning.estimate.Estimated
-    init_args: {method: domains, target: target_set}
+  unlabelled: target_set
 study:
   agreement: true
 trainer:

@@ -7,6 +7,7 @@ from typing import Any
 from pmh_lightning._storage.stages import Stage
 from pmh_lightning.arms.samples import Samples
 from pmh_lightning.nuisance import Nuisance
+from pmh_lightning.training.settings import Arguments
 
 #: The searched settings that are the nuisance's and not the callback's.
 SIZES = ("sigma", "rank")
@@ -21,6 +22,7 @@ class Setting:
         pmh: The other arguments of ``PMHCallback`` that the user gave.
         is_classifier: Whether the model was seen to give one class for each sample.
         has_batch_norm: Whether it has BatchNorm layers that keep statistics.
+        takes_images: Whether the data is known to be images, with pixels from 0 to 1.
         deployment: The deployment's samples as a callback takes them, or None.
         labelled: Those whose labels an arm may read, or None.
         samples: The samples in memory, if a model without a Trainer can be scored as the module is.
@@ -30,9 +32,15 @@ class Setting:
     pmh: Mapping[str, Any] = field(default_factory=dict)
     is_classifier: bool = False
     has_batch_norm: bool = False
+    takes_images: bool = False
     deployment: Any = None
     labelled: Any = None
     samples: Samples | None = None
+
+    @property
+    def pmh_adapts(self) -> bool:
+        """Whether PMH's arms adapt to unlabelled samples, which doubles their cost."""
+        return Arguments(self.nuisance, unlabelled=self.pmh.get("unlabelled"), adapt=self.pmh.get("adapt")).adapts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +52,8 @@ class Arm:
         description: What it is, in words that need no knowledge of the other arms.
         needs: What ``applies`` asks for, in words. A default study leaves out an arm that does not apply.
         applies: Whether it can be fitted.
+        is_default: Whether a study that names no arms has it, if it applies.
+        adapts: Whether it learns from the deployment, so that a low score on the source is not held against it.
         repeats: Why it would only repeat another arm, if it would. It is then skipped.
         is_control: Whether it is only there to be compared with, so that agreement neither asks nor recommends it.
         is_plain: Whether it is what one would do without this package, which the report measures a gain against.
@@ -58,6 +68,8 @@ class Arm:
     description: str
     needs: str = ""
     applies: Callable[[Setting], bool] = lambda setting: True
+    is_default: Callable[[Setting], bool] = lambda setting: True
+    adapts: Callable[[Setting], bool] = lambda setting: False
     repeats: Callable[[Setting], str | None] = lambda setting: None
     is_control: bool = False
     is_plain: bool = False

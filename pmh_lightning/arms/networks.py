@@ -4,7 +4,15 @@ import copy
 from typing import Any
 
 from pmh_lightning.arms.arm import SIZES, NetworkArm, Setting
-from pmh_lightning.callbacks import AdaptiveBatchNorm, Baseline, JointTraining, PMHCallback, Projection, SelfTraining
+from pmh_lightning.callbacks import (
+    AdaptiveBatchNorm,
+    Baseline,
+    JointTraining,
+    PMHCallback,
+    Projection,
+    SelfTraining,
+    TrivialAugment,
+)
 from pmh_lightning.callbacks.baselines.projection import can_be_projected_out
 from pmh_lightning.estimate import Estimated
 from pmh_lightning.nuisance import Isotropic, Subspace
@@ -13,6 +21,9 @@ from pmh_lightning.nuisance.base import innermost
 
 def _of_pmh(name: str, description: str, **options: Any) -> NetworkArm:
     options.setdefault("arguments", lambda setting: {"arm": name})
+    options.setdefault("adapts", lambda setting: name != "erm" and setting.pmh_adapts)
+    # Beside adaptation, the nuisance's direction is a small matter, and each arm costs twice as much.
+    options.setdefault("is_default", lambda setting: name in ("erm", "augment", "matched") or not setting.pmh_adapts)
     return NetworkArm(name=name, description=description, callback=PMHCallback, is_pmh=True, **options)
 
 
@@ -64,10 +75,21 @@ NETWORK_ARMS = [
         searched=SIZES,
     ),
     NetworkArm(
+        name="trivial_augment",
+        description="the network, trained with TrivialAugment",
+        needs="two folders of images",
+        applies=lambda setting: setting.takes_images,
+        callback=TrivialAugment,
+        arguments=lambda setting: {"encoder": None},
+        searched=(),
+        may_fail=True,
+    ),
+    NetworkArm(
         name="self_training",
         description="the network, trained on its own guesses for the deployment's samples too",
         needs="a classifier, and samples from the deployment",
         applies=lambda setting: setting.is_classifier and setting.deployment is not None,
+        adapts=lambda setting: True,
         callback=SelfTraining,
         arguments=lambda setting: {"target": setting.deployment, "encoder": None},
         searched=("weight",),
@@ -78,6 +100,7 @@ NETWORK_ARMS = [
         description="the network, with BatchNorm's statistics taken from the deployment's samples",
         needs="a model with BatchNorm, and samples from the deployment",
         applies=lambda setting: setting.has_batch_norm and setting.deployment is not None,
+        adapts=lambda setting: True,
         callback=AdaptiveBatchNorm,
         arguments=lambda setting: {"target": setting.deployment, "encoder": None},
         searched=(),
@@ -88,6 +111,7 @@ NETWORK_ARMS = [
         description="the network, trained on the deployment's labelled samples too",
         needs="labelled samples from the deployment to train on",
         applies=lambda setting: setting.labelled is not None,
+        adapts=lambda setting: True,
         callback=JointTraining,
         arguments=lambda setting: {"labelled": setting.labelled, "encoder": None},
         searched=("weight",),

@@ -2,6 +2,7 @@
 
 from pmh_lightning import _namespaces  # noqa: F401 (before any other module imports Lightning)
 from pmh_lightning.callbacks.baselines.adversarial import VAT, AdversarialTraining
+from pmh_lightning.callbacks.baselines.augmentation import TrivialAugment
 from pmh_lightning.callbacks.baselines.base import Baseline
 from pmh_lightning.callbacks.baselines.coral import DeepCORAL
 from pmh_lightning.callbacks.baselines.deployment import AdaptiveBatchNorm, JointTraining, SelfTraining
@@ -29,4 +30,5 @@ __all__ = [
     "PMHCallback",
     "Projection",
     "SelfTraining",
+    "TrivialAugment",
 ]

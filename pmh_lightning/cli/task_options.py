@@ -176,9 +176,12 @@ class _Pairs(argparse.Action):
                     f"`pairs`: {path} {'is of another kind' if path.exists() else 'does not exist'}. {advice}"
                 )
         parser.apply(namespace, {"data": {"init_args": {"pairs": [str(path.absolute()) for path in paths]}}})
+        estimate = {"method": "pairs", "source": "source_pairs", "target": "deployment_pairs"}
         if namespace.get("pmh.init_args.nuisance.init_args.method") == "domains":
-            estimate = {"method": "pairs", "source": "source_pairs", "target": "deployment_pairs"}
             parser.apply(namespace, {"pmh": {"init_args": {"nuisance": {"init_args": estimate}}}})
+        elif of_folders and namespace.get("pmh") and namespace.get("pmh.init_args.nuisance") is None:
+            nuisance = {"class_path": "pmh_lightning.estimate.Estimated", "init_args": estimate}
+            parser.apply(namespace, {"pmh": {"init_args": {"nuisance": nuisance, "unlabelled": None}}})
 
 
 class _Recipe(argparse.Action):

@@ -78,6 +78,7 @@ class ArmRecord:
         trusted_because: Why it is recommended unless the study's own samples speak against it, if it is.
         callback: The config entry of a network's callback, or its arguments under ``"pmh"`` for a ``PMHCallback``. It
             is empty for one of your baselines, and None for an arm that needs no Trainer.
+        adapts: Whether it learns from the deployment, so that a low score on the source is not held against it.
 
     Example:
         >>> ArmRecord("gradient-boosted trees").is_control
@@ -92,6 +93,7 @@ class ArmRecord:
     gain_a_change: list[float] | None = None
     trusted_because: str | None = None
     callback: dict[str, Any] | None = None
+    adapts: bool = False
 
 
 @dataclass

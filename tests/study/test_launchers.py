@@ -9,7 +9,7 @@ import torch
 from pmh_lightning.cli import main
 from pmh_lightning.errors import PMHError
 from pmh_lightning.study import StudyResult
-from pmh_lightning.study.running.pace import Pace, expected_time
+from pmh_lightning.study.running.pace import Pace, ScoringWork, expected_time
 from tests.study.test_study import run
 from tests.support import Net, fit, loader, weights
 
@@ -145,7 +145,7 @@ def test_every_arm_starts_from_the_checkpoint():
 def test_the_expected_time_is_printed_before_the_first_run(capsys):
     run(seeds=1)
     printed = capsys.readouterr().out
-    assert printed.index("to train 2 runs") < printed.index("1/2")
+    assert printed.index("to train and score 2 runs") < printed.index("1/2")
 
 
 def test_the_expected_time_adds_up_each_arms_pace():
@@ -154,4 +154,6 @@ def test_the_expected_time_adds_up_each_arms_pace():
     assert "about 5 min" in expected_time(paces, runs, 3)
     assert "about 2 min" in expected_time(paces, runs, 100)
     assert "15 min in all, up to 2 min a run" in expected_time(paces, runs, None)
+    validated = {"erm": Pace(0, 3, 10, validation_batches=20)}  # a pass takes a third of a step
+    assert "about 95 s" in expected_time(validated, {"erm": 1}, 1, ScoringWork(seconds=5, further_batches=40))
     assert "unknown length" in expected_time({"erm": Pace(1, 0.1, float("inf"))}, {"erm": 1}, 1)

@@ -15,6 +15,7 @@ from pmh_lightning.cli import main
 from pmh_lightning.domains.tables.arms import TABLE_ARMS
 from pmh_lightning.errors import PMHError
 from pmh_lightning.study import ArmRecord, Run, StudyResult
+from pmh_lightning.study.judging.agreement import add_agreements_of
 from pmh_lightning.study.judging.statistics import interval
 from pmh_lightning.study.judging.verdict import judge
 from pmh_lightning.study.showing.decision import which_model
@@ -84,6 +85,25 @@ def test_without_labels_the_simulated_score_does_not_choose(options, expected):
     }
     result = study_of(("val/clean", "val/shifted", "agreement/arms"), scores, is_simulated=True, **options)
     assert result.recommendation.arm == expected
+
+
+def test_collapsed_models_do_not_elect_each_other_and_an_adapted_one_is_not_dropped_for_its_source_score():
+    truth = torch.arange(700) % 7
+
+    def right_for(share, otherwise):
+        return torch.where(torch.rand(700) < share, truth, otherwise)
+
+    answers = {arm: right_for(0.25, 3) for arm in ("erm", "augment", "trivial_augment")}
+    answers["matched"] = right_for(0.9, 3)
+    assert max(answers, key=lambda a: sum((answers[a] == other).sum() for other in answers.values())) != "matched"
+    answers["batch_norm"] = right_for(0.7, torch.randint(7, (700,)))
+    runs = [Run(arm, 0, {"val/clean": 0.5 if arm == "matched" else 0.9}, 0.0) for arm in answers]
+    records = {"matched": ArmRecord("adapted", adapts=True)}
+    result = StudyResult({}, "accuracy", True, 0.01, 0.1, {}, [], runs=runs, is_simulated=True, records=records)
+    add_agreements_of(result, {(arm, 0): found for arm, found in answers.items()}, {})
+    expected = [metrics.cohen_kappa_score(answers["erm"], answers[arm]) for arm in list(answers)[1:]]
+    assert result.values("agreement/arms")["erm"][0] == pytest.approx(np.mean(expected))
+    assert result.recommendation.arm == "matched"
 
 
 def test_helps_needs_a_win_over_the_stronger_augmentation_and_over_the_luck_of_the_rows():

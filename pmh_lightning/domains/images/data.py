@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
+from torchvision.transforms import v2
 
 from pmh_lightning.arms.arm import DirectArm
 from pmh_lightning.arms.constant import CONSTANT
@@ -26,6 +27,7 @@ from pmh_lightning.errors import PMHError, listed, note, require_number
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test"}
 _MOST_BYTES_KEPT = 2**31
 _LARGEST_SIZE = 4096
+_CROP_AREAS = (0.7, 1.0)
 _IMAGES_SHOWN, _SIZE_SHOWN = 8, 96
 
 
@@ -45,6 +47,8 @@ class FolderData(TwoDomains):
         train_share: The share of the deployment's labelled images that methods may learn from. By default it is
             ``pool_share``, or less if few would be left to score on.
         safeguards: Whether copies of a file stay on one side of each split.
+        crops: Whether each labelled image that is trained on is a random crop, of 70% of the square's area or more.
+        flips: Whether half of those are mirrored. Switch it off if left and right matter, as they do for writing.
     """
 
     def __init__(
@@ -59,11 +63,16 @@ class FolderData(TwoDomains):
         case_sensitive: bool = False,
         train_share: float | None = None,
         safeguards: bool = True,
+        crops: bool = True,
+        flips: bool = True,
     ) -> None:
         super().__init__(source, deployment, pairs, pool_share, train_share, safeguards, batch_size, num_workers)
         require_number("size", size, positive=True, at_most=_LARGEST_SIZE)
-        self.save_hyperparameters("pool_share", "batch_size", "train_share")  # the model keeps the size
+        self.save_hyperparameters(
+            "pool_share", "batch_size", "train_share", "crops", "flips"
+        )  # the model keeps the size
         self.size, self._case_sensitive = size, case_sensitive
+        self._crops, self._flips = crops, flips
 
     def options(self) -> tuple[int, bool, bool, bool]:
         return self.size, self.num_workers == 0, self._case_sensitive, self._safeguards
@@ -81,6 +90,14 @@ class FolderData(TwoDomains):
     def sizes(self) -> dict[str, Any]:
         return {"size": self.reading.inputs()["size"], "classes": self.classes}
 
+    def _make_data_sets(self) -> None:
+        super()._make_data_sets()
+        changes = [v2.RandomResizedCrop(self.reading.inputs()["size"], _CROP_AREAS)] * self._crops
+        changes += [v2.RandomHorizontalFlip()] * self._flips
+        for images in (self.train_set, self.labelled_set):
+            assert isinstance(images, _Squares)
+            images.augmentation = v2.Compose(changes) if changes else None
+
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> tuple[Tensor, Tensor]:
         """Images travel as bytes, and are scaled a batch at a time on the device."""
         return self.in_precision(batch[0] / 255), batch[1]
@@ -94,13 +111,14 @@ class _Squares(ImageFiles):
     ) -> None:
         super().__init__(map(str, paths))
         self._size, self._levels, self.labels, self._kept = size, levels, labels, kept
+        self.augmentation: v2.Transform | None = None
 
     def __getitem__(self, row: int) -> tuple[Any, ...]:
         path, kept = self.path(row), {} if self._kept is None else self._kept
         image = kept[path] if path in kept else square(path, self._size, self._levels)
         if len(kept) * image.numel() < _MOST_BYTES_KEPT:
             kept[path] = image
-        return image, self.labels[row], row
+        return image if self.augmentation is None else self.augmentation(image), self.labels[row], row
 
 
 class _FolderReading:

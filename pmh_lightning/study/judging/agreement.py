@@ -13,11 +13,16 @@ from pmh_lightning._storage.files import side_tensors, write_tensors
 from pmh_lightning.errors import PMHError
 from pmh_lightning.study.result import Job, StudyResult
 
+#: Predictions by arm and seed.
+ByRun = dict[tuple[str, int], Tensor]
+
+#: The share of the deployment's samples that get the class which a run gives most often.
+COMMONEST_ANSWER = "commonest_answer"
 AGREEMENTS = {
     "agreement/nuisance": "under the nuisance",
     "agreement/seeds": "between seeds",
     "agreement/erm": "with plain training",
-    "agreement/arms": "with the other arms",
+    "agreement/arms": "with the other arms, beyond chance",
 }
 
 
@@ -54,11 +59,17 @@ class PredictionKeeper(StepCallback):
 
 def add_agreements(result: StudyResult, folder: Path) -> None:
     """To the metrics of each run whose predictions the folder holds."""
-    plain, shifted = predictions_in(result, folder), predictions_in(result, folder, is_shifted=True)
+    add_agreements_of(result, predictions_in(result, folder), predictions_in(result, folder, is_shifted=True))
+
+
+def add_agreements_of(result: StudyResult, plain: ByRun, shifted: ByRun) -> None:
+    """``shifted`` are the predictions under the nuisance."""
     for run in result.runs:
         key, erm = (run.arm, run.seed), ("erm", run.seed)
         if key not in plain:
             continue
+        if not plain[key].is_floating_point():
+            run.metrics[COMMONEST_ANSWER] = int(plain[key].unique(return_counts=True)[1].max()) / len(plain[key])
         others = {
             "agreement/nuisance": [shifted[key]] if key in shifted else [],
             "agreement/seeds": [plain[other] for other in plain if other[0] == run.arm and other != key],
@@ -68,12 +79,23 @@ def add_agreements(result: StudyResult, folder: Path) -> None:
             if predictions:
                 run.metrics[name] = agreement(plain[key], predictions)
         voters = {arm for arm, _ in plain if arm != run.arm and not result._record(arm).is_control}
-        votes = [agreement(plain[key], [plain[other] for other in plain if other[0] == arm]) for arm in voters]
+        votes = [statistics.fmean(beyond_chance(plain[key], plain[o]) for o in plain if o[0] == arm) for arm in voters]
         if votes:
             run.metrics["agreement/arms"] = statistics.fmean(sorted(votes))
 
 
-def predictions_in(result: StudyResult, folder: Path, is_shifted: bool = False) -> dict[tuple[str, int], Tensor]:
+def beyond_chance(own: Tensor, other: Tensor) -> float:
+    """Cohen's κ or, for quantities, Lin's concordance. Either is 0 for a model that always gives one answer."""
+    observed = agreement(own, [other])
+    if own.is_floating_point():
+        return observed
+    classes, places = torch.cat([own, other]).unique(return_inverse=True)
+    first, second = (half.bincount(minlength=len(classes)).double() / len(own) for half in places.chunk(2))
+    by_chance = float(first @ second)
+    return (observed - by_chance) / (1 - by_chance) if by_chance < 1 else 0.0
+
+
+def predictions_in(result: StudyResult, folder: Path, is_shifted: bool = False) -> ByRun:
     """By arm and seed, for the runs whose predictions the folder holds."""
     files = {
         (run.arm, run.seed): predictions_file(Job(run.arm, run.seed).folder_in(folder), is_shifted)

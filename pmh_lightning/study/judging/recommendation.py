@@ -116,11 +116,14 @@ def _by_agreement(result: "StudyResult", clean: dict[str, float]) -> tuple[str, 
         arm: agreement
         for arm, agreement in _means(result, "agreement/arms").items()
         if not result._record(arm).is_control
-        and gain(clean[best]) - gain(clean[arm]) <= _MOST_BEHIND * result.margin + 2 * errors.get(arm, 0.0)
+        and (
+            result._record(arm).adapts
+            or gain(clean[best]) - gain(clean[arm]) <= _MOST_BEHIND * result.margin + 2 * errors.get(arm, 0.0)
+        )
     }
     if not agreements:
         return best, "It has the best score on the source's validation samples."
-    why = "Of the models that do well on the source, its predictions there agree most with the other arms'."
+    why = "Of the models that adapt or that do well on the source, its predictions agree most with the other arms'."
     return max(agreements, key=agreements.__getitem__), why
 
 

@@ -28,7 +28,7 @@ from pmh_lightning.nuisance.base import Placement
 from pmh_lightning.nuisance.placed import placements
 from pmh_lightning.randomness import derive_seed, generator_for
 from pmh_lightning.study.running.callbacks import has_diverged
-from pmh_lightning.study.running.pace import Pace
+from pmh_lightning.study.running.pace import Pace, batches_in
 
 _ROWS_SHOWN = 2
 
@@ -97,7 +97,9 @@ class Assessment(StepCallback):
         if self._timed_from is not None and (ends := self._batch_ends):
             per_batch = (ends[-1] - ends[0]) / max(len(ends) - 1, 1)
             batches = trainer.estimated_stepping_batches * trainer.accumulate_grad_batches
-            self._keep(trainer, "pace", (ends[0] - self._timed_from, per_batch, batches if batches >= 0 else math.inf))
+            batches = batches if batches >= 0 else math.inf
+            validated = _validations(trainer, batches) * batches_in(trainer.val_dataloaders, None)
+            self._keep(trainer, "pace", (ends[0] - self._timed_from, per_batch, batches, validated))
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, Projection):
                 self._keep(trainer, "projection", callback.state_dict())
@@ -170,6 +172,13 @@ class FitRecord:
     pace: Pace | None
     #: What the arm took for the encoder, its input and its features, in words.
     plan: str | None
+
+
+def _validations(trainer: Trainer, batches: float) -> float:
+    """How often a training of so many batches validates."""
+    if not trainer.enable_validation or not math.isfinite(batches) or not trainer.val_check_batch:
+        return 0
+    return batches / trainer.val_check_batch / (trainer.check_val_every_n_epoch or 1)
 
 
 def _labelled_target(dry_run: DryRun, estimation: Estimation, place: Placement) -> Labelled | None:

@@ -64,7 +64,7 @@ class Coordinator:
         unfitted = [arm for arm in seedless if (arm, 0) not in done]
         searched = Counter(search.runs_left(result, tuning, ranges) if tuning else {})
         runs = searched + Counter(arm for arm, _ in pending)
-        time = expected_time(self._tried.paces, runs, self._launcher.side_by_side)
+        time = expected_time(self._tried.paces, runs, self._launcher.side_by_side, self._tried.scoring_work)
         terminal.introduce(self._tried.plan, result, time, self._launcher.advice)
         if tuning is not None:
             with terminal.progress(searched.total() // tuning.seeds):

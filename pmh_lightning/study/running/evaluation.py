@@ -1,6 +1,7 @@
 """Scores one trained module without and with the deployment shift."""
 
 import copy
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,11 +29,13 @@ from pmh_lightning.study.running.callbacks import WholeSetMonitor
 from pmh_lightning.study.running.data import Data, loaders_for
 from pmh_lightning.study.running.identity import describe
 from pmh_lightning.study.running.lineup import Lineup
+from pmh_lightning.study.running.pace import ScoringWork, batches_in
 
 Split = Literal["test", "val"]
 
 #: Besides the shift's own strength, those at which the robustness curve is measured.
 _STRENGTHS = (0.5, 2.0)
+_PASSES_OF_THE_MONITOR = 3
 _GEOMETRY = ("drift", "tdi", "layout_tdi")
 
 
@@ -44,6 +47,8 @@ class Fitted:
     trainer: Trainer
     diverged: bool
     findings: FitRecord
+    #: Each evaluation adds what it would take on all of its batches.
+    scoring_work: ScoringWork = field(default_factory=ScoringWork)
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,8 @@ class Evaluation:
     shifted_data: Callable[[], Data] | None
     split: Split
     agreement: bool
+    #: By stage, the user's limit on its batches.
+    limits: Mapping[str, int | float | None] = field(default_factory=dict)
 
     def run(self, fitted: Fitted, options: Mapping[str, Any], checkpoint: str | None, folder: Path | None) -> Logged:
         """Without a folder, it is a try-out: nothing is written, and there is no robustness curve."""
@@ -173,18 +180,24 @@ class Evaluation:
         data: Data,
         *callbacks: Any,
     ) -> list[Mapping[str, float]]:
+        start, work = time.perf_counter(), fitted.scoring_work
         trainer = evaluator_for(fitted.module, copy.deepcopy(options), [*self._projection(fitted), *callbacks])
         seed_everything(fitted.job.seed, workers=True, verbose=False)
         arguments = {"ckpt_path": checkpoint, "weights_only": True, **loaders_for(data, stage)}
+        found: list[Mapping[str, float]] = []
         with attributes_kept(fitted.module.modules()):  # a module that is tested once need not reset its metrics
             if stage == "predict":
                 trainer.predict(fitted.module, return_predictions=False, **arguments)
-                stop_if_terminated(trainer)
-                return []
-            found = (trainer.test if stage == "test" else trainer.validate)(fitted.module, verbose=False, **arguments)
+            else:
+                evaluate = trainer.test if stage == "test" else trainer.validate
+                found = evaluate(fitted.module, verbose=False, **arguments)
         stop_if_terminated(trainer)
-        if not found:
+        if not found and stage != "predict":
             raise PMHError(f"A study needs a {stage} loader, and there is none. Give one.")
+        loaders = getattr(trainer, f"{stage}_dataloaders")
+        passes = _PASSES_OF_THE_MONITOR if any(isinstance(c, WholeSetMonitor) for c in callbacks) else 1
+        work.further_batches += passes * max(batches_in(loaders, self.limits.get(stage)) - batches_in(loaders, 1), 0)
+        work.seconds += time.perf_counter() - start
         return found
 
     def _projection(self, fitted: Fitted) -> list[Projection]:

@@ -72,7 +72,8 @@ class Lineup:
 
     def choose(self, given: Sequence[str] | None) -> tuple[list[str], dict[str, str]]:
         """The arms to run, and why any of them is skipped. One that was named and does not apply is an error."""
-        names = [given] if isinstance(given, str) else list(self.arms if given is None else given)
+        defaults = [name for name, arm in self.arms.items() if arm.is_default(self.setting)]
+        names = [given] if isinstance(given, str) else list(defaults if given is None else given)
         for name in names:
             if name not in self.arms:
                 raise PMHError(
@@ -103,8 +104,10 @@ class Lineup:
         elif isinstance(arm, NetworkArm):
             own, path = describe(arm.arguments(self.setting)), f"pmh_lightning.callbacks.{arm.callback.__name__}"
             callback = {"pmh": own} if arm.is_pmh else {"class_path": path, "init_args": own}
+        adapts = arm.adapts(self.setting)
+        is_adapted_pmh = adapts and isinstance(arm, NetworkArm) and arm.is_pmh
         return ArmRecord(
-            arm.description,
+            arm.description + ", and adapted to the deployment's unlabelled samples" * is_adapted_pmh,
             arm.is_control,
             arm.is_plain,
             arm.assumes_no_shift,
@@ -112,6 +115,7 @@ class Lineup:
             None if arm.gain_a_change is None else list(arm.gain_a_change),
             arm.trusted_because(self.setting),
             callback,
+            adapts,
         )
 
     def ranges(

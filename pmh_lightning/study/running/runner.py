@@ -83,7 +83,8 @@ def study(
         nuisance: The nuisance that the ``matched`` arm trains against.
         out: The folder of the study. Runs that it holds already are kept, and not repeated.
         arms: The names of the arms to train. By default they are PMH and its five controls, the ``baselines``, the
-            projection of a subspace, and each rival method that applies to the data.
+            projection of a subspace, and each rival method that applies to the data. If PMH adapts to ``unlabelled``
+            samples, its controls are only ``erm`` and ``augment``.
         seeds: The number of seeds, or a list of them. By default there are 5, or one for each fold.
         pmh: Further arguments of ``PMHCallback``, which all arms share.
         baselines: Other methods to train, by the name of their arm, such as ``{"vat": VAT(radius=1.0)}``.
@@ -163,7 +164,8 @@ def study(
     if tune is not None and not isinstance(tune, Tuning):
         raise PMHError(f"`tune`: got {tune!r}. Give a `pmh_lightning.study.Tuning`, such as `Tuning(trials=16)`.")
     chosen_seeds = _choose_seeds((folds or 5) if seeds is None else seeds)
-    evaluation = Evaluation(all_arms, shift, over_shifts, shifted_data, split, agreement)
+    limits = {stage: trainer.get(f"limit_{stage}_batches") for stage in ("val", "test", "predict")}
+    evaluation = Evaluation(all_arms, shift, over_shifts, shifted_data, split, agreement, limits)
     start = None if start_from is None else Path(start_from).expanduser().absolute()
     experiment = Experiment(module, data, all_arms, trainer, evaluation, start, folds)
 

@@ -26,7 +26,7 @@ from pmh_lightning.study.running.evaluation import Fitted, Logged
 from pmh_lightning.study.running.experiment import ONE_BATCH, Experiment, Scoring
 from pmh_lightning.study.running.identity import describe, describe_trainer
 from pmh_lightning.study.running.lineup import Lineup
-from pmh_lightning.study.running.pace import Pace
+from pmh_lightning.study.running.pace import Pace, ScoringWork
 from pmh_lightning.study.tuning import Tuning
 
 
@@ -48,6 +48,7 @@ class TryOut:
     #: By arm, a few training inputs under its perturbation.
     samples: dict[str, Tensor]
     paces: dict[str, Pace]
+    scoring_work: ScoringWork
     #: Of the first arm that has one.
     plan: str | None
     #: Whether the shifted score is under the nuisance that is trained against, for want of any other shift.
@@ -123,6 +124,7 @@ def try_out(
         fitted.findings,
         {arm: found.sample for arm, found in ({"erm": fitted.findings} | timed).items() if found.sample is not None},
         {arm: found.pace for arm, found in timed.items() if found.pace is not None},
+        fitted.scoring_work,
         next((found.plan for found in timed.values() if found.plan), None),
         bool(logged.by_strength) and evaluation.shift is None and evaluation.shifted_data is None,
         list(dict.fromkeys(str(warning.message) for warning in caught if warning.category is DataWarning)),
@@ -152,10 +154,11 @@ def _setting(
     logged: Logged,
     splits: Splits | None,
 ) -> Setting:
-    """The deployment's samples are those that the nuisance is estimated from, or else the data's own."""
+    """The deployment's samples are those that PMH estimates from or adapts to, or else the data's own."""
     estimates = (part for part in innermost(given.nuisance) if isinstance(part, Estimated))
     between = next((part for part in estimates if part.method in ("domains", "domain_gram", "class_moves")), None)
-    deployment = None if between is None else between.target
+    unlabelled = given.pmh["unlabelled"] if given.pmh_adapts else None
+    deployment = unlabelled if between is None else between.target
     labelled = between.target if between is not None and between.options.get("by_class") else None
     if domains is not None:
         deployment = "target_set" if deployment is None else deployment
@@ -164,6 +167,7 @@ def _setting(
         given,
         is_classifier="clean" in row_scores and bool(logged.clean_answers()),
         has_batch_norm=any(isinstance(m, AnyBatchNorm) and m.running_mean is not None for m in fitted.module.modules()),
+        takes_images=domains is not None and domains.reading.inputs().get("kind") == "images",
         deployment=deployment,
         labelled=labelled,
         samples=None if splits is None else splits.training,

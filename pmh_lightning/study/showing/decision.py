@@ -159,6 +159,8 @@ def _estimated_shares(
         return labelled / labelled.sum(), "The estimate counts the deployment's labels."
     if run is not None:
         return np.array(run.shares), "A shift of the inputs makes the estimate less sure."
+    if result._record(chosen.arm).adapts:  # its mistakes on the source say nothing of those in the deployment
+        return None, ""
     stored = side_tensors(Job(chosen.arm, chosen.seed).folder_in(folder) / ROWS_FILE)
     if "clean/labels" not in stored or len(answered) > _MOST_CLASSES_ESTIMATED:
         return None, ""

@@ -2,7 +2,7 @@
 
 from pmh_lightning.nuisance.controls import ARMS
 from pmh_lightning.report.tables import Table, number
-from pmh_lightning.study.judging.agreement import AGREEMENTS
+from pmh_lightning.study.judging.agreement import AGREEMENTS, COMMONEST_ANSWER
 from pmh_lightning.study.judging.statistics import CONFIDENCE, Interval, interval
 from pmh_lightning.study.judging.verdict import FEWEST_SEEDS
 from pmh_lightning.study.result import StudyResult
@@ -74,9 +74,10 @@ def table_of_choices(result: StudyResult) -> Table:
 
 def table_of_agreement(result: StudyResult) -> Table:
     """Means alone: the pairs of seeds are not independent, so an interval over them would mislead."""
-    means = _means_by_title(result, AGREEMENTS)
+    titles = {name: f"agreement {title}" for name, title in AGREEMENTS.items()}
+    means = _means_by_title(result, titles | {COMMONEST_ANSWER: "share of the commonest answer"})
     rows = [[arm, *(_mean(m[arm]) for m in means.values())] for arm in result.arms if means]
-    return Table("agreement", ["arm", *(f"agreement {title}" for title in means)], rows)
+    return Table("agreement", ["arm", *means], rows)
 
 
 def table_by_shift(result: StudyResult) -> Table:
