@@ -81,7 +81,7 @@ def test_without_deployment_labels_the_accuracy_is_unknown_and_agreement_is_repo
     result = StudyResult.load("out")
     assert result.verdicts["score"].label == "accuracy is unknown"
     for text in (capsys.readouterr().out, Path("out/report.html").read_text()):
-        assert all(words in text for words in ("ccuracy is unknown", "agreement between seeds"))
+        assert all(words in text for words in ("ccuracy is unknown", "agreement of", "between seeds"))
 
     def predicted(run):
         return TableMLP.load_from_checkpoint(f"out/runs/{run}/last.ckpt")(x).argmax(1)

@@ -22,7 +22,7 @@ AGREEMENTS = {
     "agreement/nuisance": "under the nuisance",
     "agreement/seeds": "between seeds",
     "agreement/erm": "with plain training",
-    "agreement/arms": "with the other arms, beyond chance",
+    "agreement/arms": "with the other arms (κ)",
 }
 
 

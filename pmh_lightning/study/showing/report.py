@@ -62,9 +62,10 @@ def _agreement(result: StudyResult) -> Iterator[Section]:
         note = (
             "The table gives the share of the deployment's samples that get the same class: from one model without "
             "and with the nuisance, from an arm's different seeds, from the arm and plain training on one seed, and "
-            "from the arm and each other arm that is not a control. That last column is Cohen's κ, which leaves out "
+            "from the arm and each other arm that is not a control. That column is Cohen's κ, which leaves out "
             "what two models would share by chance. For a quantity it gives Lin's concordance. "
-            "Agreement is not accuracy: models can agree on a mistake."
+            "Agreement is not accuracy: models can agree on a mistake. The last column is the share of the "
+            "samples that get an arm's commonest class, which is near 1 if it has collapsed."
         )
         yield Section("Predictions on the deployment's samples", tables=[table], notes=[note])
 

@@ -74,10 +74,9 @@ def table_of_choices(result: StudyResult) -> Table:
 
 def table_of_agreement(result: StudyResult) -> Table:
     """Means alone: the pairs of seeds are not independent, so an interval over them would mislead."""
-    titles = {name: f"agreement {title}" for name, title in AGREEMENTS.items()}
-    means = _means_by_title(result, titles | {COMMONEST_ANSWER: "share of the commonest answer"})
+    means = _means_by_title(result, AGREEMENTS | {COMMONEST_ANSWER: "commonest class"})
     rows = [[arm, *(_mean(m[arm]) for m in means.values())] for arm in result.arms if means]
-    return Table("agreement", ["arm", *means], rows)
+    return Table("agreement", ["agreement of", *means], rows)
 
 
 def table_by_shift(result: StudyResult) -> Table:
