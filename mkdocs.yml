@@ -50,12 +50,14 @@ nav:
       - tutorials/own_module.md
       - tutorials/diagnosis.md
       - tutorials/second_instrument.md
+      - tutorials/deployment.md
       - tutorials/images.md
       - tutorials/text.md
       - tutorials/hugging_face.md
       - tutorials/several_gpus.md
   - How-to guides:
       - nuisances.md
+      - deployment.md
       - estimate.md
       - tuning.md
       - study.md

@@ -12,6 +12,7 @@ from typing import Any
 
 from benchmarks import adapter_limits, corruptions, ratios, second_view
 from benchmarks.breadth import table as breadth
+from benchmarks.finetuning import tables as finetuning
 from benchmarks.shifts import tables as shifts
 from benchmarks.tasks import records
 from pmh_lightning.report.tables import Table
@@ -26,6 +27,7 @@ def tables() -> Iterator[tuple[str, Table]]:
         yield from ((f"{name}/{table.name}", table) for table in ratios.tables(_results(name)["models"]))
     yield from ((f"tasks/{table.name}", table) for table in records.tables())
     yield from ((f"shifts/{table.name}", table) for table in shifts.all_of(_results("shifts/results")))
+    yield from ((f"finetuning/{table.name}", table) for table in finetuning.all_of(_results("finetuning/results")))
     yield from ((f"adapters/{table.name}", table) for table in adapter_limits.tables(_results("adapter_limits")))
     yield "breadth", breadth.table(_results("breadth/results"))
     yield "corruptions", corruptions.table(_results("corruptions")["reduced"])

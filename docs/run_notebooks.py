@@ -25,7 +25,7 @@ def run(path: Path, data: Path) -> None:
 def _tidied(output: nbformat.NotebookNode) -> nbformat.NotebookNode | None:
     """Of the log, only what the callback has found is kept. The rest names the paths and devices of one machine."""
     if output.get("name") == "stderr":
-        lines = dict.fromkeys(line for line in output.text.splitlines(keepends=True) if line.startswith("PMH ("))
+        lines = dict.fromkeys(line for line in output.text.splitlines(keepends=True) if line.startswith("PMH"))
         return nbformat.v4.new_output("stream", text="".join(lines)) if lines else None
     if "text" in output:
         output.text = _plain(output.text)

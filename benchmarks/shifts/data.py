@@ -90,7 +90,7 @@ def _pacs(data: Path, style: str) -> Domain:
     from PIL import Image
     from torchvision.transforms import v2
 
-    files = _files_in(data / "pacs" / "pacs_96.tar.gz", style)
+    files = files_in(data / "pacs" / "pacs_96.tar.gz", style)
     names = np.random.default_rng(0).permutation(sorted(files))[:_MOST_IMAGES]
     network = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
     normalised = v2.Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
@@ -104,11 +104,7 @@ def _reviews(data: Path, goods: str) -> Domain:
     """MiniLM's mean over each review's first tokens."""
     from transformers import AutoModel, AutoTokenizer
 
-    files = _files_in(data / "amazon_reviews" / "amazon_reviews.tar.gz", goods)
-    labels: dict[str, int] = {}  # by text, which leaves out the copies
-    for label, kind in enumerate(("negative", "positive")):
-        content = files[f"amazon_reviews/{goods}/{kind}.parsed"].decode(errors="replace")
-        labels |= dict.fromkeys(re.findall(r"<review>(.*?)</review>", content, re.DOTALL), label)
+    labels = reviews_of(data, goods)
     texts = list(labels)
     texts = sorted((texts[i] for i in np.random.default_rng(0).permutation(len(texts))[:_MOST_REVIEWS]), key=len)
     name = "sentence-transformers/all-MiniLM-L6-v2"
@@ -122,9 +118,20 @@ def _reviews(data: Path, goods: str) -> Domain:
     return torch.cat(rows).numpy(), np.array([labels[text] for text in texts])
 
 
-def _files_in(archive: Path, folder: str) -> dict[str, bytes]:
+def reviews_of(data: Path, goods: str) -> dict[str, int]:
+    """Each label by its text, which leaves out the copies."""
+    files = files_in(data / "amazon_reviews" / "amazon_reviews.tar.gz", goods)
+    labels: dict[str, int] = {}
+    for label, kind in enumerate(("negative", "positive")):
+        content = files[f"amazon_reviews/{goods}/{kind}.parsed"].decode(errors="replace")
+        labels |= dict.fromkeys(re.findall(r"<review>(.*?)</review>", content, re.DOTALL), label)
+    return labels
+
+
+def files_in(archive: Path, folder: str) -> dict[str, bytes]:
     with tarfile.open(archive) as opened:
-        return {m.name: file.read() for m in opened if f"/{folder}/" in m.name and (file := opened.extractfile(m))}
+        within = (member for member in opened if folder in Path(member.name).parent.parts)
+        return {member.name: file.read() for member in within if (file := opened.extractfile(member))}
 
 
 _READERS: dict[str, Callable[[Path, str], Domain]] = {

@@ -1,21 +1,16 @@
 """The tables of "When PMH helps", from the results file."""
 
-from collections.abc import Callable, Iterable, Iterator
-from statistics import fmean
-from typing import Any
+from collections.abc import Iterator
 
+from benchmarks.data_sets import HALVES, Case, Measure, by_data_set, data_sets_in, means_by_data_set, overall, shown
 from benchmarks.shifts.data import PAIRS, Pair
 from benchmarks.shifts.regimes import REGIMES, NewRows
 from pmh_lightning.report.tables import Table
-
-Case = dict[str, Any]
-Measure = Callable[[Case], float]
 
 #: The least gain over plain training, in points, with which PMH counts as having worked. It is a study's margin.
 _LEAST_GAIN = 1.0
 #: In points: how far the recommendation may trail the linear model in a single case.
 _MOST_BEHIND = 3
-_HALVES = {"development": False, "held out": True}
 _HEADLINE = {
     "the recommended model": "recommended",
     "a linear model, each side scaled by itself": "own_scale",
@@ -35,17 +30,17 @@ def all_of(results: dict[str, Case]) -> Iterator[Table]:
     if on_new_rows:
         yield _regimes(on_new_rows)
     if without:
-        yield _by_data_set("no_labels", without, _arms(without))
+        yield by_data_set("no_labels", without, _arms(without))
     if without and all(
         {"adapted_no_pmh", "wrong", *_HEADLINE.values()} <= c["accuracy"].keys() for c in without.values()
     ):
         yield _halves(without)
-        yield _by_data_set("share_of_pmh", without, _SHARES, "+")
-        yield _by_data_set("rules", without, _RULES)
+        yield by_data_set("share_of_pmh", without, _SHARES, "+")
+        yield by_data_set("rules", without, _RULES)
         yield _preflight(without)
         yield _headline(without)
     if five:
-        yield _by_data_set("five_labels", five, _arms(five))
+        yield by_data_set("five_labels", five, _arms(five))
 
 
 def _of(arm: str) -> Measure:
@@ -59,7 +54,7 @@ def _gain(arm: str, over: str) -> Measure:
 def _arms(cases: dict[Pair, Case]) -> dict[str, Measure]:
     """Those that every case has, the best on the development pairs first."""
     arms = set.intersection(*(set(case["accuracy"]) for case in cases.values())) - {"among_networks"}
-    scores = {arm: _overall(cases, _of(arm), held_out=False) or 0.0 for arm in arms}
+    scores = {arm: overall(cases, _of(arm), held_out=False) or 0.0 for arm in arms}
     return {arm: _of(arm) for arm in sorted(arms, key=lambda arm: (arm != "recommended", -scores[arm], arm))}
 
 
@@ -86,72 +81,45 @@ _RULES = {
 }
 
 
-def _means(cases: dict[Pair, Case], measure: Measure, held_out: bool | None = None) -> dict[str, float]:
-    """By data set, over its pairs."""
-    values: dict[str, list[float]] = {}
-    for pair, case in cases.items():
-        if held_out in (None, pair.is_held_out):
-            values.setdefault(pair.data_set, []).append(measure(case))
-    return {name: fmean(own) for name, own in values.items()}
-
-
-def _overall(cases: dict[Pair, Case], measure: Measure, held_out: bool | None = None) -> float | None:
-    """Each data set counts the same, however many pairs it has."""
-    means = _means(cases, measure, held_out)
-    return fmean(means.values()) if means else None
-
-
-def _shown(values: Iterable[float | None], sign: str = "") -> list[str]:
-    return ["–" if value is None else f"{round(value, 1) + 0.0:{sign}.1f}".replace("-", "−") for value in values]
-
-
-def _data_sets(cases: dict[Pair, Case]) -> list[str]:
-    return list(dict.fromkeys(pair.data_set for pair in cases))
-
-
-def _by_data_set(name: str, cases: dict[Pair, Case], measures: dict[str, Measure], sign: str = "") -> Table:
-    rows = []
-    for label, measure in measures.items():
-        overall = (_overall(cases, measure, held_out) for held_out in (None, *_HALVES.values()))
-        rows.append([label, *_shown([*_means(cases, measure).values(), *overall], sign)])
-    return Table(name, ["", *_data_sets(cases), "mean", *_HALVES], rows)
-
-
 def _regimes(by_regime: dict[str, dict[Pair, Case]]) -> Table:
     """The recommended model's gain over the plain linear one."""
     gain, rows = _gain("recommended", "linear"), []
-    data_sets = list(dict.fromkeys(name for cases in by_regime.values() for name in _data_sets(cases)))
+    data_sets = list(dict.fromkeys(name for cases in by_regime.values() for name in data_sets_in(cases)))
     for regime, cases in by_regime.items():
         gains = [gain(case) for case in cases.values()]
-        means = [*map(_means(cases, gain).get, data_sets), _overall(cases, gain), _overall(cases, gain, held_out=True)]
+        means = [
+            *map(means_by_data_set(cases, gain).get, data_sets),
+            overall(cases, gain),
+            overall(cases, gain, held_out=True),
+        ]
         behind = f"{sum(found < -_MOST_BEHIND for found in gains)} of {len(gains)}"
-        rows.append([regime.replace("_", " "), *_shown([*means, min(gains)], "+"), behind])
+        rows.append([regime.replace("_", " "), *shown([*means, min(gains)], "+"), behind])
     return Table("regimes", ["", *data_sets, "mean", "held out", "worst case", f"over {_MOST_BEHIND} behind"], rows)
 
 
 def _halves(cases: dict[Pair, Case]) -> Table:
     rows = [
-        [half, arm, *_shown(map(_means(cases, _of(arm), held_out).get, _data_sets(cases)))]
-        for half, held_out in _HALVES.items()
+        [half, arm, *shown(map(means_by_data_set(cases, _of(arm), held_out).get, data_sets_in(cases)))]
+        for half, held_out in HALVES.items()
         for arm in ("recommended", "own_scale", "erm")
     ]
-    return Table("halves", ["pairs", "model", *_data_sets(cases)], rows, text_columns=2)
+    return Table("halves", ["pairs", "model", *data_sets_in(cases)], rows, text_columns=2)
 
 
 def _preflight(cases: dict[Pair, Case]) -> Table:
     rows = []
     for status, word in (("pass", "go"), ("stop", "stop"), ("caution", "cannot tell")):
         row = [word]
-        for held_out in _HALVES.values():
+        for held_out in HALVES.values():
             said = [c for pair, c in cases.items() if pair.is_held_out == held_out and c["preflight"] == status]
             row.append(f"{sum(_gain('matched', 'erm')(case) >= _LEAST_GAIN for case in said)} of {len(said)}")
         rows.append(row)
-    return Table("preflight", ["the preflight said", *(f"PMH gained, {half}" for half in _HALVES)], rows)
+    return Table("preflight", ["the preflight said", *(f"PMH gained, {half}" for half in HALVES)], rows)
 
 
 def _headline(cases: dict[Pair, Case]) -> Table:
     rows = [
-        [words, *_shown(_overall(cases, _of(arm), held_out) for held_out in (None, True))]
+        [words, *shown(overall(cases, _of(arm), held_out) for held_out in (None, True))]
         for words, arm in _HEADLINE.items()
     ]
     return Table("headline", ["mean accuracy, %", "all pairs", "held-out pairs"], rows)

@@ -64,7 +64,7 @@ def names():
     return {
         **dict.fromkeys(("data", "loader", "train_loader", "val_loader"), _loader(x, y)),
         **dict.fromkeys(("x", "clean", "source"), x),
-        **dict.fromkeys(("shifted", "target"), _lit(x)),
+        **dict.fromkeys(("shifted", "target", "deployment"), _lit(x)),
         **dict.fromkeys(("nuisance", "subspace"), _light()),
         **dict.fromkeys(("mean", "MEAN"), (0.0, 0.0, 0.0)),
         **dict.fromkeys(("std", "STD"), (1.0, 1.0, 1.0)),

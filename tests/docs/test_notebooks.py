@@ -14,6 +14,7 @@ import matplotlib.pyplot as plt
 import nbformat
 import numpy as np
 import pytest
+import torch
 
 from pmh_lightning.cli import main
 from pmh_lightning.study import StudyResult
@@ -123,20 +124,33 @@ def test_pairs_lower_the_error_on_the_second_instrument_and_onnx_agrees():
     np.testing.assert_allclose(names["from_onnx"], pandas.read_csv("predictions.csv").prediction, rtol=1e-4)
 
 
-def _photographs():
+def _images_of(style):
     if not (REAL_DATA / "pacs").exists():
         for index, image in enumerate(np.random.default_rng(0).random((100, 32, 32, 3))):
-            Path(f"data/PACS/photo/{index % 2}").mkdir(parents=True, exist_ok=True)
-            plt.imsave(f"data/PACS/photo/{index % 2}/{index}.png", image)
+            Path(f"data/PACS/{style}/{index % 2}").mkdir(parents=True, exist_ok=True)
+            plt.imsave(f"data/PACS/{style}/{index % 2}/{index}.png", image)
         return
     with tarfile.open(REAL_DATA / "pacs/pacs_96.tar.gz") as archive:
-        photos = [member for member in archive if member.isfile() and member.name.startswith("PACS/photo/")]
-        archive.extractall("data", photos[::8], filter="data")
+        images = [member for member in archive if member.isfile() and member.name.startswith(f"PACS/{style}/")]
+        archive.extractall("data", images[:: len(images) // 200], filter="data")
+
+
+def test_the_adapted_model_holds_the_sketches_statistics():
+    pytest.importorskip("timm")
+    _images_of("photo"), _images_of("sketch")
+    names = run("deployment")
+    normalise, network = names["model"].backbone
+    sketches, photos = (
+        (network.conv1(normalise(x)).mean(dim=(0, 2, 3)) - network.bn1.running_mean).norm()
+        for x in (names["deployment"], torch.stack([image for image, _ in names["photos"]]))
+    )
+    assert sketches < photos or not (REAL_DATA / "pacs").exists()
+    assert list(names["shares"]) == ["plain", "adapted", "true"]
 
 
 def test_the_image_model_trains_and_both_loggers_get_the_penalty():
     pytest.importorskip("timm")
-    _photographs()
+    _images_of("photo")
     names = run("images")
     assert_the_arms_trained_differently(names["results"])
     assert names["logs"]["pmh/penalty"].max() > 0

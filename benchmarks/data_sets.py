@@ -1,0 +1,45 @@
+"""Means over pairs of domains, in which each data set counts the same, and their tables."""
+
+from collections.abc import Callable, Iterable, Mapping
+from statistics import fmean
+from typing import Any
+
+from pmh_lightning.report.tables import Table
+
+Case = dict[str, Any]
+Measure = Callable[[Case], float]
+#: By a pair of domains, which has a ``data_set`` and says whether it ``is_held_out``.
+Cases = Mapping[Any, Case]
+
+HALVES = {"development": False, "held out": True}
+
+
+def means_by_data_set(cases: Cases, measure: Measure, held_out: bool | None = None) -> dict[str, float]:
+    """By data set, over its pairs."""
+    values: dict[str, list[float]] = {}
+    for pair, case in cases.items():
+        if held_out in (None, pair.is_held_out):
+            values.setdefault(pair.data_set, []).append(measure(case))
+    return {name: fmean(own) for name, own in values.items()}
+
+
+def overall(cases: Cases, measure: Measure, held_out: bool | None = None) -> float | None:
+    """Each data set counts the same, however many pairs it has."""
+    means = means_by_data_set(cases, measure, held_out)
+    return fmean(means.values()) if means else None
+
+
+def shown(values: Iterable[float | None], sign: str = "") -> list[str]:
+    return ["–" if value is None else f"{round(value, 1) + 0.0:{sign}.1f}".replace("-", "−") for value in values]
+
+
+def data_sets_in(cases: Cases) -> list[str]:
+    return list(dict.fromkeys(pair.data_set for pair in cases))
+
+
+def by_data_set(name: str, cases: Cases, measures: dict[str, Measure], sign: str = "") -> Table:
+    rows = []
+    for label, measure in measures.items():
+        means = (overall(cases, measure, held_out) for held_out in (None, *HALVES.values()))
+        rows.append([label, *shown([*means_by_data_set(cases, measure).values(), *means], sign)])
+    return Table(name, ["", *data_sets_in(cases), "mean", *HALVES], rows)
