@@ -10,6 +10,8 @@ from pmh_lightning.training.step import Outcome
 
 _COLLAPSE = 1e-3
 _FEWEST_ROWS_FOR_SPREAD = 4
+#: A few samples may all be of one class, whose features a good classifier makes nearly the same.
+_REVIEWS_OF_COLLAPSE = 3
 _STEPS_OF_ZERO = 5
 
 
@@ -22,7 +24,7 @@ class Health:
         self._features: Tensor | None = None
         self._steps_under_cap: Tensor | None = None
         self._widest_spread = 0.0
-        self._penalised_steps = 0
+        self._penalised_steps = self._narrow_reviews = 0
         self._took_effect = self._has_trained = False
         self._warned: set[str] = set()
 
@@ -65,7 +67,8 @@ class Health:
             rows = as_rows(self._features, self._normalize)
             spread = float((rows - rows.mean(dim=0)).square().sum()) / (len(rows) - 1)
             self._widest_spread = max(self._widest_spread, spread)
-            if spread < _COLLAPSE * self._widest_spread:
+            self._narrow_reviews = self._narrow_reviews + 1 if spread < _COLLAPSE * self._widest_spread else 0
+            if self._narrow_reviews >= _REVIEWS_OF_COLLAPSE:
                 self._warn(
                     "The features are collapsing: those of different inputs have become nearly the same, which lowers "
                     "the penalty and loses the task. Lower `weight`, set a `cap`, or add a `warmup`."
