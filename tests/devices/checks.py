@@ -234,8 +234,29 @@ BASELINES = {
     "JointTraining": ((TARGET, Y[:8]),),
     "Projection": (NUISANCE,),
     "SelfTraining": (TARGET,),
+    "TrivialAugment": (),
     "VAT": (0.5,),
 }
+
+
+IMAGE_BATCHES = torch.utils.data.DataLoader([(torch.rand(3, 8, 8), row % 3) for row in range(112)], 8)
+
+
+def of_images(**options):
+    module = Net(**options)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(1)
+        module.backbone = nn.Sequential(nn.Conv2d(3, 2, 7), nn.BatchNorm2d(2), nn.Tanh(), nn.Flatten())
+    return module
+
+
+def test_a_model_adapts_to_a_deployments_images():
+    field = 3 + torch.rand(40, 3, 8, 8)
+    # Running statistics lag behind weights that move, so these stand still.
+    module = fit(of_images(lr=0.0), PMHCallback(unlabelled=field), data=IMAGE_BATCHES, **THERE).cpu()
+    convolution, batch_norm = module.backbone[:2]
+    away = [(convolution(x).mean(dim=(0, 2, 3)) - batch_norm.running_mean).norm() for x in (field, field - 3)]
+    assert away[0] < away[1] / 10
 
 
 def is_baseline(kind):
@@ -245,11 +266,13 @@ def is_baseline(kind):
 @pytest.mark.parametrize("name", [name for name in callbacks.__all__ if is_baseline(getattr(callbacks, name))])
 def test_a_baseline_trains_as_on_the_cpu(name):
     def trained(*made, **where):
+        if name == "TrivialAugment":
+            return fit(of_images(), *made, data=IMAGE_BATCHES, **where).state_dict()
         return fit(Sited(nn.BatchNorm1d(8)), *made, data=with_sites(), **where).state_dict()
 
     found, expected = (trained(getattr(callbacks, name)(*BASELINES[name]), **where) for where in (THERE, {}))
     assert any(not torch.allclose(found[key].cpu(), plain, atol=1e-5) for key, plain in trained().items())
-    if name not in ("VAT", "JacobianRegularization"):  # they draw from the device's generator
+    if name not in ("VAT", "JacobianRegularization", "TrivialAugment"):  # they draw from the device's generator
         assert_close(found, expected)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Generator
+from torch import Generator, Tensor
 
 from pmh_lightning._engine import DryRun, Observations, Plan
 from pmh_lightning._probing.perturbation import perturbing, require_targets_kept
@@ -45,7 +45,8 @@ class TrivialAugment(TrainingBaseline):
                 f"the shape {tuple(x.shape)} and runs from {x.min():.3g} to {x.max():.3g}. Put torchvision's "
                 "`TrivialAugmentWide` into your data set instead."
             )
-        self._augmentation = Transform(v2.TrivialAugmentWide(), per_row=True)
+        # One image at a time is many tiny operations, which suit the CPU.
+        self._augmentation = Transform(v2.Compose([Tensor.cpu, v2.TrivialAugmentWide()]), per_row=True)
         require_targets_kept(self._augmentation, plan)
         super()._approve(plan, observations)
 

@@ -26,7 +26,7 @@ class Head:
     @staticmethod
     def of(outputs: Tensor, gradient: Tensor) -> "Head":
         """``gradient`` is that of the loss times the batch's size, as ``Predictions.probed`` gives it."""
-        outputs, gradient = (x.detach().double() for x in (outputs, gradient))
+        outputs, gradient = (x.detach().cpu().double() for x in (outputs, gradient))
         if outputs.ndim < 2 or not gradient.isfinite().all() or not gradient.any():
             return Head()
         if outputs.shape[1] == 1:
