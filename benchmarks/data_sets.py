@@ -1,9 +1,13 @@
-"""Means over pairs of domains, in which each data set counts the same, and their tables."""
+"""Pairs of domains, the file of their results, and means in which each data set counts the same."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from pmh_lightning._storage.files import write_whole
 from pmh_lightning.report.tables import Table
 
 Case = dict[str, Any]
@@ -12,6 +16,26 @@ Measure = Callable[[Case], float]
 Cases = Mapping[Any, Case]
 
 HALVES = {"development": False, "held out": True}
+
+
+@dataclass(frozen=True)
+class DomainPair:
+    """``is_held_out`` is for every second pair of a data set: no default was chosen on those."""
+
+    data_set: str
+    source: str
+    deployment: str
+    is_held_out: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.data_set}-{self.source}-{self.deployment}"
+
+
+def write_results(path: Path, results: Mapping[str, Any]) -> None:
+    """An entry a line, in order, so that a new measurement is a small change to the file."""
+    lines = (f"{json.dumps(key)}: {json.dumps(results[key])}" for key in sorted(results))
+    write_whole(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
 def means_by_data_set(cases: Cases, measure: Measure, held_out: bool | None = None) -> dict[str, float]:

@@ -7,12 +7,12 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from benchmarks.data_sets import write_results
 from benchmarks.finetuning import tables
 from benchmarks.finetuning.data import PAIRS, REGIMES
 from benchmarks.finetuning.methods import ARMS, PEERS
 from benchmarks.finetuning.networks import RECIPES
 from benchmarks.finetuning.runs import scores, trained
-from pmh_lightning._storage.files import write_whole
 from pmh_lightning._trainers import lightning_hushed
 
 RESULTS = Path(__file__).with_name("results.json")
@@ -44,8 +44,7 @@ def main(argv: list[str] | None = None) -> None:
             if method in PEERS:  # no study chooses among them
                 del results[name]["answers"]
             print(name, results[name]["accuracy"], flush=True)
-            lines = (f"{json.dumps(key)}: {json.dumps(results[key])}" for key in sorted(results))
-            write_whole(given.results, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+            write_results(given.results, results)
     for table in tables.all_of(results):
         print(f"\n{table.name}\n\n{table.markdown()}")
 

@@ -17,6 +17,7 @@ from torchvision.transforms import v2
 from transformers import AutoTokenizer
 from transformers.audio_utils import mel_filter_bank
 
+from benchmarks.data_sets import DomainPair
 from benchmarks.shifts.data import files_in, reviews_of
 from benchmarks.tasks.copies import as_recorded
 from pmh_lightning._storage.files import write_whole
@@ -41,19 +42,7 @@ class Case:
     weights: Tensor
 
 
-@dataclass(frozen=True)
-class Pair:
-    """``is_held_out`` is for every second pair of a data set: no default was chosen on those."""
-
-    data_set: str
-    source: str
-    deployment: str
-    is_held_out: bool
-
-    @property
-    def name(self) -> str:
-        return f"{self.data_set}-{self.source}-{self.deployment}"
-
+class Pair(DomainPair):
     def case(self, data: Path, cache: Path, *, is_skewed: bool) -> Case:
         """The first half of each class is the sample, so windows and takes that follow each other stay together."""
         source, (x, y) = (self._domain(name, data, cache) for name in (self.source, self.deployment))

@@ -6,10 +6,10 @@ import shlex
 from fnmatch import fnmatch
 from pathlib import Path
 
+from benchmarks.data_sets import write_results
 from benchmarks.shifts import tables
 from benchmarks.shifts.data import PAIRS
 from benchmarks.shifts.regimes import REGIMES, WholePair
-from pmh_lightning._storage.files import write_whole
 
 RESULTS = Path(__file__).with_name("results.json")
 
@@ -39,8 +39,7 @@ def main(argv: list[str] | None = None) -> None:
             else:
                 results[name] = measure(*case, given.data, given.work, shlex.split(given.study))
             print(name, results[name]["recommended"], results[name]["accuracy"]["recommended"], flush=True)
-            lines = (f"{json.dumps(key)}: {json.dumps(results[key])}" for key in sorted(results))
-            write_whole(given.results, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+            write_results(given.results, results)
     for table in tables.all_of(results):
         print(f"\n{table.name}\n\n{table.markdown()}")
 

@@ -5,7 +5,6 @@ import io
 import re
 import tarfile
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import pairwise, permutations
 from pathlib import Path
 
@@ -13,6 +12,8 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy.io import loadmat
+
+from benchmarks.data_sets import DomainPair
 
 Domain = tuple[np.ndarray, np.ndarray]
 
@@ -23,19 +24,7 @@ _BANDS = (1, 3, 6, 11, 21, 65)
 _OFFICE = {"amazon": "amazon", "caltech": "Caltech10", "dslr": "dslr", "webcam": "webcam"}
 
 
-@dataclass(frozen=True)
-class Pair:
-    """``is_held_out`` is for every second pair of a data set: no default was chosen on those."""
-
-    data_set: str
-    source: str
-    deployment: str
-    is_held_out: bool
-
-    @property
-    def name(self) -> str:
-        return f"{self.data_set}-{self.source}-{self.deployment}"
-
+class Pair(DomainPair):
     def read(self, data: Path, cache: Path) -> tuple[Domain, Domain]:
         return _domain(self.data_set, self.source, data, cache), _domain(self.data_set, self.deployment, data, cache)
 
