@@ -82,10 +82,10 @@ class Adaptation:
         dry_run.discover()  # from a training batch, and not from a drawn one
         self._preparing = self._preparing or dry_run  # each new one would load training samples again, as its template
         size = self._batch_size = max(self._batch_size or len(next(tensors_in(dry_run.batch))[1]), 2)
-        with forked(dry_run.device, derive_seed(seed, "survey")):
-            if self._survey is None or batches >= self._surveyed_at + self._period:
+        if self._survey is None or batches >= self._surveyed_at + self._period:
+            with forked(dry_run.device, derive_seed(seed, "survey")):
                 self._take_survey(dry_run, size, seed)
-                self._surveyed_at = batches
+            self._surveyed_at = batches
         assert self._survey is not None
         predictions = self._predictions if self._follows_deployment else None
         generator = generator_for(dry_run.device, seed, "unlabelled")
