@@ -12,8 +12,9 @@ pytest.importorskip("skorch")
 
 from benchmarks.finetuning.__main__ import main
 from benchmarks.finetuning.data import PAIRS
-from benchmarks.finetuning.methods import ARMS, PEERS
 from benchmarks.finetuning.networks import RECIPES
+from benchmarks.finetuning.peers import PEERS
+from benchmarks.finetuning.runs import ARMS
 from tests.tasks.runs import REAL_DATA
 
 PAIR = next(pair for pair in PAIRS if pair.name == "har-2-11")

@@ -10,9 +10,9 @@ from typing import Any
 from benchmarks.data_sets import write_results
 from benchmarks.finetuning import tables
 from benchmarks.finetuning.data import PAIRS, REGIMES
-from benchmarks.finetuning.methods import ARMS, PEERS
 from benchmarks.finetuning.networks import RECIPES
-from benchmarks.finetuning.runs import scores, trained
+from benchmarks.finetuning.peers import PEERS
+from benchmarks.finetuning.runs import ARMS, scores, trained
 from pmh_lightning._trainers import lightning_hushed
 
 RESULTS = Path(__file__).with_name("results.json")

@@ -41,6 +41,10 @@ class Case:
     scored: Domain
     weights: Tensor
 
+    @property
+    def classes(self) -> int:
+        return int(self.source[1].max()) + 1
+
 
 class Pair(DomainPair):
     def case(self, data: Path, cache: Path, *, is_skewed: bool) -> Case:

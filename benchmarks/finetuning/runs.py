@@ -1,19 +1,29 @@
 """Trains one network by one method, and scores it."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch import Callback, Trainer, seed_everything
 from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset, default_collate
 
 from benchmarks.finetuning.data import Case
-from benchmarks.finetuning.methods import ARMS, PEERS, Peer
 from benchmarks.finetuning.networks import Network, Recipe
+from benchmarks.finetuning.peers import PEERS
 from pmh_lightning._trainers import QUIET
+from pmh_lightning.callbacks import AdaptiveBatchNorm, PMHCallback, SelfTraining
 
+#: From the deployment's sample to the callbacks of one of a study's arms.
+ARMS: dict[str, Callable[[Tensor], list[Callback]]] = {
+    "erm": lambda sample: [],
+    "matched": lambda sample: [PMHCallback(unlabelled=sample)],
+    "augment": lambda sample: [PMHCallback(unlabelled=sample, arm="augment")],
+    "batch_norm": lambda sample: [AdaptiveBatchNorm(sample)],
+    "self_training": lambda sample: [SelfTraining(sample)],
+}
 #: A study chooses by the arms' answers on the deployment's sample. So many of them are kept.
 _ANSWERS_KEPT = 200
 _CROP_MARGIN = 4
@@ -22,12 +32,11 @@ _CROP_MARGIN = 4
 def trained(method: str, recipe: Recipe, case: Case, seed: int) -> tuple[Network, float]:
     """The network, and the seconds of this process's own time that its training took."""
     seed_everything(seed, verbose=False)
-    classes, sample = int(case.source[1].max()) + 1, case.sample[0]
-    network = Peer(recipe, classes, method, sample) if method in PEERS else Network(recipe, classes)
+    network = PEERS[method](recipe, case) if method in PEERS else Network(recipe, case.classes)
     source = TensorDataset(*case.source)
     order = RandomSampler(source, num_samples=recipe.steps * recipe.batch_size)
     batches = DataLoader(source, recipe.batch_size, sampler=order, collate_fn=_cropped if recipe.crops else None)
-    callbacks = ARMS[method](sample) if method in ARMS else []
+    callbacks = ARMS[method](case.sample[0]) if method in ARMS else []
     options: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "limit_val_batches": 0, **QUIET}
     start = time.process_time()
     Trainer(max_epochs=1, devices=1, callbacks=callbacks, **options).fit(network, batches)
