@@ -1,6 +1,7 @@
 """Rules that choose one of a study's arms from its answers on the deployment's unlabelled samples."""
 
 from collections.abc import Callable
+from itertools import product, starmap
 from statistics import fmean
 
 from scipy.stats import entropy
@@ -13,24 +14,29 @@ from pmh_lightning.study import Run, StudyResult
 from pmh_lightning.study.judging.agreement import add_agreements_of, agreement
 from pmh_lightning.study.running.lineup import Lineup
 
-#: By arm, the class that it gives to each sample.
-Answers = dict[str, Tensor]
+#: By arm and seed, the class that a run gives to each sample.
+Answers = dict[str, list[Tensor]]
 
 
 def _by_a_study(answers: Answers) -> str:
     """The arms' scores on the source are not kept, so they are taken to be alike."""
     lineup = Lineup(Setting(Generic(), {"unlabelled": "target_set"}, is_classifier=True, deployment="target_set"), {})
-    runs = [Run(arm, 0, {"val/clean": 1.0}, 0.0) for arm in answers]
+    by_run = {(arm, seed): classes for arm, own in answers.items() for seed, classes in enumerate(own)}
+    runs = [Run(arm, seed, {"val/clean": 1.0}, 0.0) for arm, seed in by_run]
     records = {arm: lineup.record(arm) for arm in answers}
     result = StudyResult({}, "accuracy", True, 0.01, 0.1, {}, [], runs=runs, is_simulated=True, records=records)
-    add_agreements_of(result, {(arm, 0): classes for arm, classes in answers.items()}, {})
+    add_agreements_of(result, by_run, {})
     assert result.recommendation is not None
     return result.recommendation.arm
 
 
 def _by_the_others(measure: Callable[[Tensor, Tensor], float]) -> Callable[[Answers], str]:
     def choose(answers: Answers) -> str:
-        return max(answers, key=lambda a: fmean(measure(answers[a], answers[b]) for b in answers if b != a))
+        def with_the_others(arm: str) -> float:
+            others = [classes for other, own in answers.items() if other != arm for classes in own]
+            return fmean(starmap(measure, product(answers[arm], others)))
+
+        return max(answers, key=with_the_others)
 
     return choose
 
@@ -40,5 +46,7 @@ RULES: dict[str, Callable[[Answers], str]] = {
     "always the callback": lambda answers: "matched",
     "the most answers in common with the other arms": _by_the_others(lambda own, other: agreement(own, [other])),
     "the most information in common with them": _by_the_others(mutual_info_score),
-    "the most even answers": lambda answers: max(answers, key=lambda arm: entropy(answers[arm].bincount())),
+    "the most even answers": lambda answers: max(
+        answers, key=lambda arm: fmean(entropy(x.bincount()) for x in answers[arm])
+    ),
 }

@@ -163,8 +163,11 @@ class DryRun:
         return self.loop.prepared(like_training_batch(batch, self._raw_batch()))
 
     @contextmanager
-    def steady(self) -> Iterator[None]:
-        """Without dropout, and with one training batch's statistics: each batch's own would hide a domain's shift."""
+    def steady(self, batch: Any = None) -> Iterator[None]:
+        """Without dropout, and with one batch's statistics: each batch's own would hide a domain's shift.
+
+        By default that is the training batch at hand.
+        """
         plan = self.discover()
         # The step itself stays in training mode, as it may branch on that.
         with (
@@ -181,7 +184,7 @@ class DryRun:
                 elif module is not self.module:
                     module.training = False
             if plan.batch_norms:
-                self.run(self.batch, self._keeping_statistics)
+                self.run(self.batch if batch is None else batch, self._keeping_statistics)
                 for layer, (mean, var) in self._statistics.items():
                     layer.running_mean, layer.running_var, layer.training = mean, var, False
             yield

@@ -74,8 +74,8 @@ class PMHCallback(StepCallback):
             default it is scaled down, and keeps its direction.
         adapt: Whether the model is suited to the ``unlabelled`` samples, which doubles the cost of a step. A classifier
             then takes their BatchNorm statistics and learns to confuse their classes less, so it may do worse on the
-            source. If no nuisance is named, perturbed samples also get their means and spreads. By default it is true
-            if there are such samples and no nuisance is named.
+            source. If no nuisance is named, perturbed samples are also moved to their means and spreads. By default it
+            is true if there are such samples and no nuisance is named.
 
     Raises:
         PMHError: If an argument is out of range or conflicts with another. A model or Trainer on which the penalty

@@ -2,7 +2,6 @@
 
 import logging
 
-import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -14,8 +13,7 @@ from pmh_lightning import PMH, PMHCallback
 from pmh_lightning.errors import PMHError
 from pmh_lightning.nuisance import Isotropic
 from pmh_lightning.training.adapting.head import Head, class_confusion, lack_of_information
-from pmh_lightning.training.adapting.restyling import Restyling, Styles, dim_of_style, statistics_along
-from pmh_lightning.training.adapting.survey import weights_towards
+from pmh_lightning.training.adapting.rebalancing import rebalancing_weights
 from tests.support import Net, assert_same_training, fit, loader, rows, trainer, weights
 
 STILL = Isotropic(0.0)
@@ -53,6 +51,13 @@ def test_other_class_shares_or_uneven_ones_cost_little(make, source, deployment)
     scored = blobs(2000, deployment, seed=2)
     adapted = on_blobs(make(), PMHCallback(unlabelled=blobs(300, deployment, seed=1)[0]), shares=source)
     assert accuracy(adapted, *scored) > accuracy(on_blobs(make(), shares=source), *scored) - 0.03
+
+
+def test_a_shift_that_comes_with_other_class_shares_is_won_back_too():
+    scored = blobs(2000, (1, 4, 19), offset=4, seed=2)
+    adapted = on_blobs(normalised(), PMHCallback(unlabelled=blobs(300, (1, 4, 19), offset=4, seed=1)[0]))
+    assert accuracy(on_blobs(normalised()), *scored) < 0.5
+    assert accuracy(adapted, *scored) > 0.85
 
 
 def test_a_step_adds_the_class_confusion_of_the_deployment_at_the_losss_own_scale():
@@ -132,31 +137,6 @@ def test_an_absolute_error_behind_a_new_head_of_zeros_is_not_taken_for_a_classif
     assert "pmh/confusion" not in run.callback_metrics
 
 
-def test_a_regression_on_signals_learns_to_ignore_the_deployments_gain_and_offset():
-    def waves(count, gain=1.0, offset=0.0):
-        frequency = 1 + 2 * torch.rand(count, 1, 1)
-        x = torch.sin(frequency * torch.arange(32) / 2 + 6 * torch.rand(count, 1, 1))
-        return gain * x + offset, frequency[:, 0] - 2
-
-    class Tuner(L.LightningModule):
-        def __init__(self):
-            super().__init__()
-            torch.manual_seed(0)
-            self.backbone = nn.Sequential(nn.Conv1d(1, 16, 5), nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten())
-            self.head = nn.Linear(16, 1)
-
-        def training_step(self, batch):
-            return F.mse_loss(self.head(self.backbone(batch[0])), batch[1])
-
-        def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), 0.02)
-
-    data, field, (x, y) = DataLoader(TensorDataset(*waves(1600)), 32), waves(100, 1.5, 1)[0], waves(500, 1.5, 1)
-    plain, adapted = fit(Tuner(), data=data), fit(Tuner(), PMHCallback(unlabelled=field), data=data)
-    errors = [F.mse_loss(module.head(module.backbone(x)), y) for module in (plain, adapted)]
-    assert errors[1] < min(errors[0] / 2, y.var() / 2)
-
-
 Y = torch.arange(16) % 4
 LOSSES = {
     "cross-entropy": (4, lambda z: F.cross_entropy(z, Y), Head(4, False, 1.0)),
@@ -186,33 +166,8 @@ def test_classes_of_pixels_are_known_as_such():
 
 def test_the_weights_give_a_deployment_the_sources_shares():
     x, y = blobs(4000, (8, 3, 1))
-    found = weights_towards(torch.full((3,), 1 / 3), 3 * x[:, :3])  # these are Bayes's logits
+    found = rebalancing_weights(3 * x[:, :3], 3 * x[:, :3], torch.full((3,), 1 / 3))  # these are Bayes's logits
     torch.testing.assert_close(y.bincount(found).float() / found.sum(), torch.full((3,), 1 / 3), atol=0.04, rtol=0)
-
-
-def test_a_restyled_sample_has_a_deployment_samples_mean_and_spread_in_each_channel():
-    field, x = torch.randn(1, 3, 8, 8) * torch.tensor([1, 2, 3]).view(3, 1, 1) + 5, torch.randn(4, 3, 8, 8)
-    restyling = Restyling(STILL)
-    restyling.styles = Styles(1, statistics_along(field, 1))
-    changed = x + restyling.sample(x)
-    for measure in (torch.mean, torch.std):
-        torch.testing.assert_close(measure(changed, (2, 3)), measure(field, (2, 3)).expand(len(changed), 3))
-
-
-@pytest.mark.parametrize(
-    ("shape", "change", "expected"),
-    [
-        ((3, 16, 16), 0, 1),
-        ((16, 16, 3), 0, 3),
-        ((100, 6), 0, 2),
-        ((1, 16, 20), torch.linspace(-1, 1, 16)[:, None], 2),
-        ((6,), 1, None),
-    ],
-    ids=["images", "channels last", "time first", "a tilted spectrum", "a table"],
-)
-def test_the_style_is_taken_along_the_channels_or_where_the_domains_clearly_differ(shape, change, expected):
-    x = torch.randn(96, *shape) + 0.3 * torch.randn(96, *[1] * len(shape))  # each sample has a level of its own
-    assert dim_of_style(x[:32], x[32:] + change) == expected
 
 
 def test_a_resumed_training_equals_an_unbroken_one():

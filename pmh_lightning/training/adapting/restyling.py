@@ -1,10 +1,13 @@
-"""The nuisance that is estimated from a deployment: its samples' means and spreads, given to other samples."""
+"""The nuisance that is estimated from a deployment: how its samples' means and spreads differ from the source's."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Generator, Tensor
 
+from pmh_lightning._batches.pooling import pooled
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.nuisance.frames import channel_dim
 
@@ -12,27 +15,57 @@ from pmh_lightning.nuisance.frames import channel_dim
 #: along the rows of digits, and another speaker 0.5 along the bands of a spectrogram.
 _CLEAR_GAP = 0.25
 _FEWEST_VALUES, _FEWEST_SAMPLES = 8, 8
-#: A flat channel is not stretched by more than about the inverse of this.
-_LEAST_SPREAD = 0.01
+#: This share of a slice's mean spread is added to each, so that flat samples do not decide the stretch.
+_LEAST_SPREAD = 0.05
 
 
 @dataclass(frozen=True)
-class Styles:
-    """For each sample, the mean and the standard deviation of each slice along ``dim``: ``(samples, 2, slices)``."""
+class StyleGap:
+    """For each slice along ``dim``, how much higher the deployment's mean is, and how many times wider its spread."""
 
     dim: int
-    statistics: Tensor
+    offset: Tensor
+    stretch: Tensor
+
+    @staticmethod
+    def between(
+        dim: int, source: Tensor, deployment: Tensor, weights: Tensor, targets: Tensor | None = None
+    ) -> "StyleGap":
+        """From both domains' ``statistics_along``. Each of the deployment's samples counts by its weight.
+
+        As far as a statistic follows the source's ``targets``, its gap may be a true change of them, and is left out.
+        """
+        (our_means, our_spreads), (means, spreads) = source.unbind(1), deployment.unbind(1)
+        floor, shares = _LEAST_SPREAD * torch.cat([our_spreads, spreads]).mean(dim=0), weights / weights.sum()
+        ours = torch.cat([our_means, (our_spreads + floor).log()], dim=1)
+        with torch.autocast(source.device.type, enabled=False):  # half precision would round a small gap away
+            gap = torch.cat([shares @ means, shares @ (spreads + floor).log()]) - ours.mean(dim=0)
+        offset, widening = (gap if targets is None else gap * _unexplained(ours, targets).to(gap)).chunk(2)
+        return StyleGap(dim, offset.nan_to_num(0), widening.nan_to_num(0).exp())
+
+    def to(self, device: torch.device) -> "StyleGap":
+        return StyleGap(self.dim, self.offset.to(device), self.stretch.to(device))
 
 
 class Restyling(Nuisance):
-    """Gives each sample the statistics of a random deployment sample, and then adds ``further``.
+    """Moves each sample by the ``gap`` between the domains, and then adds ``further``.
 
+    All samples move alike, so levels that carry the label, as gravity's do in a motion sensor, keep their differences.
     It does not own up to being a wrapper, so that a control arm turns the whole of its δ.
     """
 
     def __init__(self, further: Nuisance) -> None:
         self._further = further
-        self.styles: Styles | None = None
+        self.gap: StyleGap | None = None
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For the deployment's samples, which have its style already."""
+        gap, self.gap = self.gap, None
+        try:
+            yield
+        finally:
+            self.gap = gap
 
     @property
     def moves_pixels(self) -> bool:
@@ -42,29 +75,29 @@ class Restyling(Nuisance):
         self._further.check(x)
 
     def sample(self, x: Tensor, generator: Generator | None = None) -> Tensor:
-        styles = self.styles
-        if styles is None or x.ndim <= styles.dim or x.shape[styles.dim] != styles.statistics.shape[2]:
+        gap = self.gap
+        if gap is None or x.ndim <= gap.dim or x.shape[gap.dim] != len(gap.offset):
             return self._further.sample(x, generator)
-        drawn = torch.randint(len(styles.statistics), (len(x),), generator=generator, device=x.device)
-        shape = [size if dim in (0, styles.dim) else 1 for dim, size in enumerate(x.shape)]
-        (mean, spread), (new_mean, new_spread) = (
-            [part.reshape(shape) for part in both.unbind(1)]
-            for both in (statistics_along(x, styles.dim), styles.statistics[drawn])
-        )
-        stretch = new_spread / spread.maximum(_LEAST_SPREAD * new_spread).clamp_min(1e-12)
-        delta = ((x - mean) * stretch + new_mean - x).nan_to_num().to(x.dtype)
+        shape = [size if dim == gap.dim else 1 for dim, size in enumerate(x.shape)]
+        centred = x - x.mean([dim for dim in range(1, x.ndim) if dim != gap.dim], keepdim=True)
+        delta = (centred * (gap.stretch - 1).view(shape) + gap.offset.view(shape)).nan_to_num().to(x.dtype)
         return delta + self._further.sample(x + delta, generator)
 
 
-def statistics_along(x: Tensor, dim: int) -> Tensor:
-    spread, mean = torch.std_mean(x.float(), [other for other in range(1, x.ndim) if other != dim], correction=0)
-    return torch.stack([mean, spread], dim=1)
+def statistics_along(x: Tensor, dim: int, tokens: Tensor | None = None) -> Tensor:
+    """Each sample's mean and standard deviation by slice along ``dim``, without padding: ``(samples, 2, slices)``."""
+    x = x.float()
+    mean = pooled(x, [dim], tokens)
+    centred = x - mean.view([size if index in (0, dim) else 1 for index, size in enumerate(x.shape)])
+    return torch.stack([mean, pooled(centred.square(), [dim], tokens).sqrt()], dim=1)
 
 
-def dim_of_style(source: Tensor, deployment: Tensor) -> int | None:
-    """The channels, unless the domains differ more, and clearly, along another dimension, as speakers do by band."""
+def dim_of_style(source: Tensor, deployment: Tensor, *, is_hidden: bool = False) -> int | None:
+    """The channels, unless inputs differ more, and clearly, along another dimension, as speakers do by band."""
     if source.ndim < 3 or source.ndim != deployment.ndim:
         return None
+    if is_hidden:  # a sequence has its features last, and a feature map second
+        return 2 if source.ndim == 3 else 1
     channels = channel_dim(source) if source.ndim > 3 else min((1, 2), key=lambda dim: source.shape[dim])
     gaps = {
         dim: _gap(statistics_along(source, dim), statistics_along(deployment, dim))
@@ -74,6 +107,14 @@ def dim_of_style(source: Tensor, deployment: Tensor) -> int | None:
     if channels not in gaps:
         return None
     return max(gaps, key=lambda dim: max(gaps[dim], _CLEAR_GAP) + 1e-6 if dim == channels else gaps[dim])
+
+
+def _unexplained(statistics: Tensor, targets: Tensor) -> Tensor:
+    """The share of each column's variance that is left by a linear fit on the targets."""
+    y, x = (part.cpu().double().nan_to_num(0, 0, 0) for part in (targets, statistics))
+    y, x = y - y.mean(dim=0), x - x.mean(dim=0)
+    left = x - y @ (y.pinverse() @ x)
+    return (left.square().sum(dim=0) / x.square().sum(dim=0)).nan_to_num(1).float()
 
 
 def _gap(first: Tensor, second: Tensor) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.randomness import derive_seed, forked, generator_for
 from pmh_lightning.training.adapting.deployment_pass import DeploymentPass
 from pmh_lightning.training.adapting.head import Head, class_confusion, lack_of_information
-from pmh_lightning.training.adapting.restyling import Restyling, Styles, dim_of_style
+from pmh_lightning.training.adapting.restyling import Restyling, StyleGap, dim_of_style
 from pmh_lightning.training.adapting.survey import Survey, Surveyor
 from pmh_lightning.training.settings import StepSettings
 from pmh_lightning.training.unlabelled import failures_explained, require_finite, require_returned_loss
@@ -28,8 +28,8 @@ _FEWEST_SAMPLES, _FEWEST_OF_A_CLASS = 20, 2
 #: A training has about so many surveys, within these limits on the batches between two, and on the samples in one.
 _SURVEYS, _PERIODS, _SURVEYED = 8, (25, 128), (256, 2048)
 _NEW_BATCHS_SHARE = 0.05
-#: Under a clear shift, and beside a class confusion of weight 1.
-_INFORMATION_WEIGHT = 0.5
+#: Beside a class confusion of weight 1.
+_INFORMATION_WEIGHT = 0.25
 _SAMPLES_FOR_THE_STYLE = 64
 _WITHOUT_A_HEAD = "Adapting needs one head that every step runs, so pass `adapt=False`."
 
@@ -91,8 +91,8 @@ class Adaptation:
         generator = generator_for(dry_run.device, seed, "unlabelled")
         found = DeploymentPass(settings, nuisance, generator, predictions, has_penalty=has_penalty)
         with forked(dry_run.device, derive_seed(seed, "rows")):
-            batch = self._batch_of(self._survey.rows[self._survey.weights.multinomial(size, replacement=True)])
-            with failures_explained(dry_run, batch):
+            batch = self._drawn(size)
+            with failures_explained(dry_run, batch), self._restyling.suspended() if self._restyling else nullcontext():
                 found.run(dry_run, batch)
         if found.penalty is not None and not self._guesses_classes:  # otherwise the survey has looked
             require_finite(found.penalty, batch)
@@ -110,15 +110,15 @@ class Adaptation:
         if loss is None or source_outputs is None or found.outputs is None:
             return output
         assert self._head is not None
-        assert self._survey is not None
         shares = as_class_logits(source_outputs().detach()).float().softmax(dim=1).mean(dim=0)
         before = shares if self._source_shares is None else self._source_shares
         self._source_shares = before.lerp(shares.nan_to_num(1 / len(shares)), _NEW_BATCHS_SHARE)
         logits = as_class_logits(found.outputs)
         addition = class_confusion(logits)
         self.confusion = addition.detach()
-        if shift := self._survey.shift:  # it pulls the answers to the source's shares, so it waits for a shift
-            addition = addition + _INFORMATION_WEIGHT * shift * lack_of_information(logits, self._source_shares)
+        # It pulls the mean answer to the source's. Only BatchNorm has done most of that already, whatever the shares.
+        if found.statistics:
+            addition = addition + _INFORMATION_WEIGHT * lack_of_information(logits, self._source_shares)
         total = loss + factor * self._head.scale * addition
         total.pmh_task_loss = getattr(loss, "pmh_task_loss", loss.detach())  # type: ignore[attr-defined]
         return with_loss(output, total)
@@ -127,7 +127,7 @@ class Adaptation:
         assert self._head is not None
         parts = ["steadies their features"]
         if self._style_dim is not None:
-            parts.append(f"gives their means and spreads along dimension {self._style_dim} to perturbed samples")
+            parts.append(f"moves perturbed samples to their means and spreads along dimension {self._style_dim}")
         if self._follows_deployment:
             parts.append("keeps any BatchNorm statistics for them")
         if self._guesses_classes:
@@ -144,8 +144,8 @@ class Adaptation:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._head, survey = state["head"] and Head(**state["head"]), state["survey"]
-        styles = survey and survey["styles"] and Styles(**survey["styles"])
-        self._survey = survey and Survey(survey["rows"].cpu(), survey["weights"].cpu(), survey["shift"], styles)
+        gap = survey and survey["gap"] and StyleGap(**survey["gap"])
+        self._survey = survey and Survey(survey["rows"].cpu(), survey["weights"].cpu(), gap)
         self._style_dim, self._surveyed_at = state["style_dim"], state["surveyed_at"]
         self._source_shares = state["source_shares"]
 
@@ -159,33 +159,38 @@ class Adaptation:
     def _guesses_classes(self) -> bool:
         return self._follows_deployment and self._head is not None and not self._head.is_dense
 
-    def _batch_of(self, rows: Tensor) -> Any:
+    def _drawn(self, size: int) -> Any:
+        """A batch of the deployment, by the last survey's weights."""
         assert self._preparing is not None
+        if self._survey is None:
+            rows = torch.randperm(len(self._samples.dataset))[:size]
+        else:
+            rows = self._survey.rows[self._survey.weights.multinomial(size, replacement=True)]
         return self._preparing.prepared(self._samples.batch(rows))
 
     def _take_survey(self, dry_run: DryRun, size: int, seed: int) -> None:
-        some = self._batch_of(torch.randperm(len(self._samples.dataset))[: max(size, _SAMPLES_FOR_THE_STYLE)])
-        with failures_explained(dry_run, some):
+        with failures_explained(dry_run, drawn := self._drawn(size)):
             if self._head is None:
-                self._examine(dry_run, some)
+                self._examine(dry_run, self._drawn(_SAMPLES_FOR_THE_STYLE))
+            assert self._head is not None
             predictions = self._predictions if self._guesses_classes else None
-            surveyor = Surveyor(self._samples, size, self._style_dim, predictions)
+            surveyor = Surveyor(self._samples, size, self._style_dim, predictions, self._head.classes is None)
             count, generator = _within(_SURVEYED, self._period * size // 2), generator_for("cpu", seed, "survey")
-            shift = None if self._survey is None else self._survey.shift
-            self._adopt(surveyor.survey(dry_run, count, self._source_shares, shift, generator), dry_run.device)
+            self._adopt(surveyor.survey(dry_run, drawn, count, self._source_shares, generator), dry_run.device)
 
     def _examine(self, dry_run: DryRun, deployment: Any) -> None:
         """Every rank takes the first one's findings, or they might run different passes."""
         found = self._predictions.probed(dry_run)
         head, dim = Head() if found is None else Head.of(*found), None
-        if self._restyling is not None and not dry_run.discover().has_hidden_site:
-            dim = dim_of_style(dry_run.read(dry_run.batch)[0], dry_run.read(deployment)[0])
+        if self._restyling is not None:
+            ours, theirs = (dry_run.read(batch)[0] for batch in (dry_run.batch, deployment))
+            dim = dim_of_style(ours, theirs, is_hidden=dry_run.discover().has_hidden_site)
         self._head, self._style_dim = dry_run.loop.broadcast((head, dim))
 
     def _adopt(self, survey: Survey, device: torch.device) -> None:
         self._survey = survey
-        if self._restyling is not None and survey.styles is not None:
-            self._restyling.styles = replace(survey.styles, statistics=survey.styles.statistics.to(device))
+        if self._restyling is not None:
+            self._restyling.gap = survey.gap and survey.gap.to(device)
 
 
 def _within(limits: tuple[int, int], value: int) -> int:

@@ -1,25 +1,21 @@
-"""A look at some of the deployment's samples, now and then, which says how often to draw each of them."""
+"""A look at some of the deployment's samples, now and then, which says how often to draw each and how they differ."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
+from pmh_lightning._batches.labels import find_labels
 from pmh_lightning._batches.loaders import Indexed
-from pmh_lightning._engine import DryRun, Edit, Predictions
+from pmh_lightning._engine import DryRun, Predictions
 from pmh_lightning._probing.guesses import class_logits
-from pmh_lightning.estimate.shares import likeliest_shares
-from pmh_lightning.training.adapting.restyling import Styles, statistics_along
+from pmh_lightning.training.adapting.rebalancing import rebalancing_weights
+from pmh_lightning.training.adapting.restyling import StyleGap, statistics_along
 from pmh_lightning.training.unlabelled import require_finite
 
-#: No sample is drawn over this many times as often as the median one, nor as rarely. A shift can pass for other shares.
-_MOST_WEIGHT = 20
-#: The agreement between the guesses under both domains' statistics, at a clear shift and at none.
-_AGREEMENTS = (0.7, 0.88)
-_SAMPLES_COMPARED, _NEW_COMPARISONS_SHARE = 128, 0.3
-_MOST_STYLES = 256
+_SOURCE_SAMPLES, _MOST_TARGETS = 128, 16
 
 
 @dataclass(frozen=True)
@@ -28,85 +24,85 @@ class Survey:
 
     rows: Tensor
     weights: Tensor
-    #: From 0, if other class shares alone explain the samples, to 1, if their inputs have clearly shifted. It is None
-    #: until guesses under both domains' BatchNorm statistics have been compared.
-    shift: float | None
-    styles: Styles | None
+    gap: StyleGap | None
 
 
 @dataclass(frozen=True)
 class Surveyor:
-    """It reads the inputs' statistics if there is a ``style_dim``, and guesses classes if there are ``predictions``."""
+    """It compares the domains' styles if there is a ``style_dim``, and guesses classes if there are ``predictions``."""
 
     samples: Indexed
     batch_size: int
     style_dim: int | None
     predictions: Predictions | None
+    is_regression: bool
 
     def survey(
-        self, dry_run: DryRun, count: int, source_shares: Tensor | None, shift: float | None, generator: Generator
+        self, dry_run: DryRun, drawn: Any, count: int, source_shares: Tensor | None, generator: Generator
     ) -> Survey:
-        """The first guesses take the source's BatchNorm statistics, since its own would even out any deployment.
-
-        ``shift`` is that of the last survey.
-        """
+        """The batch ``drawn`` by the last survey gives the deployment's statistics, since running ones lag."""
         rows = torch.randperm(len(self.samples.dataset), generator=generator)[:count]
-        statistics: list[Tensor] = []
-        logits: list[Tensor] = []
-
-        def read(x: Tensor) -> Tensor:
-            assert self.style_dim is not None
-            statistics.append(statistics_along(x.detach(), self.style_dim))
-            return x
-
-        with dry_run.steady():
-            for batch in self._batches(dry_run, rows):
-                if self.predictions is not None:
-                    edits = [] if self.style_dim is None else [Edit(read)]
-                    logits.append(class_logits(self.predictions, dry_run, batch, edits).detach())
-                    require_finite(logits[-1], batch)
-                elif self.style_dim is not None and (reading := dry_run.try_to_read(batch)) is not None:
-                    read(reading[0])
         weights = torch.ones(len(rows))
-        if source_shares is not None and sum(map(len, logits)) == len(rows):
-            every = torch.cat(logits).cpu()
-            weights = weights_towards(source_shares.cpu(), every)
+        if self.predictions is None and self.style_dim is None:
+            return Survey(rows, weights, None)
+        statistics: list[Tensor] = []
+        with dry_run.steady(drawn):
+            as_deployed = as_source = self._logits(dry_run, rows, statistics)
+            ours, targets = self._of_source(dry_run, generator) if self.style_dim is not None else ([], None)
+        if source_shares is not None and as_deployed is not None:
             if any(layer.training for layer in dry_run.discover().batch_norms):
-                drawn = weights.multinomial(max(_SAMPLES_COMPARED, self.batch_size), True, generator=generator)
-                seen = self._shift(dry_run, rows[drawn], every[drawn].argmax(dim=1))
-                shift = seen if shift is None else shift + _NEW_COMPARISONS_SHARE * (seen - shift)
-            if shift:  # which throws those guesses off
-                own = weights_towards(source_shares.cpu(), self._logits(dry_run, rows))
-                weights = weights ** (1 - shift) * own**shift
-        return Survey(rows, weights, shift, self._styles(statistics, weights, generator))
+                with dry_run.steady():
+                    as_source = self._logits(dry_run, rows, None)
+            assert as_source is not None
+            weights = rebalancing_weights(as_deployed, as_source, source_shares.cpu())
+        return Survey(rows, weights, self._gap(ours, statistics, weights, targets))
 
-    def _shift(self, dry_run: DryRun, rows: Tensor, guesses: Tensor) -> float:
-        """If only the class shares differ, these rebalanced samples keep their classes under their own statistics."""
-        agreement = (self._logits(dry_run, rows).argmax(dim=1) == guesses).float().mean()
-        shifted, unshifted = _AGREEMENTS
-        return float(((unshifted - agreement) / (unshifted - shifted)).clamp(0, 1))
+    def _logits(self, dry_run: DryRun, rows: Tensor, statistics: list[Tensor] | None) -> Tensor | None:
+        """None unless there is a guess for each row. The batches' ``statistics`` are noted on the way."""
+        logits = []
+        for batch in self._batches(dry_run, self.samples, rows):
+            if statistics is not None:
+                statistics.extend(self._statistics(dry_run, batch))
+            if self.predictions is not None:
+                logits.append(class_logits(self.predictions, dry_run, batch).detach())
+                require_finite(logits[-1], batch)
+        return torch.cat(logits).cpu() if sum(map(len, logits)) == len(rows) else None
 
-    def _logits(self, dry_run: DryRun, rows: Tensor) -> Tensor:
-        assert self.predictions is not None
-        batches = self._batches(dry_run, rows)
-        return torch.cat([class_logits(self.predictions, dry_run, batch).detach() for batch in batches]).cpu()
-
-    def _batches(self, dry_run: DryRun, rows: Tensor) -> Iterator[Any]:
+    def _batches(self, dry_run: DryRun, samples: Indexed, rows: Tensor) -> Iterator[Any]:
         for part in rows.tensor_split(max(len(rows) // self.batch_size, 1)):
-            yield dry_run.prepared(self.samples.batch(part))
+            yield dry_run.prepared(samples.batch(part))
 
-    def _styles(self, statistics: list[Tensor], weights: Tensor, generator: Generator) -> Styles | None:
-        if self.style_dim is None or len({x.shape[1:] for x in statistics}) != 1:
+    def _statistics(self, dry_run: DryRun, batch: Any) -> Iterator[Tensor]:
+        """Nothing, if the step skips this batch."""
+        if self.style_dim is not None and (reading := dry_run.try_to_read(batch)) is not None:
+            yield statistics_along(reading[0], self.style_dim, reading[1])
+
+    def _of_source(self, dry_run: DryRun, generator: Generator) -> tuple[list[Tensor], Tensor | None]:
+        """The statistics of some training batches and, for a regression, their samples' targets."""
+        batches: Iterable[Any] = [dry_run.batch]
+        if (source := dry_run.loop.training_rows()) is not None:
+            rows = torch.randperm(len(source.dataset), generator=generator)[:_SOURCE_SAMPLES]
+            batches = self._batches(dry_run, source, rows)
+        statistics, targets = [], []
+        for batch in batches:
+            for found in self._statistics(dry_run, batch):
+                statistics.append(found)
+                if self.is_regression and (y := find_labels(batch)) is not None and y.shape[:1] == found.shape[:1]:
+                    targets.append(_few_numbers(y))
+        are_alike = len(targets) == len(statistics) and len({y.shape[1] for y in targets}) == 1
+        return statistics, torch.cat(targets) if are_alike else None
+
+    def _gap(
+        self, ours: list[Tensor], theirs: list[Tensor], weights: Tensor, targets: Tensor | None
+    ) -> StyleGap | None:
+        if self.style_dim is None or not (ours and theirs) or len({x.shape[1:] for x in (*ours, *theirs)}) != 1:
             return None
-        every = torch.cat(statistics)
+        every = torch.cat(theirs)
         weights = weights if len(weights) == len(every) else torch.ones(len(every))  # a sample may hold several views
-        return Styles(self.style_dim, every[weights.multinomial(_MOST_STYLES, True, generator=generator)])
+        return StyleGap.between(self.style_dim, torch.cat(ours), every, weights.to(every), targets)
 
 
-def weights_towards(source_shares: Tensor, logits: Tensor) -> Tensor:
-    """Each sample's density in the source over that in the deployment, if only the class shares differ."""
-    if not (logits.isfinite().all() and source_shares.isfinite().all()):  # training has diverged
-        return torch.ones(len(logits))
-    prior = source_shares.double().clamp_min(1e-6)
-    weights = 1 / (logits.double().softmax(dim=1) @ (likeliest_shares(logits, prior) / prior))
-    return (weights / weights.median()).clamp(1 / _MOST_WEIGHT, _MOST_WEIGHT).float()
+def _few_numbers(targets: Tensor) -> Tensor:
+    """A row for each sample. A map or a sequence, whose size may vary from batch to batch, gives its mean."""
+    rows = targets.float().reshape(len(targets), -1)
+    return rows if targets.ndim <= 2 and rows.shape[1] <= _MOST_TARGETS else rows.nanmean(dim=1, keepdim=True)
