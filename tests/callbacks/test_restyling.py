@@ -89,6 +89,22 @@ def test_a_level_that_is_the_target_is_not_restyled_away(mean):
     assert fit(Regressor(filters), callback, data=data).error(*levels(500, mean)) < 0.02
 
 
+@pytest.mark.parametrize("count", [15, 200], ids=["too few to rebalance", "rebalanced"])
+def test_a_level_that_is_the_class_is_not_restyled_away_under_other_shares(count):
+    class Sorter(Regressor):
+        def training_step(self, batch):
+            return F.cross_entropy(self.head(self.backbone(batch[0])), batch[1])
+
+    def levels(count, shares):
+        y = torch.tensor(shares).multinomial(count, replacement=True)
+        return (y + 0.15 * torch.randn(count))[:, None, None] + 0.1 * torch.randn(count, 1, 32), y
+
+    (module := Sorter(filters)).head = nn.Linear(16, 3)
+    data, (x, y) = DataLoader(TensorDataset(*levels(1600, [1.0, 1, 1])), 32), levels(1000, [19.0, 4, 1])
+    fit(module, PMHCallback(unlabelled=levels(count, [19.0, 4, 1])[0]), data=data)
+    assert (module.head(module.backbone(x)).argmax(dim=1) == y).float().mean() > 0.97
+
+
 def test_only_the_sources_samples_are_moved_and_a_resumed_training_moves_them_alike():
     def trained(path=None):
         torch.manual_seed(0)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Generator, Tensor
+from torch.nn import functional as F
 
 from pmh_lightning._batches.pooling import pooled
 from pmh_lightning.nuisance import Nuisance
@@ -110,7 +111,9 @@ def dim_of_style(source: Tensor, deployment: Tensor, *, is_hidden: bool = False)
 
 
 def _unexplained(statistics: Tensor, targets: Tensor) -> Tensor:
-    """The share of each column's variance that is left by a linear fit on the targets."""
+    """The share of each column's variance that is left by a linear fit on the targets, or on classes."""
+    if targets.shape[1] == 1 and not targets.is_floating_point():
+        targets = F.one_hot(targets[:, 0].unique(return_inverse=True)[1])
     y, x = (part.cpu().double().nan_to_num(0, 0, 0) for part in (targets, statistics))
     y, x = y - y.mean(dim=0), x - x.mean(dim=0)
     left = x - y @ (y.pinverse() @ x)

@@ -174,7 +174,8 @@ class Adaptation:
                 self._examine(dry_run, self._drawn(_SAMPLES_FOR_THE_STYLE))
             assert self._head is not None
             predictions = self._predictions if self._guesses_classes else None
-            surveyor = Surveyor(self._samples, size, self._style_dim, predictions, self._head.classes is None)
+            spares_targets = predictions is None and not self._head.is_dense
+            surveyor = Surveyor(self._samples, size, self._style_dim, predictions, spares_targets)
             count, generator = _within(_SURVEYED, self._period * size // 2), generator_for("cpu", seed, "survey")
             self._adopt(surveyor.survey(dry_run, drawn, count, self._source_shares, generator), dry_run.device)
 

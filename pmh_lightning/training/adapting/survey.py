@@ -35,7 +35,8 @@ class Surveyor:
     batch_size: int
     style_dim: int | None
     predictions: Predictions | None
-    is_regression: bool
+    #: Whether the gap leaves out what the source's targets explain, for want of rebalancing.
+    spares_targets: bool
 
     def survey(
         self, dry_run: DryRun, drawn: Any, count: int, source_shares: Tensor | None, generator: Generator
@@ -78,7 +79,7 @@ class Surveyor:
             yield statistics_along(reading[0], self.style_dim, reading[1])
 
     def _of_source(self, dry_run: DryRun, generator: Generator) -> tuple[list[Tensor], Tensor | None]:
-        """The statistics of some training batches and, for a regression, their samples' targets."""
+        """The statistics of some training batches and, if they are to be spared, their samples' targets."""
         batches: Iterable[Any] = [dry_run.batch]
         if (source := dry_run.loop.training_rows()) is not None:
             rows = torch.randperm(len(source.dataset), generator=generator)[:_SOURCE_SAMPLES]
@@ -87,7 +88,7 @@ class Surveyor:
         for batch in batches:
             for found in self._statistics(dry_run, batch):
                 statistics.append(found)
-                if self.is_regression and (y := find_labels(batch)) is not None and y.shape[:1] == found.shape[:1]:
+                if self.spares_targets and (y := find_labels(batch)) is not None and y.shape[:1] == found.shape[:1]:
                     targets.append(_few_numbers(y))
         are_alike = len(targets) == len(statistics) and len({y.shape[1] for y in targets}) == 1
         return statistics, torch.cat(targets) if are_alike else None
@@ -104,5 +105,5 @@ class Surveyor:
 
 def _few_numbers(targets: Tensor) -> Tensor:
     """A row for each sample. A map or a sequence, whose size may vary from batch to batch, gives its mean."""
-    rows = targets.float().reshape(len(targets), -1)
-    return rows if targets.ndim <= 2 and rows.shape[1] <= _MOST_TARGETS else rows.nanmean(dim=1, keepdim=True)
+    rows = targets.reshape(len(targets), -1)
+    return rows if targets.ndim <= 2 and rows.shape[1] <= _MOST_TARGETS else rows.float().nanmean(dim=1, keepdim=True)
