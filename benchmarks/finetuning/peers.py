@@ -45,6 +45,8 @@ class Peer(Network):
 class Adversarial(Peer):
     """The critic's reversed gradient rises on Ganin et al.'s ramp. Without it, DANN is far below plain training."""
 
+    _most_reversal = 1.0
+
     def __init__(self, loss: Callable[[], nn.Module], recipe: Recipe, case: Case) -> None:
         super().__init__(loss, recipe, case)
         inputs, outputs = self._critics_sizes(recipe.features, case.classes)
@@ -60,7 +62,7 @@ class Adversarial(Peer):
 
     def _outputs(self, features: Tensor) -> dict[str, Tensor]:
         found = super()._outputs(features)
-        self.critic.alpha = math.tanh(5 * self.global_step / self._steps)
+        self.critic.alpha = self._most_reversal * math.tanh(5 * self.global_step / self._steps)
         return found | {"domain_pred": self.critic(self._seen_by_critic(features, found["y_pred"]))}
 
 
@@ -75,7 +77,9 @@ class Conditional(Adversarial):
 
 
 class MarginDisparity(Adversarial):
-    """MDD's critic is a second classifier."""
+    """MDD's critic is a second classifier, whose loss has no bound. So its authors reverse a tenth of the gradient."""
+
+    _most_reversal = 0.1
 
     def _critics_sizes(self, features: int, classes: int) -> tuple[int, int]:
         return features, classes

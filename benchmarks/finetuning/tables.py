@@ -64,7 +64,7 @@ def _by_method(regime: str, cases: dict[Pair, Case]) -> Table:
 
 
 def _in_all(cases: dict[Pair, Case]) -> list[str]:
-    return [method for method in _TITLES if all(method in case for case in cases.values())]
+    return [method for method in _TITLES if cases and all(method in case for case in cases.values())]
 
 
 def _accuracy(method: str) -> Measure:

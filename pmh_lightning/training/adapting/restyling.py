@@ -38,9 +38,8 @@ class StyleGap:
         """
         (our_means, our_spreads), (means, spreads) = source.unbind(1), deployment.unbind(1)
         floor, shares = _LEAST_SPREAD * torch.cat([our_spreads, spreads]).mean(dim=0), weights / weights.sum()
-        ours = torch.cat([our_means, (our_spreads + floor).log()], dim=1)
-        with torch.autocast(source.device.type, enabled=False):  # half precision would round a small gap away
-            gap = torch.cat([shares @ means, shares @ (spreads + floor).log()]) - ours.mean(dim=0)
+        ours, theirs = (torch.cat([a, (b + floor).log()], 1) for a, b in ((our_means, our_spreads), (means, spreads)))
+        gap = (shares[:, None] * theirs).sum(dim=0) - ours.mean(dim=0)  # autocast would round a product of matrices
         offset, widening = (gap if targets is None else gap * _unexplained(ours, targets).to(gap)).chunk(2)
         return StyleGap(dim, offset.nan_to_num(0), widening.nan_to_num(0).exp())
 
