@@ -1,5 +1,6 @@
 """Pairs of domains, the file of their results, and means in which each data set counts the same."""
 
+import argparse
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -30,6 +31,21 @@ class DomainPair:
     @property
     def name(self) -> str:
         return f"{self.data_set}-{self.source}-{self.deployment}"
+
+    def is_in(self, half: str | None) -> bool:
+        """``half`` is the value of ``--half``."""
+        return half in (None, "held-out" if self.is_held_out else "development")
+
+
+def parser_for(name: str, description: str | None, results: Path, *, work: str, only: str) -> argparse.ArgumentParser:
+    """The options that the benchmarks of pairs share. ``work`` and ``only`` are those options' help."""
+    parser = argparse.ArgumentParser(f"python -m benchmarks.{name}", description=description)
+    parser.add_argument("--data", type=Path, help="The folder of the data sets. Without it, nothing is measured.")
+    parser.add_argument("--work", type=Path, default=Path("runs", name), help=work)
+    parser.add_argument("--results", type=Path, default=results, help="By default, the published results.")
+    parser.add_argument("--only", nargs="+", default=["*"], help=only)
+    parser.add_argument("--half", choices=["development", "held-out"], help="By default, both.")
+    return parser
 
 
 def write_results(path: Path, results: Mapping[str, Any]) -> None:

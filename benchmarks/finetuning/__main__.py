@@ -1,13 +1,12 @@
 """Fine-tunes a network on each pair of domains by each method, and prints the tables. The same command resumes."""
 
-import argparse
 import json
 from fnmatch import fnmatch
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from benchmarks.data_sets import write_results
+from benchmarks.data_sets import parser_for, write_results
 from benchmarks.finetuning import tables
 from benchmarks.finetuning.data import PAIRS, REGIMES
 from benchmarks.finetuning.networks import RECIPES
@@ -19,16 +18,12 @@ RESULTS = Path(__file__).with_name("results.json")
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.finetuning", description=__doc__)
-    parser.add_argument("--data", type=Path, help="The folder of the data sets. Without it, nothing is measured.")
-    parser.add_argument("--work", type=Path, default=Path("runs/finetuning"), help="A folder for the decoded data.")
-    parser.add_argument("--results", type=Path, default=RESULTS, help="By default, the published results.")
-    parser.add_argument("--only", nargs="+", default=["*"], help="Patterns of runs, such as 'even/pacs-*/matched/0'.")
-    parser.add_argument("--half", choices=["development", "held-out"], help="By default, both.")
+    only = "Patterns of runs, such as 'even/pacs-*/matched/0'."
+    parser = parser_for("finetuning", __doc__, RESULTS, work="A folder for the decoded data.", only=only)
     parser.add_argument("--seeds", type=int, default=1, help="The number of seeds. By default it is 1.")
     given = parser.parse_args(argv)
     results: dict[str, Any] = json.loads(given.results.read_bytes()) if given.results.exists() else {}
-    pairs = [pair for pair in PAIRS if given.half in (None, "held-out" if pair.is_held_out else "development")]
+    pairs = [pair for pair in PAIRS if pair.is_in(given.half)]
     for seed, pair, method in product(range(given.seeds), pairs if given.data else [], [*ARMS, *PEERS]):
         if method == "batch_norm" and not RECIPES[pair.data_set].has_batch_norm:
             continue

@@ -1,12 +1,11 @@
 """Measures the pairs that the results file lacks, and prints the tables. The same command resumes."""
 
-import argparse
 import json
 import shlex
 from fnmatch import fnmatch
 from pathlib import Path
 
-from benchmarks.data_sets import write_results
+from benchmarks.data_sets import parser_for, write_results
 from benchmarks.shifts import tables
 from benchmarks.shifts.data import PAIRS
 from benchmarks.shifts.regimes import REGIMES, WholePair
@@ -15,12 +14,8 @@ RESULTS = Path(__file__).with_name("results.json")
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.shifts", description=__doc__)
-    parser.add_argument("--data", type=Path, help="The folder of the data sets. Without it, nothing is measured.")
-    parser.add_argument("--work", type=Path, default=Path("runs/shifts"), help="A folder for the studies.")
-    parser.add_argument("--results", type=Path, default=RESULTS, help="By default, the published results.")
-    parser.add_argument("--only", nargs="+", default=["*"], help="Patterns of cases, such as 'no_labels/gas-*'.")
-    parser.add_argument("--half", choices=["development", "held-out"], help="By default, both.")
+    only = "Patterns of cases, such as 'no_labels/gas-*'."
+    parser = parser_for("shifts", __doc__, RESULTS, work="A folder for the studies.", only=only)
     parser.add_argument("--study", default="", help="Further options of pmh study, as in --study='--seeds 1'.")
     parser.add_argument("--refit", action="store_true", help="Measure the whole pairs' arms for tables again.")
     given = parser.parse_args(argv)
@@ -28,7 +23,7 @@ def main(argv: list[str] | None = None) -> None:
     if given.data is not None:
         from benchmarks.shifts.runs import measure, refitted  # the tables need no Lightning
 
-        pairs = [pair for pair in PAIRS if given.half in (None, "held-out" if pair.is_held_out else "development")]
+        pairs = [pair for pair in PAIRS if pair.is_in(given.half)]
         cases = {f"{regime}/{pair.name}": (pair, regime) for regime in REGIMES for pair in pairs}
         for name, case in cases.items():
             is_refitted = given.refit and name in results and isinstance(REGIMES[case[1]], WholePair)

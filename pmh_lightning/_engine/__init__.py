@@ -21,7 +21,7 @@ from pmh_lightning._engine.layers.sharding import is_sharded
 from pmh_lightning._engine.loop import LightningLoop, Loop
 from pmh_lightning._engine.outputs import Predictions, layer_output
 from pmh_lightning._engine.passes import Passes
-from pmh_lightning._engine.patching import Patch, StopPass
+from pmh_lightning._engine.patching import Patch, StopPass, substituted
 from pmh_lightning._engine.plain_loop import PlainLoop
 from pmh_lightning._engine.plan import Observations, Plan, Site, Tap
 from pmh_lightning._engine.sandbox import attributes_kept, sandboxed, tensors_kept
@@ -65,6 +65,7 @@ __all__ = [
     "require_sites_outside_checkpoints",
     "sandboxed",
     "side_pass",
+    "substituted",
     "tensors_kept",
     "with_loss",
     "without_fused_recurrence",

@@ -1,7 +1,6 @@
 """The nuisance that is estimated from a deployment: how its samples' means and spreads differ from the source's."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +8,7 @@ from torch import Generator, Tensor
 from torch.nn import functional as F
 
 from pmh_lightning._batches.pooling import pooled
+from pmh_lightning._engine import substituted
 from pmh_lightning.nuisance import Nuisance
 from pmh_lightning.nuisance.frames import channel_dim
 
@@ -58,14 +58,9 @@ class Restyling(Nuisance):
         self._further = further
         self.gap: StyleGap | None = None
 
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
+    def suspended(self) -> AbstractContextManager[None]:
         """For the deployment's samples, which have its style already."""
-        gap, self.gap = self.gap, None
-        try:
-            yield
-        finally:
-            self.gap = gap
+        return substituted(vars(self), {"gap": None})
 
     @property
     def moves_pixels(self) -> bool:
